@@ -1,0 +1,64 @@
+"""The benchmark data, built once from Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017)."""
+
+import gzip
+import os
+from pathlib import Path
+
+import numpy as np
+
+CACHE = Path(os.environ.get("DKCODE_BENCHMARK_DATA", Path(__file__).parent / "data"))
+FASHION = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
+
+
+def images():
+    """70,000 × 784, float32 in [0, 1]."""
+    files = [FASHION / f"{part}-images-idx3-ubyte.gz" for part in ("train", "t10k")]
+    pixels = [np.frombuffer(gzip.decompress(f.read_bytes()), np.uint8, offset=16) for f in files]
+    return np.concatenate(pixels).reshape(-1, 784).astype(np.float32) / 255
+
+
+def cut_patches(pictures, n_rows, seed):
+    """Random 8 × 8 windows from the central 20 × 20 of each picture."""
+    centres = pictures.reshape(-1, 28, 28)[:, 4:24, 4:24]
+    windows = np.lib.stride_tricks.sliding_window_view(centres, (8, 8), axis=(1, 2))
+    rng = np.random.default_rng(seed)
+    places = tuple(rng.integers(size, size=n_rows) for size in windows.shape[:3])
+    return windows[places].reshape(n_rows, 64)
+
+
+def load(name):
+    """Return "images" or "patches" (2,000,000 × 64) in memory."""
+    path = CACHE / f"{name}.npy"
+    if not path.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        np.save(path, images() if name == "images" else cut_patches(images(), 2_000_000, 0))
+    return np.load(path)
+
+
+def patch_store(gigabytes):
+    """Return the path of a zstd zarr store of patches, in chunks of 32 MB."""
+    import zarr
+
+    path = CACHE / f"patches-{gigabytes}GB.zarr"
+    if not path.exists():
+        pictures, chunk = load("images"), 125_000
+        n_rows = int(gigabytes * 1e9 / 256)
+        partial = path.with_suffix(".partial")
+        store = zarr.create_array(
+            partial, shape=(n_rows, 64), chunks=(chunk, 64), dtype="float32", overwrite=True
+        )
+        for start in range(0, n_rows, chunk):
+            size = min(chunk, n_rows - start)
+            store[start : start + size] = cut_patches(pictures, size, start)
+        partial.rename(path)
+    return path
+
+
+def mean_loss(rows, centres):
+    """Score any system's centres in float64, with none of dkcode's code."""
+    centres = np.asarray(centres, np.float64)
+    norms, total = (centres**2).sum(axis=1), 0.0
+    for start in range(0, len(rows), 4096):
+        part = rows[start : start + 4096].astype(np.float64)
+        total += (norms - 2 * part @ centres.T).min(axis=1).sum() + (part**2).sum()
+    return total / len(rows)

@@ -1,0 +1,5 @@
+import sys
+
+from dkcode.cli.main import main
+
+sys.exit(main())

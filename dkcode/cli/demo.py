@@ -1,0 +1,47 @@
+"""dkcode demo"""
+
+import tempfile
+import time
+from argparse import Namespace
+from pathlib import Path
+
+import numpy as np
+from sklearn.datasets import load_sample_images
+
+import dkcode
+from dkcode.cli.encode import codes_of
+from dkcode.cli.job import refuse_existing
+
+_SIDE = 8
+
+
+def run(options: Namespace) -> None:
+    folder = Path(options.output or tempfile.mkdtemp(prefix="dkcode-demo-")).expanduser().resolve()
+    models = {"kmeans": dkcode.KMeans(64, random_state=0), "pca": dkcode.PCA(16)}
+    data = folder / "patches.zarr"
+    files = {name: (folder / f"{name}.npz", folder / f"{name}-codes.zarr") for name in models}
+    for path in (data, *(path for pair in files.values() for path in pair)):
+        refuse_existing(path, options.overwrite)
+
+    patches = photograph_patches()
+    dkcode.write_zarr(patches, data, overwrite=options.overwrite)
+    print(f"Cut {len(patches):,} patches of {_SIDE} × {_SIDE} pixels from two photographs.")
+    print(f"  data   {data}")
+    print("The loss is a patch's mean squared error. The first run also compiles dkcode's loops.")
+    for name, model in models.items():
+        model_path, codes_path = files[name]
+        start = time.perf_counter()
+        model.fit(data)
+        seconds = time.perf_counter() - start
+        model.save(model_path)
+        dkcode.write_zarr(codes_of(model, data), codes_path, overwrite=options.overwrite)
+        passes = f"{model.n_passes_} pass{'es' * (model.n_passes_ > 1)}"
+        print(f"\n{model}: loss {model.loss_:.4f}, {passes}, {seconds:.1f} s")
+        print(f"  model  {model_path}\n  codes  {codes_path}", flush=True)
+
+
+def photograph_patches() -> np.ndarray:
+    """Every grey window of the two photographs that scikit-learn ships, in stored order."""
+    grey = np.mean(load_sample_images().images, axis=-1, dtype=np.float32) / 255
+    windows = np.lib.stride_tricks.sliding_window_view(grey, (_SIDE, _SIDE), axis=(1, 2))
+    return windows.reshape(-1, _SIDE**2)

@@ -1,0 +1,51 @@
+"""dkcode info"""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import dkcode
+from dkcode.cli.job import show
+from dkcode.data.stores import open_store
+
+
+def run(options: Namespace) -> None:
+    if Path(options.path).expanduser().is_file():
+        show(describe_model(dkcode.load(options.path)), options.json)
+    else:
+        show(_describe_store(options.path), options.json)
+
+
+def describe_model(model: Any) -> dict[str, Any]:
+    defaults = type(model)().get_params()
+    settings = {
+        name: "array" if isinstance(value, np.ndarray) else value
+        for name, value in model.get_params().items()
+    }
+    facts = {
+        "model": type(model).__name__,
+        "parameters": {name: value for name, value in settings.items() if value != defaults[name]},
+        "atoms": model.components_.shape,
+        "type": str(model.components_.dtype),
+        "loss": model.loss_,
+        "iterations": model.n_iter_,
+        "passes": model.n_passes_,
+        "converged": model.converged_,
+    }
+    if hasattr(model, "explained_variance_ratio_"):
+        facts["variance_explained"] = float(model.explained_variance_ratio_.sum())
+    return facts
+
+
+def _describe_store(path: str) -> dict[str, Any]:
+    array = open_store(path)
+    facts = {
+        "zarr_format": array.metadata.zarr_format,
+        "shape": array.shape,
+        "type": str(array.dtype),
+        "bytes_in_memory": int(array.nbytes),
+        "chunks": array.chunks,
+    }
+    return facts | ({"shards": array.shards} if array.shards else {})

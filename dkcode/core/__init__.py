@@ -1,0 +1,1 @@
+"""The mathematics of one in-memory block of rows."""

@@ -1,0 +1,85 @@
+"""Weighted means and centred second moments that merge without cancellation."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from scipy.linalg.blas import dger
+
+from dkcode.core.compiled import compiled
+
+
+@dataclass(frozen=True)
+class Moments:
+    """With C the scatter matrix about the mean, holds C·P for a probe P, or C itself."""
+
+    n_rows: int  # of positive weight
+    weight: float
+    mean: np.ndarray  # (d,)
+    probed_mean: np.ndarray  # mean·P
+    scatter: np.ndarray  # C·P
+    trace: float
+
+    @classmethod
+    def of(cls, rows: np.ndarray, weights: np.ndarray, probe: np.ndarray | None) -> Self:
+        mean, centred, trace = _centre(rows, weights)
+        # Without a probe both factors are one array, and NumPy computes only half the product.
+        scatter = centred.T @ (centred if probe is None else centred @ probe)
+        probed_mean = mean if probe is None else mean @ probe
+        n_rows = int(np.count_nonzero(weights))
+        return cls(n_rows, weights.sum(), mean, probed_mean, scatter, trace)
+
+    def __add__(self, other: Self) -> Self:
+        if not (self.weight and other.weight):
+            return self if self.weight else other
+        weight = self.weight + other.weight
+        share = other.weight / weight
+        gap, probed_gap = other.mean - self.mean, other.probed_mean - self.probed_mean
+        coupling = self.weight * share
+        return type(self)(
+            self.n_rows + other.n_rows,
+            weight,
+            self.mean + share * gap,
+            self.probed_mean + share * probed_gap,
+            _add_outer(self.scatter + other.scatter, coupling * gap, probed_gap),
+            self.trace + other.trace + coupling * (gap @ gap),
+        )
+
+    def about_zero(self) -> Self:
+        """Return the moments about the origin, for uncentred PCA."""
+        return type(self)(
+            self.n_rows,
+            self.weight,
+            np.zeros_like(self.mean),
+            np.zeros_like(self.probed_mean),
+            _add_outer(self.scatter.copy(), self.weight * self.mean, self.probed_mean),
+            self.trace + self.weight * (self.mean @ self.mean),
+        )
+
+
+def _add_outer(matrix: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    return dger(1.0, right, left, a=matrix.T, overwrite_a=True).T
+
+
+@compiled
+def _centre(rows: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
+    """Return the mean, √weight · (row − mean) in float64, and the sum of its squares."""
+    n_rows, width = rows.shape
+    # Summing about a row of the data makes the mean of a constant column exact.
+    pivot = np.argmax(weights)
+    mean, total = np.zeros(width), 0.0
+    for row in range(n_rows):
+        total += weights[row]
+        for column in range(width):
+            difference = np.float64(rows[row, column]) - np.float64(rows[pivot, column])
+            mean[column] += weights[row] * difference
+    for column in range(width):
+        mean[column] = rows[pivot, column] + (mean[column] / total if total > 0 else 0.0)
+    centred, trace = np.empty((n_rows, width)), 0.0
+    for row in range(n_rows):
+        root = np.sqrt(weights[row])
+        for column in range(width):
+            value = root * (rows[row, column] - mean[column])
+            centred[row, column] = value
+            trace += value * value
+    return mean, centred, trace

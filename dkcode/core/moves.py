@@ -1,0 +1,152 @@
+"""Moves that take k-means out of a local optimum: merge two clusters, and reuse the freed atom."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from dkcode.core.compiled import compiled
+from dkcode.core.statistics import WorstRows
+
+_SPLIT_ROUNDS = 5
+_GAMBLE_SPREAD = 0.2
+_TILE_ENTRIES = 2**20
+
+
+class Proposals(NamedTuple):
+    """Places where one more atom would lower the loss by `gains`."""
+
+    gains: np.ndarray  # (n,)
+    places: np.ndarray  # (n, d)
+    #: For splits, where the atom of the split cluster goes; there is then one proposal an atom.
+    remainders: np.ndarray | None = None
+
+
+def propose_splits(
+    rows: np.ndarray, weights: np.ndarray, labels: np.ndarray, atoms: np.ndarray
+) -> Proposals:
+    """Cut every cluster in two, by a few rounds of 2-means."""
+    counts, halves = _split(rows, weights, labels, atoms)
+    gaps = halves[:, 0] - halves[:, 1]
+    gains = _pooled(counts[:, 0], counts[:, 1]) * np.einsum("ij,ij->i", gaps, gaps)
+    return Proposals(gains, atoms + halves[:, 1], atoms + halves[:, 0])
+
+
+def propose_outliers(worst: WorstRows) -> Proposals:
+    """Offer the worst rows as atoms, each credited with the worst rows that it serves first."""
+    errors = worst.errors.copy()
+    gains = np.zeros(len(errors))
+    for start, distances in _distance_tiles(worst.rows):
+        for row, to_others in enumerate(distances, start):
+            if errors[row] == worst.errors[row]:
+                lowered = np.minimum(errors, to_others)
+                gains[row], errors = worst.weights @ (errors - lowered), lowered
+    return Proposals(gains, worst.rows)
+
+
+def move_atoms(
+    atoms: np.ndarray,
+    counts: np.ndarray,
+    proposals: Proposals,
+    *,
+    discount: float = 1.0,
+    gamble: np.random.Generator | None = None,
+) -> np.ndarray:
+    """Pair the cheapest merges with the best proposals, while gain > discount × cost.
+
+    With no discount, and atoms at their clusters' means, the loss can only fall. With
+    `gamble`, make one likely move whatever it costs. Returns `atoms` itself if nothing moves.
+    """
+    partners, costs = _merges_with_nearest(atoms, counts)
+    gains = proposals.gains
+    if gamble:
+        costs = costs * gamble.lognormal(sigma=_GAMBLE_SPREAD, size=len(costs))
+        gains, discount = gains * gamble.lognormal(sigma=_GAMBLE_SPREAD, size=len(gains)), 0.0
+    moved, touched = atoms.copy(), np.zeros(len(atoms), bool)
+    merges = iter(np.argsort(costs, kind="stable"))
+    n_moves = 0
+    for proposal in np.argsort(-gains, kind="stable"):
+        if proposals.remainders is not None:
+            if touched[proposal]:
+                continue
+            touched[proposal] = True
+        freed = next((k for k in merges if not (touched[k] or touched[partners[k]])), None)
+        if freed is None or gains[proposal] <= discount * costs[freed]:
+            break
+        partner = partners[freed]
+        if counts[freed] > 0:
+            share = counts[freed] / (counts[freed] + counts[partner])
+            moved[partner] += share * (atoms[freed] - atoms[partner])
+            touched[partner] = True
+        moved[freed], touched[freed] = proposals.places[proposal], True
+        if proposals.remainders is not None:
+            moved[proposal] = proposals.remainders[proposal]
+        n_moves += 1
+        if gamble:
+            break
+    return moved if n_moves else atoms
+
+
+def _pooled(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Ward's factor: merging clusters of these weights costs this times their squared distance."""
+    return left * (right / np.maximum(left + right, np.finfo(float).tiny))
+
+
+def _merges_with_nearest(atoms: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    partners, costs = np.empty(len(atoms), np.intp), np.empty(len(atoms))
+    for start, distances in _distance_tiles(atoms):
+        part = np.arange(start, start + len(distances))
+        distances[:, counts == 0] = distances[part - start, part] = np.inf
+        partners[part], costs[part] = distances.argmin(axis=1), distances.min(axis=1)
+    return partners, costs * _pooled(counts, counts[partners])
+
+
+def _distance_tiles(points: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield the squared distances among points, a few rows of the matrix at a time."""
+    centred = points - points[:1].astype(np.float64)
+    norms = np.einsum("ij,ij->i", centred, centred)
+    size = -(-_TILE_ENTRIES // max(len(points), 1))
+    for start in range(0, len(points), size):
+        part = slice(start, start + size)
+        yield start, np.maximum(norms[part, None] + norms - 2 * centred[part] @ centred.T, 0)
+
+
+@compiled
+def _split(
+    rows: np.ndarray, weights: np.ndarray, labels: np.ndarray, atoms: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the weights (K, 2) of each cluster's halves, and their offsets (K, 2, d)."""
+    n_atoms, width = atoms.shape
+    counts, halves = np.zeros((n_atoms, 2)), np.zeros((n_atoms, 2, width))
+    # The first cut passes through the atom, and faces the cluster's farthest row.
+    normals, cuts, farthest = np.zeros((n_atoms, width)), np.zeros(n_atoms), np.zeros(n_atoms)
+    offset = np.empty(width)
+    for sweep in range(_SPLIT_ROUNDS + 1):
+        counts, halves = np.zeros((n_atoms, 2)), np.zeros((n_atoms, 2, width))
+        for row in range(len(rows)):
+            label = labels[row]
+            along = length = 0.0
+            for column in range(width):
+                value = np.float64(rows[row, column]) - np.float64(atoms[label, column])
+                offset[column] = value
+                along += value * normals[label, column]
+                length += value * value
+            if sweep:
+                side = int(along > cuts[label])
+                counts[label, side] += weights[row]
+                for column in range(width):
+                    halves[label, side, column] += weights[row] * offset[column]
+            elif length > farthest[label]:
+                farthest[label] = length
+                for column in range(width):
+                    normals[label, column] = offset[column]
+        for label in range(n_atoms):
+            if min(counts[label, 0], counts[label, 1]) > 0:
+                cuts[label] = 0
+                for column in range(width):
+                    near = halves[label, 0, column] / counts[label, 0]
+                    far = halves[label, 1, column] / counts[label, 1]
+                    halves[label, 0, column], halves[label, 1, column] = near, far
+                    normals[label, column] = far - near
+                    cuts[label] += (far - near) * (far + near) / 2
+    return counts, halves

@@ -1,0 +1,131 @@
+"""Two vector routines that numba cannot derive from loops, in portable LLVM IR.
+
+Both take C-contiguous arrays and check no bounds.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic
+
+
+def _register_bytes() -> int:
+    features = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+    return 64 if "+avx512f" in features else 32 if "+avx" in features else 16
+
+
+# Six rows by two registers make twelve running sums, which with their operands fill the sixteen
+# registers of AVX2.
+GROUP_ROWS = 6
+PANEL_BYTES = 2 * _register_bytes()
+
+_INDEX = ir.IntType(32)
+
+
+class _Vectors:
+    """Emits operations on vectors as wide as a panel."""
+
+    def __init__(self, context: Any, builder: Any, dtype: Any) -> None:
+        self.context, self.builder = context, builder
+        self.bits = dtype.bitwidth
+        self.lanes = PANEL_BYTES * 8 // self.bits
+        self.type = ir.VectorType(context.get_value_type(dtype), self.lanes)
+
+    def matrix(self, array_type: Any, value: Any) -> tuple[Any, Any]:
+        """Return an array's first address and the length of its last axis."""
+        array = self.context.make_array(array_type)(self.context, self.builder, value)
+        return array.data, cgutils.unpack_tuple(self.builder, array.shape)[-1]
+
+    def address(self, data: Any, row: Any, width: Any) -> Any:
+        return self.builder.gep(data, [self.builder.mul(row, width)])
+
+    def _as_vector(self, data: Any, offset: Any) -> Any:
+        return self.builder.bitcast(self.builder.gep(data, [offset]), self.type.as_pointer())
+
+    def load(self, data: Any, offset: Any) -> Any:
+        return self.builder.load(self._as_vector(data, offset), align=1, typ=self.type)
+
+    def store(self, vector: Any, data: Any, offset: Any) -> None:
+        self.builder.store(vector, self._as_vector(data, offset), align=1)
+
+    def splat(self, scalar: Any) -> Any:
+        empty = ir.Constant(ir.VectorType(scalar.type, self.lanes), ir.Undefined)
+        first = self.builder.insert_element(empty, scalar, _INDEX(0))
+        return self.builder.shuffle_vector(first, empty, ir.VectorType(_INDEX, self.lanes)(None))
+
+    def call(self, name: str, result: Any, *arguments: Any, **options: Any) -> Any:
+        kind = ir.FunctionType(result, [argument.type for argument in arguments])
+        function = cgutils.get_or_insert_function(self.builder.module, kind, name)
+        return self.builder.call(function, arguments, **options)
+
+
+@intrinsic
+def multiply_panel(
+    typing: Any, tile: Any, row: Any, panels: Any, offsets: Any, column: Any, scores: Any
+) -> Any:
+    """Set `GROUP_ROWS` rows and one panel's columns of `scores` to `offsets + tile @ atoms.T`.
+
+    `panels` holds the atoms with shape (n_panels, d, lanes); `column` is a multiple of lanes.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        vectors = _Vectors(context, builder, tile.dtype)
+        tile_data, width = vectors.matrix(tile, values[0])
+        panel_data, lanes = vectors.matrix(panels, values[2])
+        offset_data, _ = vectors.matrix(offsets, values[3])
+        score_data, score_width = vectors.matrix(scores, values[5])
+        first_column = values[4]
+        rows = [builder.add(values[1], width.type(step)) for step in range(GROUP_ROWS)]
+        starts = [vectors.address(tile_data, index, width) for index in rows]
+        panel = vectors.address(panel_data, first_column, width)
+        offset = vectors.load(offset_data, first_column)
+        sums = [cgutils.alloca_once_value(builder, offset) for _ in rows]
+        multiply_add = f"llvm.fmuladd.v{vectors.lanes}f{vectors.bits}"
+        with cgutils.for_range(builder, width) as loop:
+            atoms = vectors.load(panel, builder.mul(loop.index, lanes.type(vectors.lanes)))
+            for start, total in zip(starts, sums, strict=True):
+                value = vectors.splat(builder.load(builder.gep(start, [loop.index])))
+                added = vectors.call(multiply_add, vectors.type, value, atoms, builder.load(total))
+                builder.store(added, total)
+        for index, total in zip(rows, sums, strict=True):
+            target = vectors.address(score_data, index, score_width)
+            vectors.store(builder.load(total), target, first_column)
+
+    return types.void(tile, types.intp, panels, offsets, types.intp, scores), emit
+
+
+@intrinsic
+def lowest_column(typing: Any, scores: Any, row: Any) -> Any:
+    """Return the first column with the lowest score in a row of whole panels."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vectors = _Vectors(context, builder, scores.dtype)
+        data, width = vectors.matrix(scores, values[0])
+        start = vectors.address(data, values[1], width)
+        lanes, bits = vectors.lanes, vectors.bits
+        integer = ir.IntType(bits)
+        integers = ir.VectorType(integer, lanes)
+        lowest = cgutils.alloca_once_value(builder, vectors.load(start, width.type(0)))
+        panel_of_lowest = cgutils.alloca_once_value(builder, integers(None))
+        step = width.type(lanes)
+        with cgutils.for_range_slice(builder, step, width, step) as (column, _):
+            new, old = vectors.load(start, column), builder.load(lowest)
+            lower = builder.fcmp_ordered("<", new, old)
+            builder.store(builder.select(lower, new, old), lowest)
+            here = vectors.splat(builder.trunc(column, integer))
+            chosen = builder.select(lower, here, builder.load(panel_of_lowest))
+            builder.store(chosen, panel_of_lowest)
+        best = builder.load(lowest)
+        least = vectors.call(
+            f"llvm.vector.reduce.fmin.v{lanes}f{bits}", best.type.element, best, fastmath=("nnan",)
+        )
+        columns = builder.add(builder.load(panel_of_lowest), integers(list(range(lanes))))
+        losers = builder.fcmp_ordered(">", best, vectors.splat(least))
+        winners = builder.select(losers, integers([-1] * lanes), columns)
+        first = vectors.call(f"llvm.vector.reduce.umin.v{lanes}i{bits}", integer, winners)
+        return builder.zext(first, width.type)
+
+    return types.intp(scores, types.intp), emit

@@ -1,0 +1,92 @@
+"""The small sums from which atoms are updated."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class WorstRows:
+    """The `limit` worst-fitted rows, worst first. Sums alone cannot replace a dead atom."""
+
+    rows: np.ndarray
+    weights: np.ndarray
+    errors: np.ndarray
+    limit: int
+
+    @classmethod
+    def among(cls, rows: np.ndarray, weights: np.ndarray, errors: np.ndarray, limit: int) -> Self:
+        """Rows without weight, or with no error, never count as worst."""
+        errors = errors * (weights > 0)
+        first = max(len(errors) - limit, 0)
+        chosen = np.argpartition(errors, min(first, len(errors) - 1))[first:]
+        chosen = chosen[np.lexsort((chosen, -errors[chosen]))]
+        chosen = chosen[errors[chosen] > 0]
+        return cls(rows[chosen], weights[chosen], errors[chosen], limit)
+
+    def __add__(self, other: Self) -> Self:
+        if not len(self.rows):
+            return other
+        return self.among(
+            np.concatenate([self.rows, other.rows]),
+            np.concatenate([self.weights, other.weights]),
+            np.concatenate([self.errors, other.errors]),
+            other.limit,
+        )
+
+    def first(self, count: int) -> Self:
+        return replace(
+            self, rows=self.rows[:count], weights=self.weights[:count], errors=self.errors[:count]
+        )
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Weighted float64 sums over rows X with codes Y, for the atoms T that gave the codes.
+
+    Holding Yᵀ(X − YT), not YᵀX, keeps them exact far from the origin.
+    """
+
+    code_gram: np.ndarray  # YᵀY: (K, K), or only the diagonal (K,) if codes never overlap
+    residuals: np.ndarray  # Yᵀ(X − YT): (K, d)
+    loss: float
+    weight: float
+    worst: WorstRows
+
+    @property
+    def usage(self) -> np.ndarray:
+        return self.code_gram if self.code_gram.ndim == 1 else self.code_gram.diagonal()
+
+    @property
+    def mean_loss(self) -> float:
+        return self.loss / self.weight
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(
+            self.code_gram + other.code_gram,
+            self.residuals + other.residuals,
+            self.loss + other.loss,
+            self.weight + other.weight,
+            self.worst + other.worst,
+        )
+
+    def blended(self, new: Self, rate: float) -> Self:
+        """Return (1 − rate)·self + rate·new, with the new worst rows."""
+        return type(self)(
+            (1 - rate) * self.code_gram + rate * new.code_gram,
+            (1 - rate) * self.residuals + rate * new.residuals,
+            (1 - rate) * self.loss + rate * new.loss,
+            (1 - rate) * self.weight + rate * new.weight,
+            new.worst,
+        )
+
+    def absorbed(self, shift: np.ndarray) -> np.ndarray:
+        """Return YᵀY·shift: what the residuals lose when the atoms move by `shift`."""
+        if self.code_gram.ndim == 1:
+            return self.code_gram[:, None] * shift
+        return self.code_gram @ shift
+
+    def after(self, shift: np.ndarray) -> Self:
+        """Restate the residuals for moved atoms. The loss stays as it was measured."""
+        return replace(self, residuals=self.residuals - self.absorbed(shift))

@@ -1,0 +1,1 @@
+"""Sources as row blocks: passes, lazy maps, memory budgets and safe writes."""

@@ -1,0 +1,212 @@
+"""Rows as blocks: one task reads and summarises each, and the results add up along a tree."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial, reduce
+from itertools import pairwise
+from operator import add
+from typing import Any, NamedTuple, Self, TypeVar
+
+import dask.array as da
+import numpy as np
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.optimization import cull
+from dask.task_spec import DataNode, Task, TaskRef
+
+from dkcode.data.blas import one_blas_thread
+from dkcode.data.checks import check_rows, check_weights
+from dkcode.data.plan import FAN_IN, Demand, Plan, make_plan
+from dkcode.data.progress import Progress
+from dkcode.data.scheduler import Graph, Scheduler, active_scheduler, unique_name
+from dkcode.data.sources import Reads, Source
+
+Summary = TypeVar("Summary")
+
+#: Annotates a lazy result with how many of its tasks fit in the budget at once.
+MAX_TASKS = "dkcode_max_tasks"
+
+
+class Block(NamedTuple):
+    """Consecutive rows. Tasks share these arrays, so nothing may write to them."""
+
+    rows: np.ndarray  # C-contiguous, float32 or float64
+    weights: np.ndarray  # float64
+    start: int
+
+
+class Blocks:
+    """A source cut up by a plan, on the scheduler that will read it."""
+
+    def __init__(
+        self,
+        rows: Source,
+        weights: Source | None,
+        plan: Plan,
+        scheduler: Scheduler,
+        progress: Progress,
+        prepare: Callable[[Block], Block] | None = None,
+        label: str = "pass",
+    ) -> None:
+        self.source, self.plan, self.progress = rows, plan, progress
+        self.n_rows, self.width = rows.shape
+        self._scheduler, self._prepare, self._label = scheduler, prepare, label
+        self._rows = rows.reads(plan.edges)
+        self._weights = weights.reads(plan.edges) if weights else Reads([None] * len(self), {})
+        self._weighted, self._to_keep = weights is not None, plan.keep
+        self._blocks_read = 0
+        #: The sum of the weights, and how many rows have any.
+        self.total_weight, self.n_weighted = float(self.n_rows), self.n_rows
+
+    @classmethod
+    def open(
+        cls,
+        rows: Source,
+        weights: Source | None,
+        demand: Demand,
+        progress: Progress,
+        prepare: Callable[[Block], Block] | None = None,
+    ) -> Self:
+        """Plan a job on the active scheduler. `prepare` is applied to every block read."""
+        scheduler = active_scheduler()
+        plan = make_plan(rows, weights, demand, scheduler.budget())
+        blocks = cls(rows, weights, plan, scheduler, progress, prepare)
+        if weights:
+            blocks._weigh()
+        return blocks
+
+    def __len__(self) -> int:
+        return len(self.plan.edges) - 1
+
+    @property
+    def passes(self) -> int:
+        """Reads of the data so far."""
+        return self.source.passes_spent + -(-self._blocks_read // len(self))
+
+    def reduce(
+        self, summarise: Callable[[Block], Summary], which: Sequence[int] | None = None
+    ) -> Summary:
+        """Add up the summaries of all blocks, or of those listed, always in the same order."""
+        if self._to_keep:
+            self._keep()
+        which = range(len(self)) if which is None else which
+        if self._blocks_read % len(self) == 0:
+            self.progress.begin(f"{self._label} {self.passes + 1}", len(self))
+        job = self._job(summarise, check=self._blocks_read < len(self))
+        summary = self._add_up(self._label, job, which, self._rows, self._weights)
+        self._blocks_read += len(which)
+        return summary
+
+    def map(
+        self, function: Callable[[Block], np.ndarray], name: str, meta: np.ndarray
+    ) -> da.Array | np.ndarray:
+        """Apply `function` to each block; lazily, unless the source is in memory.
+
+        `meta` is a result for no rows.
+        """
+        if not self.source.lazy:
+            parts = self.reduce(partial(_alone, function))
+            return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        name, zeros = unique_name(name), (0,) * (meta.ndim - 1)
+        keys: dict[int, Hashable] = {index: (name, index, *zeros) for index in range(len(self))}
+        graph = self._graph(self._job(function, check=True), keys, self._rows, self._weights)
+        layer = MaterializedLayer(graph, annotations={MAX_TASKS: self.plan.max_tasks})
+        sizes = tuple(stop - start for start, stop in pairwise(self.plan.edges))
+        chunks = (sizes, *((size,) for size in meta.shape[1:]))
+        return da.Array(HighLevelGraph({name: layer}, {name: set()}), name, chunks, meta=meta)
+
+    def _job(self, function: Callable[[Block], Any], check: bool) -> Callable[..., Any]:
+        return partial(_apply, function, self._prepare, self.source.dtype, check)
+
+    def _graph(self, job: Callable[..., Any], keys: dict[int, Hashable], *inputs: Reads) -> Graph:
+        # The job holds the model. As one node it is sent once, and survives a worker's death.
+        model = unique_name("model")
+        graph: Graph = {model: DataNode(model, job)}
+        for index, key in keys.items():
+            nodes = [reads.nodes[index] for reads in inputs]
+            graph[key] = Task(key, _call, TaskRef(model), self.plan.edges[index], *nodes)
+        return _with_upstream(graph, *inputs)
+
+    def _add_up(
+        self, stage: str, job: Callable[..., Any], which: Sequence[int], *inputs: Reads
+    ) -> Any:
+        if len(which) == 1 and self._scheduler.shares_memory and not any(r.graph for r in inputs):
+            # Small fits take hundreds of steps that are each cheaper than building a graph.
+            nodes = [reads.nodes[which[0]] for reads in inputs]
+            summary = Task(None, _call, job, self.plan.edges[which[0]], *nodes)()
+            self.progress.advance()
+            return summary
+        name = unique_name(f"{self.progress.title}-{stage}")
+        keys: dict[int, Hashable] = {index: (name, index) for index in which}
+        graph = self._graph(job, keys, *inputs)
+        level = leaves = list(keys.values())
+        while len(level) > 1:
+            name = unique_name("add")
+            groups = [level[first : first + FAN_IN] for first in range(0, len(level), FAN_IN)]
+            level = [(name, index) for index in range(len(groups))]
+            for key, group in zip(level, groups, strict=True):
+                graph[key] = Task(key, _add, *map(TaskRef, group))
+        return self._scheduler.run(graph, level, leaves, self.progress, self.plan.max_tasks)[0]
+
+    def _weigh(self) -> None:
+        self.progress.begin("weights", len(self))
+        total, count = self._add_up("weigh", _weigh, range(len(self)), self._weights)
+        if not count:
+            raise ValueError("Every sample_weight is zero; at least one must be above zero.")
+        self.total_weight, self.n_weighted = float(total), int(count)
+
+    def _keep(self) -> None:
+        def kept(reads: Reads) -> Reads:
+            name = unique_name("read")
+            graph: Graph = {
+                (name, index): Task((name, index), np.ascontiguousarray, node)
+                for index, node in enumerate(reads.nodes)
+            }
+            self.progress.begin("reading", len(self))
+            nodes = self._scheduler.keep(
+                _with_upstream(graph, reads), list(graph), self.progress, self.plan.max_tasks
+            )
+            return Reads(nodes, {})
+
+        self._rows, self._to_keep = kept(self._rows), False
+        if self._weighted:
+            self._weights = kept(self._weights)
+
+
+def _with_upstream(graph: Graph, *inputs: Reads) -> Graph:
+    upstream = {key: node for reads in inputs for key, node in reads.graph.items()}
+    return cull(upstream | graph, list(graph))[0] if upstream else graph
+
+
+def _call(job: Callable[..., Any], *arguments: Any) -> Any:
+    with one_blas_thread():
+        return job(*arguments)
+
+
+def _add(*summaries: Any) -> Any:
+    with one_blas_thread():
+        return reduce(add, summaries)
+
+
+def _apply(
+    function: Callable[[Block], Summary],
+    prepare: Callable[[Block], Block] | None,
+    dtype: np.dtype,
+    check: bool,
+    start: int,
+    rows: np.ndarray,
+    weights: np.ndarray | None,
+) -> Summary:
+    rows = np.require(rows, dtype, ["C", "A"])
+    if check:
+        check_rows(rows, start)
+    weights = np.ones(len(rows)) if weights is None else np.require(weights, float, ["C", "A"])
+    block = Block(rows, weights, start)
+    return function(prepare(block) if prepare else block)
+
+
+def _alone(function: Callable[[Block], Summary], block: Block) -> tuple[Summary]:
+    return (function(block),)
+
+
+def _weigh(start: int, weights: np.ndarray) -> np.ndarray:
+    check_weights(weights, start)
+    return np.array([weights.sum(dtype=float), np.count_nonzero(weights)])

@@ -1,0 +1,63 @@
+"""How much memory a job may use."""
+
+from dataclasses import dataclass
+
+import dask
+from dask.utils import parse_bytes
+
+# The interpreter and its libraries take about 300 MB before any row is read.
+INTERPRETER_BYTES = 400_000_000
+# Beyond this share of their limit, dask's workers spill to disk.
+_ARRAY_SHARE = 0.6
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Memory limits of whole processes, in bytes."""
+
+    client: int
+    #: The limit and thread count of each worker. Empty when tasks run in the client.
+    workers: tuple[tuple[int, int], ...] = ()
+
+
+def configured_limit() -> int | None:
+    """Read `dkcode.memory-limit` from dask's config."""
+    setting = dask.config.get("dkcode.memory-limit", None)
+    if setting is None:
+        return None
+    try:
+        limit = parse_bytes(setting)
+    except (ValueError, TypeError, AttributeError):
+        limit = 0
+    if limit <= 0:
+        raise ValueError(f"The memory limit must be a size such as '2GB', not {setting!r}.")
+    return limit
+
+
+def machine_memory() -> int:
+    """The memory of this machine, or of the container or batch job that holds the process."""
+    from distributed.system import MEMORY_LIMIT
+
+    return int(MEMORY_LIMIT)
+
+
+def usable(limit: int) -> int:
+    """The part of a process's limit that arrays may fill. At least half, so small limits work."""
+    return int(min(max(limit - INTERPRETER_BYTES, limit / 2), limit * _ARRAY_SHARE))
+
+
+def limit_for(array_bytes: int) -> int:
+    """The least limit of which `array_bytes` are usable."""
+    return int(
+        max(min(array_bytes + INTERPRETER_BYTES, array_bytes * 2), array_bytes / _ARRAY_SHARE) + 2
+    )
+
+
+def format_size(n_bytes: float) -> str:
+    """Round up to three digits, so that a size can be given back as a limit."""
+    step = 10 ** max(len(str(int(n_bytes))) - 3, 0)
+    rounded = -(-int(n_bytes) // step) * step
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if rounded >= size:
+            return f"{rounded / size:g}{unit}"
+    return f"{rounded}B"

@@ -1,0 +1,136 @@
+"""Size blocks and samples from the layout and the memory budget, before any row is read."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import psutil
+
+from dkcode.data.budget import Budget, format_size, limit_for, usable
+from dkcode.data.sources import Source
+
+BLOCK_BYTES = 2**25
+#: Multiply-adds that take a few milliseconds, and so dwarf the cost of a task.
+TASK_WORK = 2**27
+#: Summaries added by one task.
+FAN_IN = 4
+_WANTED_BLOCKS = 32
+_LARGEST_RESULT_BYTES = 2**28
+# Summaries that wait for their siblings: up to FAN_IN − 1 on each level of the tree.
+_WAITING_SUMMARIES = 10
+# A block's weights, and about three more numbers a row while it is summarised.
+_ROW_OVERHEAD_BYTES = 32
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a job needs besides the rows. Sizes are in bytes."""
+
+    row_work: int  # multiply-adds for one row
+    row_bytes: int = 0  # results and scratch for one row
+    task_bytes: int = 0  # the model and scratch of one task
+    summary_bytes: int = 0
+    client_bytes: int = 0  # the solver's state and scratch
+    least_sample: int = 0  # rows
+    wanted_sample: int = 0  # rows
+    rereads: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`edges` and `sample_rows` shape the result, and never depend on the number of workers."""
+
+    edges: Sequence[int]
+    sample_rows: int
+    keep: bool  # whether blocks stay in memory between passes
+    max_tasks: int  # that may run at once in the client
+
+
+class BudgetError(MemoryError):
+    """A job cannot fit in the memory that it is allowed."""
+
+
+def make_plan(rows: Source, weights: Source | None, demand: Demand, budget: Budget) -> Plan:
+    """Raises BudgetError if the job cannot fit."""
+    n_rows, width = rows.shape
+    row_bytes = width * rows.dtype.itemsize
+
+    def task_need(size: int) -> int:
+        reads = rows.read_bytes(size) + (weights.read_bytes(size) if weights else 0)
+        converted = 0 if rows.array.dtype == rows.dtype else row_bytes
+        scratch = size * (converted + demand.row_bytes + _ROW_OVERHEAD_BYTES)
+        return reads + scratch + demand.task_bytes + (FAN_IN + 1) * demand.summary_bytes
+
+    def rows_within(allowance: float) -> int:
+        return max(bisect_right(range(1, n_rows + 1), allowance, key=task_need), 1)
+
+    sample_row_bytes = row_bytes + _ROW_OVERHEAD_BYTES
+    sample_rows, task_allowance, spare = _share_out(demand, budget, task_need(1), sample_row_bytes)
+    most = min(rows_within(task_allowance), _LARGEST_RESULT_BYTES // (demand.row_bytes or 1) or 1)
+    worthwhile = max(TASK_WORK // demand.row_work, 8 * demand.summary_bytes // row_bytes)
+    target = min(
+        max(-(-n_rows // _WANTED_BLOCKS), worthwhile),
+        max(BLOCK_BYTES // (row_bytes + demand.row_bytes), 1),
+        # Threads in the client share one allowance, so leave room for several.
+        most if budget.workers else rows_within((task_allowance + 3 * task_need(1)) / 4),
+        most,
+    )
+    edges = _cut(rows.boundaries, n_rows, target, most)
+    need = task_need(max(stop - start for start, stop in pairwise(edges)))
+    data_bytes = n_rows * (rows.row_bytes + (weights.row_bytes if weights else 0))
+    if budget.workers:
+        room = sum(usable(limit) - threads * need for limit, threads in budget.workers)
+        # Blocks are never spread quite evenly.
+        keep = demand.rereads and data_bytes <= 0.8 * room - sample_rows * sample_row_bytes
+    else:
+        room = min(spare - 2 * need, 0.8 * psutil.virtual_memory().available - 2 * need)
+        keep = demand.rereads and not rows.resident and data_bytes <= room
+        spare -= keep * data_bytes
+    return Plan(edges, sample_rows, keep, max(spare // need, 1))
+
+
+def _share_out(
+    demand: Demand, budget: Budget, least_task: int, sample_row_bytes: int
+) -> tuple[int, int, int]:
+    """Return the sample's rows, the bytes one task may take, and the bytes left in the client."""
+    waiting = _WAITING_SUMMARIES * demand.summary_bytes
+    least_sample = demand.least_sample * sample_row_bytes
+    in_client = demand.client_bytes + (0 if budget.workers else waiting + least_task)
+    # Shuffling copies the sample.
+    _require("this process", budget.client, in_client + 2 * least_sample)
+    room = usable(budget.client)
+    sample = min(demand.wanted_sample * sample_row_bytes, room // 5, (room - in_client) // 2)
+    for limit, threads in budget.workers:
+        in_worker = waiting + threads * least_task
+        _require(f"each worker of {threads} thread(s)", limit, in_worker + least_sample)
+        sample = min(sample, usable(limit) // 5, usable(limit) - in_worker)
+    sample = max(sample, least_sample)
+    spare = room - demand.client_bytes - waiting - sample
+    allowances = [
+        (usable(limit) - waiting - sample) // threads for limit, threads in budget.workers
+    ]
+    return sample // sample_row_bytes, min(allowances, default=spare), spare
+
+
+def _require(who: str, limit: int, array_bytes: int) -> None:
+    if array_bytes > usable(limit):
+        raise BudgetError(
+            f"This job needs a memory limit of {format_size(limit_for(array_bytes))} for {who}, "
+            f"which has {format_size(limit)}. Raise the limit (--memory-limit, or "
+            "dkcode.memory-limit in dask's config), lower K, or store the data in smaller chunks."
+        )
+
+
+def _cut(boundaries: Sequence[int], n_rows: int, target: int, most: int) -> list[int]:
+    """Join chunks up to `target` rows. Split a chunk only if it has more than `most`."""
+    edges = [0]
+    while (start := edges[-1]) < n_rows:
+        if start + target >= n_rows:
+            stop = n_rows
+        elif (stop := boundaries[bisect_right(boundaries, start + target) - 1]) == start:
+            following = bisect_right(boundaries, start)
+            stop = boundaries[following] if following < len(boundaries) else n_rows
+        pieces = -(-(stop - start) // most)
+        edges.extend(start + (stop - start) * piece // pieces for piece in range(1, pieces + 1))
+    return edges

@@ -1,0 +1,78 @@
+"""A shuffled sample of the rows, drawn in one pass and held in the client's memory."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
+
+import numpy as np
+
+from dkcode.data.blocks import Block, Blocks
+from dkcode.data.plan import Plan
+from dkcode.data.scheduler import LocalScheduler
+from dkcode.data.sources import ArraySource
+
+# Up to this many bytes, equal rows are merged, so that weights and repeats give one result.
+_MERGED_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Rows in random order, with positive weights that undo their chances of being drawn."""
+
+    rows: np.ndarray
+    weights: np.ndarray
+    drawn_from: Blocks
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def first(self, n_rows: int) -> Self:
+        return type(self)(self.rows[:n_rows], self.weights[:n_rows], self.drawn_from)
+
+    def blocks(self, n_blocks: int) -> Blocks:
+        """Cut the sample evenly, to be read by the client's threads."""
+        n_blocks = min(max(n_blocks, 1), len(self))
+        edges = [len(self) * index // n_blocks for index in range(n_blocks + 1)]
+        plan = Plan(edges, 0, keep=False, max_tasks=self.drawn_from.plan.max_tasks)
+        rows, weights = ArraySource(self.rows), ArraySource(self.weights)
+        progress = self.drawn_from.progress
+        return Blocks(rows, weights, plan, LocalScheduler(), progress, label="sample round")
+
+
+def draw_sample(blocks: Blocks, rng: np.random.Generator) -> Sample:
+    """Draw about `plan.sample_rows` rows from the whole source, heavy rows more often."""
+    wanted, n_weighted = blocks.plan.sample_rows, blocks.n_weighted
+    # Half of a row's chance follows its weight and half is even, so no few rows take it all.
+    even = 1.0 if wanted >= n_weighted else wanted / n_weighted / 2
+    draw = partial(_draw, even, wanted / blocks.total_weight / 2, int(rng.integers(2**63)))
+    pieces = list(blocks.reduce(draw))
+    n_rows = sum(len(weights) for _, weights in pieces)
+    if not n_rows:
+        raise ValueError("There is nothing to fit: the rows are all zero, or have no weight.")
+    if n_rows * pieces[0][0].itemsize * blocks.width <= _MERGED_BYTES:
+        pieces = [_merge_equal(*map(np.concatenate, zip(*pieces, strict=True)))]
+        n_rows = len(pieces[0][0])
+    rows, weights = np.empty((n_rows, blocks.width), blocks.source.dtype), np.empty(n_rows)
+    places = rng.permutation(n_rows)
+    while pieces:
+        piece_rows, piece_weights = pieces.pop()
+        here, places = places[: len(piece_rows)], places[len(piece_rows) :]
+        rows[here], weights[here] = piece_rows, piece_weights
+    return Sample(rows, weights, blocks)
+
+
+def _draw(
+    even: float, per_weight: float, seed: int, block: Block
+) -> tuple[tuple[np.ndarray, np.ndarray]]:
+    chances = np.minimum(even + per_weight * block.weights, 1) * (block.weights > 0)
+    # Each row meets the same random number however the rows are cut into blocks.
+    luck = np.random.Generator(np.random.PCG64(seed).advance(block.start)).random(len(chances))
+    drawn = luck < chances
+    rows = block.rows if drawn.all() else block.rows[drawn]
+    return ((rows, block.weights[drawn] / chances[drawn]),)
+
+
+def _merge_equal(rows: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    as_bytes = rows.view(f"V{rows.itemsize * rows.shape[1]}").ravel()
+    _, first, group = np.unique(as_bytes, return_index=True, return_inverse=True)
+    return rows[first], np.bincount(group, weights)

@@ -1,0 +1,60 @@
+"""What every source of rows provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dkcode.data.scheduler import Graph
+
+
+class Reads(NamedTuple):
+    """A node for each block, to nest inside the task that uses it, and what they depend on."""
+
+    nodes: list[Any]
+    graph: Graph
+
+
+class Source(ABC):
+    """A matrix of rows, or a vector of their weights."""
+
+    #: Whether results for this source stay lazy.
+    lazy = True
+    #: Whether the rows can be used where they lie, in the client's memory.
+    resident = False
+    #: Passes spent in opening it.
+    passes_spent = 0
+
+    def __init__(self, array: Any) -> None:
+        if np.dtype(array.dtype).kind not in "biuf":
+            raise ValueError(f"The data must be real numbers, but its type is {array.dtype}.")
+        self.array = array
+        self.shape: tuple[int, ...] = array.shape
+        self.row_bytes = prod(self.shape[1:]) * array.dtype.itemsize
+        is_single = array.dtype.kind == "f" and array.dtype.itemsize <= 4
+        #: The type that rows are computed in.
+        self.dtype = np.dtype(np.float32 if is_single else np.float64)
+
+    @property
+    def boundaries(self) -> Sequence[int]:
+        """The rows, from 0 up, at which a read can start without waste."""
+        return range(self.shape[0])
+
+    def read_bytes(self, n_rows: int) -> int:
+        """The memory that a read of this many rows may take."""
+        return n_rows * self.row_bytes
+
+    @abstractmethod
+    def reads(self, edges: Sequence[int]) -> Reads:
+        """Describe the reads of the blocks between consecutive `edges`."""
+
+
+def unmasked(array: np.ndarray) -> np.ndarray:
+    """Turn masked entries into NaN, so that they are reported and not fitted."""
+    return (
+        np.where(np.ma.getmask(array), np.nan, array)
+        if np.ma.is_masked(array)
+        else np.asarray(array)
+    )

@@ -1,0 +1,94 @@
+"""Open zarr arrays, and refuse those that would read as wrong numbers without an error."""
+
+import gc
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from types import CellType, FunctionType
+from typing import Any
+
+import zarr
+from zarr.errors import BaseZarrError
+from zarr.storage import LocalStore
+
+#: False from the moment dkcode creates an array until its last chunk is written.
+COMPLETE = "dkcode_complete"
+
+_GRAPH_MODULES = ("dask.", "dkcode.", "functools", "toolz.", "xarray.")
+
+
+def open_store(source: str | os.PathLike[str] | zarr.Array) -> zarr.Array:
+    """Open for reading, by an absolute path: workers may run in other folders."""
+    if isinstance(source, zarr.Array):
+        folder = local_path(source)
+        if folder is None:
+            require_complete(source)
+            return source
+        source = folder
+    location = os.fspath(source)
+    if "://" not in location:
+        location = str(Path(location).expanduser().absolute())
+        if not Path(location).exists():
+            raise FileNotFoundError(f"There is no data at {location}: the path does not exist.")
+    try:
+        node = zarr.open(location, mode="r")
+    except (BaseZarrError, OSError, ValueError) as error:
+        raise ValueError(f"{location} is not a readable zarr array: {error}") from error
+    if isinstance(node, zarr.Group):
+        names = ", ".join(sorted(node.keys())) or "nothing"
+        raise ValueError(f"{location} is a zarr group. Give the path of an array in it: {names}.")
+    require_complete(node)
+    return node
+
+
+def require_complete(array: zarr.Array) -> None:
+    if array.attrs.get(COMPLETE) is False:
+        raise ValueError(
+            f"{describe(array)} is incomplete: writing it was interrupted, or is still going on. "
+            "Write it again."
+        )
+
+
+def require_visible(array: zarr.Array) -> None:
+    """Check, where a task runs, that the store is there: absent chunks read as the fill value."""
+    try:
+        shape = zarr.open_array(
+            array.store_path, zarr_format=array.metadata.zarr_format, mode="r"
+        ).shape
+    except (BaseZarrError, FileNotFoundError) as error:
+        raise FileNotFoundError(
+            f"A worker cannot see {describe(array)}. Either it was deleted, or it is not at that "
+            "path on every worker: use an absolute path on a shared file system."
+        ) from error
+    if shape[1:] != array.shape[1:] or shape[:1] < array.shape[:1]:
+        raise ValueError(f"A worker sees {describe(array)} with shape {shape}, not {array.shape}.")
+
+
+def local_path(array: zarr.Array) -> Path | None:
+    store = array.store
+    return (Path(store.root) / array.path).absolute() if isinstance(store, LocalStore) else None
+
+
+def describe(array: zarr.Array) -> str:
+    store = array.store
+    if isinstance(store, LocalStore):
+        return str(Path(store.root) / array.path)
+    return str(array.store_path)
+
+
+def arrays_behind(graph: Any, kinds: Any = zarr.Array) -> Iterator[Any]:
+    """Yield the arrays of the given kinds that a dask graph reads."""
+    pending, seen = [graph], set()
+    while pending:
+        item = pending.pop()
+        if id(item) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, kinds):
+            yield item
+        elif isinstance(item, FunctionType):
+            pending.extend(item.__closure__ or ())
+        elif isinstance(item, dict | list | tuple | CellType) or str(
+            type(item).__module__
+        ).startswith(_GRAPH_MODULES):
+            pending.extend(gc.get_referents(item))

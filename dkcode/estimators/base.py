@@ -1,0 +1,147 @@
+"""What every estimator shares: the frame of a fit, lazy maps, and saving."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from dkcode.core.nearest import row_work, scratch_bytes
+from dkcode.data.blocks import Block, Blocks
+from dkcode.data.plan import Demand
+from dkcode.data.progress import Progress
+from dkcode.data.sources import Source
+from dkcode.estimators import inputs, parameters
+from dkcode.storage.model_file import ModelRecord, write_model
+
+#: A path or URL of a zarr array, or a zarr, dask or NumPy array, a memmap or a data frame.
+Data = Any
+#: A NumPy array for data in memory, and otherwise a lazy dask array.
+Result = Any
+Report = Callable[[int, float], None]
+
+
+class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator, ABC):
+    """Base of the estimators. They run on the active dask scheduler."""
+
+    #: The name in model files, which a user's subclass inherits.
+    _saved_as: str
+    random_state: Any
+    verbose: int
+    components_: np.ndarray
+    loss_: float
+
+    def fit(self, X: Data, y: Any = None, sample_weight: Data = None) -> Self:
+        """Fit the model. A fit that fails leaves the estimator as it was.
+
+        Parameters
+        ----------
+        X : path, or zarr, dask or NumPy array of shape (n_rows, n_features)
+        y : ignored
+        sample_weight : path or array of shape (n_rows,), optional
+            Non-negative. A weight of 2 counts a row twice.
+        """
+        before = dict(vars(self))
+        try:
+            with Progress(type(self).__name__) as progress:
+
+                def report(iteration: int, loss: float) -> None:
+                    progress.note(f"loss {loss:.6g}")
+                    if self.verbose:
+                        progress.log(f"iteration {iteration}, loss {loss:.6g}")
+
+                rng = parameters.generator(self.random_state)
+                rows = inputs.open_rows(X)
+                inputs.match_columns(self, X, rows, reset=True)
+                weights = inputs.open_weights(sample_weight, rows.shape[0])
+                self._fit(rows, weights, rng, progress, report)
+        except BaseException:
+            self.__dict__ = before
+            raise
+        return self
+
+    @abstractmethod
+    def _fit(
+        self,
+        rows: Source,
+        weights: Source | None,
+        rng: np.random.Generator,
+        progress: Progress,
+        report: Report,
+    ) -> None:
+        """Check the parameters, fit, and set the fitted attributes."""
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model to one file, replacing it atomically. `dkcode.load` reads it back.
+
+        Per-row results (`labels_`) are not saved.
+        """
+        check_is_fitted(self)
+        settings = self.get_params(deep=False)
+        for name, value in settings.items():
+            if isinstance(value, np.random.RandomState | np.random.Generator):
+                settings[name] = None  # its state has moved on since the fit began
+            elif not (value is None or np.isscalar(value)):
+                settings[name] = np.asarray(value, dtype=getattr(value, "dtype", float))
+        fitted = {
+            name: value.tolist() if name == "feature_names_in_" else value
+            for name, value in vars(self).items()
+            if name.endswith("_") and name != "labels_"
+        }
+        write_model(path, ModelRecord(self._saved_as, settings, fitted))
+
+    def _open(self, X: Data) -> Source:
+        check_is_fitted(self)
+        rows = inputs.open_rows(X)
+        inputs.match_columns(self, X, rows, reset=False)
+        return rows
+
+    def _demand(self, row_bytes: int = 0) -> Demand:
+        n_atoms, width = self.components_.shape
+        return Demand(
+            row_work=row_work(n_atoms, width),
+            row_bytes=row_bytes,
+            task_bytes=scratch_bytes(n_atoms, width),
+        )
+
+    def _map(
+        self,
+        name: str,
+        rows: Source,
+        function: Callable[[Block], np.ndarray],
+        meta: np.ndarray,
+        scratch_columns: int,
+    ) -> Result:
+        """`meta` is a result for no rows. A row takes `scratch_columns` floats on its way."""
+        row_bytes = 8 * scratch_columns + meta.itemsize * int(np.prod(meta.shape[1:]))
+        with Progress(f"{type(self).__name__}.{name}") as progress:
+            blocks = Blocks.open(rows, None, self._demand(row_bytes), progress)
+            return blocks.map(function, f"{type(self).__name__}-{name}", meta)
+
+    def _total(
+        self,
+        rows: Source,
+        sample_weight: Data,
+        function: Callable[[Block], Any],
+        scratch_columns: int,
+    ) -> Any:
+        weights = inputs.open_weights(sample_weight, rows.shape[0])
+        with Progress(f"{type(self).__name__}.score") as progress:
+            demand = self._demand(8 * scratch_columns)
+            return Blocks.open(rows, weights, demand, progress).reduce(function)
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.components_)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "loss_" in vars(self)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags

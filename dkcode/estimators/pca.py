@@ -1,0 +1,212 @@
+"""The PCA estimator."""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils.validation import check_is_fitted
+
+from dkcode.core.subspace import Subspace, fix_signs
+from dkcode.data.blocks import Block
+from dkcode.data.progress import Progress
+from dkcode.data.sources import Source
+from dkcode.estimators import inputs, parameters
+from dkcode.estimators.base import CodingEstimator, Data, Report, Result
+from dkcode.solvers.spectral import SpectralSolver, Spectrum
+
+
+OnRows = Callable[[np.ndarray], np.ndarray]
+
+
+class PCA(CodingEstimator):
+    """Find the subspace that minimises the weighted mean squared distance to the rows.
+
+    Parameters
+    ----------
+    n_components : int or float, optional
+        A count, or the fraction of the variance to explain, between 0 and 1.
+        By default, min(n_rows, n_features).
+    center : bool, default=True
+        If False, the subspace passes through the origin, as in a truncated SVD.
+    whiten : bool, default=False
+        Scale codes to unit variance. Components whose variance is lost in rounding get the
+        code 0, and a warning names them.
+    solver : {"auto", "full", "krylov"}, default="auto"
+        "full" is exact, in one pass, and holds a matrix of n_features × n_features. "krylov"
+        holds none, and takes one pass an iteration. "auto" picks by cost and memory.
+    max_iter : int, default=100
+        The most passes that "krylov" makes.
+    tol : float, default=1e-5
+        "krylov" stops when every residual is under `tol` times its eigenvalue.
+    random_state : int, RandomState or Generator, optional
+        Seeds "krylov".
+    verbose : int, default=0
+        Print each iteration's loss to stderr.
+
+    Attributes
+    ----------
+    components_ : array of shape (n_components_, n_features)
+        Orthonormal rows, each with its largest entry positive.
+    explained_variance_, explained_variance_ratio_, singular_values_ : arrays, (n_components_,)
+    mean_ : array of shape (n_features,)
+        Zero if `center` is False.
+    noise_variance_ : float
+        The mean of the variances left out.
+    n_components_, n_samples_ : int
+    loss_ : float
+        The weighted mean of the training rows' squared reconstruction errors.
+    solver_ : {"full", "krylov"}
+    history_ : array of shape (n_iter_,)
+        The loss after each pass.
+    n_iter_, n_passes_ : int
+    converged_ : bool
+    """
+
+    _saved_as = "PCA"
+
+    def __init__(
+        self,
+        n_components: int | float | None = None,
+        *,
+        center: bool = True,
+        whiten: bool = False,
+        solver: str = "auto",
+        max_iter: int = 100,
+        tol: float = 1e-5,
+        random_state: Any = None,
+        verbose: int = 0,
+    ) -> None:
+        self.n_components = n_components
+        self.center = center
+        self.whiten = whiten
+        self.solver = solver
+        self.max_iter = max_iter
+        self.tol = tol
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def _solver(self, n_rows: int, width: int) -> SpectralSolver:
+        wanted: Any = min(n_rows, width) if self.n_components is None else self.n_components
+        if isinstance(wanted, Real) and not isinstance(wanted, Integral) and 0 < float(wanted) < 1:
+            wanted = float(wanted)
+        elif isinstance(wanted, Integral):
+            wanted = parameters.integer("n_components", wanted, 1)
+        else:
+            raise ValueError(
+                "n_components must be a whole number, or a fraction of the variance above 0 and "
+                f"below 1, not {wanted!r}."
+            )
+        if wanted > min(n_rows, width):
+            raise ValueError(
+                f"n_components={wanted} is more than the number of "
+                + (
+                    f"rows (n_samples={n_rows})."
+                    if n_rows < width
+                    else f"columns (n_features={width})."
+                )
+            )
+        parameters.flag("whiten", self.whiten)
+        return SpectralSolver(
+            wanted,
+            parameters.flag("center", self.center),
+            parameters.choice("solver", self.solver, ("auto", "full", "krylov")),
+            parameters.integer("max_iter", self.max_iter, 1),
+            parameters.tolerance(self.tol),
+        )
+
+    def _fit(
+        self,
+        rows: Source,
+        weights: Source | None,
+        rng: np.random.Generator,
+        progress: Progress,
+        report: Report,
+    ) -> None:
+        solver = self._solver(*rows.shape)
+        spectrum, self.solver_, self.n_passes_ = solver.fit(rows, weights, rng, progress, report)
+        self._describe(spectrum, rows)
+        if not self.converged_:
+            warnings.warn(
+                f"The components are not yet within tol={self.tol} after {self.n_iter_} passes. "
+                "Raise max_iter.",
+                ConvergenceWarning,
+                stacklevel=3,
+            )
+        if self.whiten and len(lost := np.flatnonzero(self._subspace().deviations == 0)):
+            names = (
+                f"component {lost[0]}" if len(lost) == 1 else f"components {lost[0]} to {lost[-1]}"
+            )
+            warnings.warn(
+                f"Whitening drops {names} (counting from 0): the variance there is too small to "
+                "tell from rounding, so the codes are 0.",
+                stacklevel=3,
+            )
+
+    def _describe(self, spectrum: Spectrum, rows: Source) -> None:
+        moments, values, dtype = spectrum.moments, spectrum.values, rows.dtype
+        # n − 1 for counts, without letting weights that sum to 1 divide by zero.
+        freedom = moments.weight - min(moments.weight / moments.n_rows, 1) or moments.weight
+        self.components_ = np.ascontiguousarray(fix_signs(spectrum.vectors.T), dtype)
+        self.mean_ = moments.mean.astype(dtype)
+        self.explained_variance_ = values / freedom
+        self.explained_variance_ratio_ = values / (moments.trace or 1)
+        self.singular_values_ = np.sqrt(values)
+        self.n_components_, self.n_samples_ = len(values), rows.shape[0]
+        self.loss_, self.history_ = spectrum.losses[-1], np.array(spectrum.losses)
+        n_left = min(rows.shape[1], round(max(moments.weight, moments.n_rows))) - len(values)
+        left = self.loss_ * moments.weight / freedom
+        self.noise_variance_ = float(left / n_left) if n_left > 0 else 0.0
+        self.n_iter_, self.converged_ = len(spectrum.losses), spectrum.converged
+
+    def transform(self, X: Data) -> Result:
+        """Return each row's coordinates in the subspace, shape (n_rows, n_components_)."""
+        rows = self._open(X)
+        return self._apply("transform", rows, self._subspace().encode, (self.n_components_,))
+
+    def inverse_transform(self, X: Data) -> Result:
+        """Return the rows that codes stand for, shape (n_rows, n_features)."""
+        check_is_fitted(self)
+        codes = inputs.open_codes(X, self.n_components_)
+        return self._apply("inverse", codes, self._subspace().decode, self.mean_.shape)
+
+    def reconstruction_error(self, X: Data) -> Result:
+        """Return each row's squared distance to the subspace, shape (n_rows,)."""
+        return self._apply("error", self._open(X), self._subspace().errors, (), copies=2)
+
+    def score_samples(self, X: Data) -> Result:
+        """Return each row's log-likelihood under probabilistic PCA, shape (n_rows,)."""
+        return self._apply("score", self._open(X), self._subspace().log_likelihoods, (), copies=2)
+
+    def score(self, X: Data, y: Any = None, sample_weight: Data = None) -> float:
+        """Return the weighted mean log-likelihood, as scikit-learn's PCA does."""
+        rows = self._open(X)
+        function = partial(_weighted_sum, self._subspace().log_likelihoods)
+        total, weight = self._total(rows, sample_weight, function, 2 * sum(self.components_.shape))
+        return float(total / weight)
+
+    def _subspace(self) -> Subspace:
+        return Subspace(
+            self.mean_,
+            self.components_,
+            self.explained_variance_,
+            self.noise_variance_,
+            self.whiten,
+        )
+
+    def _apply(
+        self, name: str, rows: Source, function: OnRows, shape: tuple[int, ...], copies: int = 1
+    ) -> Result:
+        meta, scratch = np.empty((0, *shape), rows.dtype), copies * sum(self.components_.shape)
+        return self._map(name, rows, partial(_on_rows, function), meta, scratch)
+
+
+def _on_rows(function: OnRows, block: Block) -> np.ndarray:
+    return function(block.rows).astype(block.rows.dtype, copy=False)
+
+
+def _weighted_sum(function: OnRows, block: Block) -> np.ndarray:
+    return np.array([block.weights @ function(block.rows), block.weights.sum()])

@@ -1,0 +1,211 @@
+"""PCA: the leading eigenvectors of the scatter matrix, exactly or by block Krylov."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import scipy.linalg
+
+from dkcode.core.moments import Moments
+from dkcode.data.blocks import Block, Blocks
+from dkcode.data.plan import BudgetError, Demand
+from dkcode.data.progress import Progress
+from dkcode.data.sources import Source
+from dkcode.solvers.loop import iterate
+
+# Up to this width the d × d matrix is always cheap.
+_NARROW = 2048
+_EXTRA_PROBES = 10
+# The basis restarts from its best vectors when it is this many probes wide.
+_BASIS_PROBES = 6
+# Residuals under this share of the largest eigenvalue are rounding.
+_NOISE = 1e-13
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """Eigenpairs of the scatter matrix, largest first."""
+
+    moments: Moments
+    values: np.ndarray  # (K,)
+    vectors: np.ndarray  # (d, K)
+    losses: tuple[float, ...]  # the mean loss after each pass
+    converged: bool
+
+
+class Decomposition(NamedTuple):
+    spectrum: Spectrum
+    solver: str
+    n_passes: int
+
+
+@dataclass(frozen=True)
+class _Krylov:
+    basis: np.ndarray  # orthonormal columns
+    images: np.ndarray  # scatter · basis
+    probe: np.ndarray  # what the next pass adds to the basis
+    spectrum: Spectrum | None = None
+
+
+@dataclass(frozen=True)
+class SpectralSolver:
+    """The checked parameters of a fit; `PCA` describes them."""
+
+    n_components: int | float
+    center: bool
+    solver: str
+    max_iter: int
+    tol: float
+
+    def fit(
+        self,
+        rows: Source,
+        weights: Source | None,
+        rng: np.random.Generator,
+        progress: Progress,
+        report: Callable[[int, float], None],
+    ) -> Decomposition:
+        """`report` is given each iteration's number and mean loss."""
+        *preferred, last = self._options(*rows.shape)
+        for solver, most in [*preferred, last]:
+            try:
+                blocks = Blocks.open(rows, weights, _demand(solver, most, rows.shape[1]), progress)
+                break
+            except BudgetError:
+                if (solver, most) == last:
+                    raise
+        if solver == "full":
+            spectrum = self._diagonalise(blocks, most)
+            report(1, spectrum.losses[0])
+        else:
+            spectrum = self._krylov(blocks, most, rng, report)
+        return Decomposition(spectrum, solver, blocks.passes)
+
+    def _options(self, n_rows: int, width: int) -> list[tuple[str, int]]:
+        """List solvers, each with the most components that it would hold, in order of merit."""
+        if isinstance(self.n_components, int):
+            most, sizes = self.n_components, [self.n_components]
+        else:  # the count is not known yet, so take the most room that there is
+            most = min(n_rows, width)
+            sizes = [most, *(size for size in (2048, 1024, 512, 256, 128, 64, 32) if size < most)]
+        full, krylov = [("full", most)], [("krylov", size) for size in sizes]
+        if self.solver != "auto":
+            return full if self.solver == "full" else krylov
+        probes = (most if isinstance(self.n_components, int) else min(most, 256)) + _EXTRA_PROBES
+        if probes * _BASIS_PROBES >= 2 * width:
+            return full
+        # Multiply-adds: a dozen passes, each with a read that is worth 300 an entry.
+        krylov_work = 12 * width * (n_rows * (2 * probes + 300) + 50 * probes**2)
+        full_work = width**2 * (n_rows / 2 + 5 * width)
+        return full + krylov if width <= _NARROW or full_work <= krylov_work else krylov
+
+    def _moments(self, blocks: Blocks, probe: np.ndarray | None) -> Moments:
+        moments = blocks.reduce(partial(_summarise, probe))
+        return moments if self.center else moments.about_zero()
+
+    def _count(self, values: np.ndarray, trace: float) -> int:
+        """The number of components asked for; one more than `values` if they fall short."""
+        if isinstance(self.n_components, int):
+            return self.n_components
+        if trace == 0:
+            return 1
+        return int(np.searchsorted(np.cumsum(values), self.n_components * trace, "right")) + 1
+
+    def _diagonalise(self, blocks: Blocks, most: int) -> Spectrum:
+        moments = self._moments(blocks, None)
+        values, vectors = _leading_eigenpairs(moments.scatter, most)
+        count = self._count(values, moments.trace)
+        values, vectors = values[:count], vectors[:, :count]
+        return Spectrum(moments, values, vectors, (_mean_loss(moments, values),), converged=True)
+
+    def _krylov(
+        self,
+        blocks: Blocks,
+        most: int,
+        rng: np.random.Generator,
+        report: Callable[[int, float], None],
+    ) -> Spectrum:
+        def stop(state: _Krylov) -> bool:
+            found = state.spectrum
+            return found is not None and (found.converged or len(found.losses) >= self.max_iter)
+
+        def observe(state: _Krylov) -> None:
+            assert state.spectrum is not None
+            report(len(state.spectrum.losses), state.spectrum.losses[-1])
+
+        first = most if isinstance(self.n_components, int) else min(most, 32)
+        probe = np.linalg.qr(rng.standard_normal((blocks.width, first + _EXTRA_PROBES))).Q
+        start = _Krylov(probe[:, :0], probe[:, :0], probe)
+        found = iterate(partial(self._krylov_step, blocks, most), start, stop, [observe]).spectrum
+        assert found is not None
+        is_capped = len(found.values) == most < min(blocks.n_rows, blocks.width)
+        if is_capped and self._count(found.values, found.moments.trace) > most:
+            raise BudgetError(
+                f"The {most} components that fit in memory explain only "
+                f"{found.values.sum() / found.moments.trace:.1%} of the variance. "
+                "Raise the memory limit, or ask for less."
+            )
+        return found
+
+    def _krylov_step(self, blocks: Blocks, most: int, state: _Krylov) -> _Krylov:
+        moments = self._moments(blocks, state.probe)
+        basis = np.hstack([state.basis, state.probe])
+        images = np.hstack([state.images, moments.scatter])
+        values, rotation = _leading_eigenpairs(basis.T @ images, basis.shape[1])
+        count = min(self._count(values, moments.trace), most)
+        size = count + _EXTRA_PROBES
+        vectors = basis @ rotation[:, :size]
+        residuals = images @ rotation[:, :size] - vectors * values[:size]
+        lengths, noise = np.linalg.norm(residuals, axis=0), _NOISE * values[0]
+        # An eigenvalue lies within a residual's length of each estimate.
+        accurate = lengths[:count] <= self.tol * values[:count] + noise
+        if basis.shape[1] + size > _BASIS_PROBES * size:
+            best = rotation[:, : _BASIS_PROBES // 2 * size]
+            basis, images = basis @ best, images @ best
+        useful = lengths > noise
+        probe = _new_directions(residuals[:, useful] / lengths[useful], basis)
+        converged = (len(accurate) == count and bool(accurate.all())) or not probe.size
+        losses = state.spectrum.losses if state.spectrum else ()
+        losses += (_mean_loss(moments, values[:count]),)
+        spectrum = Spectrum(moments, values[:count], vectors[:, :count], losses, converged)
+        return _Krylov(basis, images, probe, spectrum)
+
+
+def _demand(solver: str, most: int, width: int) -> Demand:
+    columns = width if solver == "full" else min(most + _EXTRA_PROBES, width)
+    summary = 8 * width * columns
+    return Demand(
+        row_work=width * (columns + 32),
+        row_bytes=8 * (width if solver == "full" else columns + width),  # centred rows, in float64
+        summary_bytes=summary,
+        client_bytes=summary * (3 if solver == "full" else 4 * _BASIS_PROBES + 4),
+        rereads=solver != "full",
+    )
+
+
+def _summarise(probe: np.ndarray | None, block: Block) -> Moments:
+    return Moments.of(block.rows, block.weights, probe)
+
+
+def _leading_eigenpairs(matrix: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    size = len(matrix)
+    if 4 * count < size:
+        values, vectors = scipy.linalg.eigh(matrix, subset_by_index=(size - count, size - 1))
+    if 4 * count >= size or len(values) < count:  # LAPACK's subsets can miss tied eigenvalues
+        values, vectors = np.linalg.eigh(matrix)
+    return np.maximum(values[::-1][:count], 0), vectors[:, ::-1][:, :count]
+
+
+def _mean_loss(moments: Moments, values: np.ndarray) -> float:
+    return float(max(moments.trace - values.sum(), 0) / moments.weight)
+
+
+def _new_directions(candidates: np.ndarray, basis: np.ndarray) -> np.ndarray:
+    """Orthonormalise unit columns against a basis, dropping those that it nearly spans."""
+    for _ in range(2):  # the second time removes the first's rounding
+        candidates = candidates - basis @ (basis.T @ candidates)
+        directions, strengths, _ = np.linalg.svd(candidates, full_matrices=False)
+        candidates = directions[:, strengths > 1e-8]
+    return candidates
