@@ -3,13 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from dkcode._version import __version__ as __version__
+
 if TYPE_CHECKING:
     from dkcode.data.writing import write_zarr
     from dkcode.estimators.kmeans import KMeans
     from dkcode.estimators.loading import load
     from dkcode.estimators.pca import PCA
 
-__version__ = "0.1.0"
 __all__ = ["PCA", "KMeans", "load", "write_zarr"]
 
 # Imported on first use, so that `dkcode --help` does not wait for dask and scikit-learn.

@@ -22,7 +22,7 @@ def resources(options: Namespace) -> Iterator[None]:
         if (limit := configured_limit()) and limit < 2 * INTERPRETER_BYTES:
             warnings.warn(
                 f"Arrays will stay within {format_size(limit / 2)}, but Python and its libraries "
-                f"take about 300MB more, so the process may pass its limit of {format_size(limit)}.",
+                f"take about 300MB more, so the process may exceed {format_size(limit)}.",
                 stacklevel=1,
             )
         if options.cluster is not None:

@@ -16,7 +16,6 @@ TASK_WORK = 2**27
 #: Summaries added by one task.
 FAN_IN = 4
 _WANTED_BLOCKS = 32
-_LARGEST_RESULT_BYTES = 2**28
 # Summaries that wait for their siblings: up to FAN_IN − 1 on each level of the tree.
 _WAITING_SUMMARIES = 10
 # A block's weights, and about three more numbers a row while it is summarised.
@@ -66,14 +65,22 @@ def make_plan(rows: Source, weights: Source | None, demand: Demand, budget: Budg
         return max(bisect_right(range(1, n_rows + 1), allowance, key=task_need), 1)
 
     sample_row_bytes = row_bytes + _ROW_OVERHEAD_BYTES
-    sample_rows, task_allowance, spare = _share_out(demand, budget, task_need(1), sample_row_bytes)
-    most = min(rows_within(task_allowance), _LARGEST_RESULT_BYTES // (demand.row_bytes or 1) or 1)
+    # Where results dwarf the rows, it is cheap to read a chunk several times.
+    result_rows = (
+        BLOCK_BYTES // demand.row_bytes or 1 if demand.row_bytes > 8 * row_bytes else n_rows
+    )
+    least = min(rows.least_rows, result_rows, n_rows)
+    sample_rows, allowance, spare = _share_out(demand, budget, task_need(least), sample_row_bytes)
+    most = rows_within(allowance)
+    if most < result_rows:
+        rows.warn_of_waste(most)
+    most = min(most, 8 * result_rows)
     worthwhile = max(TASK_WORK // demand.row_work, 8 * demand.summary_bytes // row_bytes)
     target = min(
         max(-(-n_rows // _WANTED_BLOCKS), worthwhile),
         max(BLOCK_BYTES // (row_bytes + demand.row_bytes), 1),
         # Threads in the client share one allowance, so leave room for several.
-        most if budget.workers else rows_within((task_allowance + 3 * task_need(1)) / 4),
+        most if budget.workers else rows_within((allowance + 3 * task_need(least)) / 4),
         most,
     )
     edges = _cut(rows.boundaries, n_rows, target, most)

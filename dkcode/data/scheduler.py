@@ -98,7 +98,7 @@ class ClusterScheduler:
         marks = {(name, i): Task((name, i), _nothing, TaskRef(k)) for i, k in enumerate(counted)}
         results, waiting = self._client.get(graph | marks, [keys, list(marks)], sync=False)
         try:
-            for mark in as_completed(waiting):
+            for mark in as_completed(waiting, loop=self._client.loop):
                 if mark.status != "finished":
                     break
                 progress.advance()

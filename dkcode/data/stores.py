@@ -20,11 +20,10 @@ _GRAPH_MODULES = ("dask.", "dkcode.", "functools", "toolz.", "xarray.")
 def open_store(source: str | os.PathLike[str] | zarr.Array) -> zarr.Array:
     """Open for reading, by an absolute path: workers may run in other folders."""
     if isinstance(source, zarr.Array):
-        folder = local_path(source)
-        if folder is None:
+        if not isinstance(source.store, LocalStore) or source.store.root.is_absolute():
             require_complete(source)
             return source
-        source = folder
+        source = source.store.root / source.path
     location = os.fspath(source)
     if "://" not in location:
         location = str(Path(location).expanduser().absolute())
@@ -55,11 +54,11 @@ def require_visible(array: zarr.Array) -> None:
         shape = zarr.open_array(
             array.store_path, zarr_format=array.metadata.zarr_format, mode="r"
         ).shape
-    except (BaseZarrError, FileNotFoundError) as error:
+    except (BaseZarrError, FileNotFoundError):
         raise FileNotFoundError(
             f"A worker cannot see {describe(array)}. Either it was deleted, or it is not at that "
             "path on every worker: use an absolute path on a shared file system."
-        ) from error
+        ) from None  # zarr's errors do not survive the trip from a worker
     if shape[1:] != array.shape[1:] or shape[:1] < array.shape[:1]:
         raise ValueError(f"A worker sees {describe(array)} with shape {shape}, not {array.shape}.")
 

@@ -18,7 +18,6 @@ from dkcode.estimators import inputs, parameters
 from dkcode.estimators.base import CodingEstimator, Data, Report, Result
 from dkcode.solvers.spectral import SpectralSolver, Spectrum
 
-
 OnRows = Callable[[np.ndarray], np.ndarray]
 
 

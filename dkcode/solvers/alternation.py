@@ -28,14 +28,14 @@ class State:
     """Everything that the next step depends on."""
 
     atoms: np.ndarray
+    #: The atoms as this round began.
+    earlier_atoms: np.ndarray
     #: Statistics for `atoms`, by slot of the schedule. Emptied when atoms are moved by hand.
     memory: tuple[Statistics, ...] = ()
     n_steps: int = 0
     #: The mean loss met in each finished round.
     losses: tuple[float, ...] = ()
     converged: bool = False
-    #: The atoms as this round began.
-    earlier_atoms: np.ndarray | None = None
 
     @property
     def statistics(self) -> Statistics:
@@ -65,7 +65,7 @@ class Alternation:
         def stop(state: State) -> bool:
             return state.converged or len(state.losses) >= max_rounds
 
-        return iterate(partial(self.step, max_rounds), State(atoms), stop, observers)
+        return iterate(partial(self.step, max_rounds), State(atoms, atoms), stop, observers)
 
     def step(self, max_rounds: int, state: State) -> State:
         atoms, slots = state.atoms, dict(enumerate(state.memory))

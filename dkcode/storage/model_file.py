@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import dkcode
+from dkcode._version import __version__
 from dkcode.storage.atomic import replacing
 
 FORMAT_VERSION = 1
@@ -28,7 +28,7 @@ def write_model(path: str | os.PathLike[str], record: ModelRecord) -> None:
     header: dict[str, Any] = {
         "format": "dkcode",
         "format_version": FORMAT_VERSION,
-        "written_by": dkcode.__version__,
+        "written_by": __version__,
         "estimator": record.estimator,
     }
     arrays: dict[str, Any] = {}

@@ -35,12 +35,20 @@ class Source(ABC):
         self.row_bytes = prod(self.shape[1:]) * array.dtype.itemsize
         is_single = array.dtype.kind == "f" and array.dtype.itemsize <= 4
         #: The type that rows are computed in.
-        self.dtype = np.dtype(np.float32 if is_single else np.float64)
+        self.dtype: np.dtype[np.floating] = np.dtype(np.float32 if is_single else np.float64)
 
     @property
     def boundaries(self) -> Sequence[int]:
         """The rows, from 0 up, at which a read can start without waste."""
         return range(self.shape[0])
+
+    @property
+    def least_rows(self) -> int:
+        """Smaller blocks than this would waste most of a pass."""
+        return min(max(2**20 // self.row_bytes, 1), 256)
+
+    def warn_of_waste(self, n_rows: int) -> None:  # noqa: B027
+        """Warn if memory allows only blocks of this size, and they make reading slow."""
 
     def read_bytes(self, n_rows: int) -> int:
         """The memory that a read of this many rows may take."""

@@ -1,6 +1,7 @@
 """Rows from zarr arrays."""
 
 import base64
+import warnings
 from collections.abc import Sequence
 from itertools import pairwise
 from math import prod
@@ -29,6 +30,24 @@ class ZarrSource(Source):
     @property
     def boundaries(self) -> Sequence[int]:
         return range(0, self.shape[0], self.array.chunks[0])
+
+    @property
+    def least_rows(self) -> int:
+        # A chunk is decoded whole, so a block smaller than one chunk saves little memory.
+        chunk_rows = prod(self.array.chunks) // prod(self.shape[1:])
+        return min(max(chunk_rows, super().least_rows), max(self._tallest, super().least_rows))
+
+    @property
+    def _tallest(self) -> int:
+        return min(self.array.chunks[0], self.shape[0])
+
+    def warn_of_waste(self, n_rows: int) -> None:
+        if (repeats := -(-self._tallest // n_rows)) > 2:
+            warnings.warn(
+                f"The chunks of {stores.describe(self.array)} are too tall for the memory limit, "
+                f"so each is decoded {repeats} times a pass. Chunks of whole rows are read once.",
+                stacklevel=1,
+            )
 
     def read_bytes(self, n_rows: int) -> int:
         # The rows, and the chunks on their way in, both compressed and not.

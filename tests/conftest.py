@@ -1,0 +1,28 @@
+import pytest
+from helpers import local_cluster
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def two_workers():
+    with local_cluster(2) as client:
+        yield client
+
+
+@pytest.fixture
+def cluster(two_workers):
+    """Two worker processes, as the active scheduler for one test."""
+    import dask
+
+    with dask.config.set(scheduler=two_workers):
+        yield two_workers

@@ -1,0 +1,73 @@
+from collections import Counter
+from contextlib import contextmanager
+from pathlib import Path
+
+import dask
+import numpy as np
+import zarr
+from distributed import Client, LocalCluster
+from scipy.spatial.distance import cdist
+from zarr.storage import LocalStore
+
+ROOT = Path(__file__).parents[1]
+SOLVERS = ["auto", "full", "minibatch"]
+
+
+def blobs(n_rows=2000, width=5, n_blobs=6, spread=1.5, seed=0, dtype=np.float64):
+    """Gaussian blobs that overlap, unless `spread` is large."""
+    rng = np.random.default_rng(seed)
+    centres = rng.normal(size=(n_blobs, width)) * spread
+    rows = centres[rng.integers(n_blobs, size=n_rows)] + rng.normal(size=(n_rows, width))
+    return rows.astype(dtype)
+
+
+def squared_distances(rows, centres):
+    return cdist(np.asarray(rows, float), np.asarray(centres, float), "sqeuclidean")
+
+
+def true_loss(rows, centres, weights=None):
+    return np.average(squared_distances(rows, centres).min(axis=1), weights=weights)
+
+
+def store(path, rows, **layout):
+    zarr.create_array(path, shape=rows.shape, dtype=rows.dtype, **layout)[...] = rows
+    return path
+
+
+def memory_limit(size):
+    return dask.config.set({"dkcode.memory-limit": size})
+
+
+class CountingStore(LocalStore):
+    """A real store that counts how often each chunk is read."""
+
+    def __init__(self, root, *, read_only=True):
+        super().__init__(root, read_only=read_only)
+        self.reads = Counter()
+
+    async def get(self, key, *args, **kwargs):
+        if key.startswith("c/"):
+            self.reads[key] += 1
+        return await super().get(key, *args, **kwargs)
+
+
+def counted(path):
+    counting = CountingStore(path)
+    return zarr.open_array(counting, mode="r"), counting.reads
+
+
+@contextmanager
+def local_cluster(n_workers):
+    loopback = "127.0.0.1:0"
+    with (
+        LocalCluster(
+            n_workers=n_workers,
+            threads_per_worker=1,
+            memory_limit="2GB",
+            host="127.0.0.1",
+            dashboard_address=loopback,
+            worker_dashboard_address=loopback,
+        ) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        yield client

@@ -1,0 +1,107 @@
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import zarr
+from helpers import blobs, store, true_loss
+from numpy.testing import assert_allclose, assert_array_equal
+
+import dkcode
+from dkcode.cli.main import main
+
+ROWS = blobs()
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    store("x.zarr", ROWS, chunks=(300, 5))
+
+    def run(line):
+        return main(shlex.split(line)), *capsys.readouterr()
+
+    return run
+
+
+def test_kmeans_from_fit_to_labels(run):
+    status, out, err = run("fit kmeans x.zarr -k 4 -o m.npz --memory-limit 1GB --json")
+    model = dkcode.load("m.npz")
+    assert (status, err) == (0, "")
+    assert json.loads(out)["loss"] == pytest.approx(true_loss(ROWS, model.components_))
+    assert run("encode m.npz x.zarr -o labels.zarr")[0] == 0
+    assert_array_equal(zarr.open_array("labels.zarr")[:], model.predict(ROWS))
+    assert "4 × 5" in run("info m.npz")[1]
+    assert json.loads(run("info labels.zarr --json")[1])["shape"] == [2000]
+
+
+def test_options_reach_the_model(run):
+    store("w.zarr", abs(ROWS[:, 0]))
+    options = "--solver krylov --seed 3 --max-iter 50 --tol 1e-7 --whiten --no-center"
+    assert run(f"fit pca x.zarr -k 0.8 -o m.npz --weights w.zarr {options}")[0] == 0
+    expected = dkcode.PCA(
+        0.8, solver="krylov", random_state=3, max_iter=50, tol=1e-7, whiten=True, center=False
+    ).fit(ROWS, sample_weight=abs(ROWS[:, 0]))
+    assert dkcode.load("m.npz").get_params() == expected.get_params()
+    assert run("encode m.npz x.zarr -o codes.zarr")[0] == 0
+    assert_allclose(zarr.open_array("codes.zarr")[:], expected.transform(ROWS), atol=1e-8)
+
+
+def test_a_running_cluster(run, two_workers):
+    address = two_workers.scheduler.address
+    before = two_workers.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks)
+    assert run(f"fit kmeans x.zarr -k 3 --spherical -o m.npz --cluster {address}")[0] == 0
+    assert two_workers.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks) > before
+    assert dkcode.load("m.npz").spherical
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("fit kmeans typo.zarr -k 3 -o new.npz", "does not exist"),
+        ("fit kmeans x.zarr -k 3000 -o new.npz", "more than the number of rows"),
+        ("fit kmeans x.zarr -k 3 -o m.npz", "--overwrite"),
+        ("fit kmeans x.zarr -k 3 -o absent/new.npz", "does not exist"),
+        ("fit kmeans x.zarr -k 3 -o x.zarr/zarr.json --overwrite", "part of the input"),
+        ("fit kmeans x.zarr -k 3 -o new.npz --whiten", "only to pca"),
+        ("fit pca x.zarr -k 3 -o new.npz --solver fast", "solver must be one of"),
+        ("fit pca x.zarr -k 3 -o new.npz --memory-limit lots", "must be a size"),
+        ("fit pca x.zarr -k 3 -o new.npz --memory-limit 10kB", "needs a memory limit of"),
+        ("encode m.npz x.zarr -o x.zarr --overwrite", "would overwrite the input"),
+        ("encode m.npz x.zarr -o m.npz --overwrite", "never replaced"),
+        ("encode x.zarr m.npz -o codes.zarr", "not a model file"),
+        ("info x.zarr/zarr.json", "not a dkcode model"),
+        ("info typo", "does not exist"),
+    ],
+)
+def test_a_mistake_is_one_message_and_changes_nothing(run, line, message):
+    def files():
+        return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
+
+    dkcode.PCA(2).fit(ROWS).save("m.npz")
+    before = files()
+    status, out, err = run(line)
+    assert (status, out) == (1, "")
+    assert err.count("dkcode: error:") == 1
+    assert message in err.splitlines()[-1]
+    assert files() == before
+
+
+def test_the_demo_reports_true_losses(run):
+    status, out, _ = run("demo -o demo")
+    assert status == 0
+    patches = zarr.open_array("demo/patches.zarr")[:]
+    centres = dkcode.load("demo/kmeans.npz").components_
+    errors = patches - centres[zarr.open_array("demo/kmeans-codes.zarr")[:]]
+    assert f"loss {(errors**2).sum(dtype=float) / len(patches):.4f}" in out
+    assert zarr.open_array("demo/pca-codes.zarr").shape == (len(patches), 16)
+    assert "--overwrite" in run("demo -o demo")[2]
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "dkcode", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "encode" in done.stdout
+    assert "numpy" not in done.stderr

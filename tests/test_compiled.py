@@ -1,0 +1,29 @@
+import os
+import subprocess
+import sys
+
+SCRIPT = """
+import numpy as np, sys
+from dkcode.core.nearest import assign
+rows = np.random.default_rng(0).normal(size=(200, 9)).astype(sys.argv[1])
+found = assign(rows, np.ones(200), rows[:37]).labels
+assert (found == ((rows[:, None] - rows[:37]) ** 2).sum(axis=2).argmin(axis=1)).all()
+"""
+
+
+def start(dtype, **settings):
+    return subprocess.Popen([sys.executable, "-c", SCRIPT, dtype], env=os.environ | settings)
+
+
+def test_processes_that_compile_at_once_leave_a_sound_cache(tmp_path):
+    # A generic processor also exercises the narrow vectors that Arm uses.
+    settings = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_CPU_NAME": "generic"}
+    for _ in ("compile", "load"):
+        processes = [start(dtype, **settings) for dtype in ("f4", "f8")]
+        assert [process.wait() for process in processes] == [0, 0]
+        assert len(list(tmp_path.rglob("*.nbc"))) == 2
+
+
+def test_works_where_no_cache_can_be_written():
+    only_an_unset_folder = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator"}
+    assert start("f4", NUMBA_CACHE_DIR="", **only_an_unset_folder).wait() == 0

@@ -1,0 +1,111 @@
+import numpy as np
+import pytest
+from helpers import blobs, squared_distances, true_loss
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+from dkcode.core.codebooks import Codebook, OneHot
+from dkcode.core.moments import Moments
+from dkcode.core.moves import move_atoms, propose_splits
+from dkcode.core.nearest import assign
+from dkcode.core.operators import FreeAtoms, UnitAtoms
+
+seeds = st.integers(0, 2**32)
+dtypes = st.sampled_from([np.float32, np.float64])
+
+
+@given(
+    seeds,
+    st.integers(1, 120),
+    st.integers(1, 70),
+    st.integers(1, 70),
+    dtypes,
+    st.sampled_from([1e-25, 1, 1e15]),
+    st.sampled_from([0, 1e4]),
+)
+def test_assign_equals_brute_force(seed, n_rows, width, n_atoms, dtype, scale, offset):
+    rng = np.random.default_rng(seed)
+    rows, atoms = (
+        (scale * (rng.normal(size=(n, width)) + offset)).astype(dtype) for n in (n_rows, n_atoms)
+    )
+    weights = rng.random(n_rows)
+    labels, errors, counts, residuals = assign(rows, weights, atoms)
+    distances = squared_distances(rows, atoms)
+    assert_allclose(errors, distances[np.arange(n_rows), labels], rtol=1e-12)
+    assert_allclose(errors, distances.min(axis=1), rtol=1e-4 if dtype is np.float32 else 1e-12)
+    codes = np.eye(n_atoms)[labels] * weights[:, None]
+    assert_allclose(counts, codes.sum(axis=0))
+    assert_allclose(residuals, codes.T @ (rows.astype(float) - atoms[labels]), atol=1e-11 * scale)
+
+
+def test_assign_separates_fine_clusters_in_groups_far_apart():
+    rows = blobs(3000, 4, dtype=np.float32)
+    rows[::2] += 3e4
+    labels = assign(rows, np.ones(len(rows)), rows[:40]).labels
+    assert_array_equal(labels, squared_distances(rows, rows[:40]).argmin(axis=1))
+
+
+def test_equal_atoms_give_the_first_label():
+    rows = blobs(100, 3)
+    assert assign(rows, np.ones(100), np.tile(rows[:3], (20, 1))).labels.max() == 2
+
+
+def test_a_label_does_not_depend_on_other_rows():
+    rows = np.random.default_rng(0).integers(4, size=(500, 3)).astype(np.float32) / 3
+    atoms, ones = rows[:20] + np.float32(1 / 6), np.ones(500)
+    alone = [assign(row[None], ones[:1], atoms).labels[0] for row in rows]
+    assert_array_equal(assign(rows, ones, atoms).labels, alone)
+
+
+@given(seeds, st.integers(1, 12))
+def test_fused_one_hot_equals_the_generic_path(seed, n_atoms):
+    rng = np.random.default_rng(seed)
+    rows, atoms, weights = blobs(200, seed=seed), rng.normal(size=(n_atoms, 5)), rng.random(200)
+    fused = OneHot().summarise(rows, weights, atoms, 5)
+    generic = Codebook.summarise(OneHot(), rows, weights, atoms, 5)
+    assert_allclose(np.diag(fused.code_gram), generic.code_gram)
+    assert_allclose(fused.residuals, generic.residuals, atol=1e-10)
+    assert_allclose([fused.loss, fused.weight], [generic.loss, generic.weight])
+    assert_array_equal(fused.worst.rows, generic.worst.rows)
+    for operators in (FreeAtoms(), UnitAtoms()):
+        assert_allclose(operators.update(atoms, fused), operators.update(atoms, generic))
+
+
+def test_statistics_of_uneven_batches_add_up_to_one_batch():
+    rows, weights = blobs(1000), np.random.default_rng(0).random(1000)
+    whole, *parts = (
+        OneHot().summarise(rows[part], weights[part], rows[:7], 4)
+        for part in (slice(None), slice(10), slice(10, 40), slice(40, None))
+    )
+    total = parts[0] + parts[1] + parts[2]
+    assert_allclose(total.code_gram, whole.code_gram)
+    assert_allclose(total.residuals, whole.residuals)
+    assert total.loss == pytest.approx(whole.loss)
+    assert_array_equal(total.worst.rows, whole.worst.rows)
+
+
+@given(seeds, st.integers(1, 49), st.booleans())
+def test_merged_moments_equal_numpys(seed, cut, probed):
+    rng = np.random.default_rng(seed)
+    rows, weights = rng.normal(size=(50, 4)) + 1e6, rng.integers(3, size=50).astype(float)
+    probe = rng.normal(size=(4, 2)) if probed else None
+    total = Moments.of(rows[:cut], weights[:cut], probe) + Moments.of(
+        rows[cut:], weights[cut:], probe
+    )
+    scatter = np.cov(rows.T, aweights=weights, ddof=0) * weights.sum()
+    assert_allclose(total.mean, np.average(rows, axis=0, weights=weights), rtol=1e-14)
+    assert_allclose(total.scatter, scatter @ probe if probed else scatter, atol=1e-6)
+    assert total.trace == pytest.approx(np.trace(scatter))
+
+
+@given(seeds)
+def test_cautious_moves_never_raise_the_loss(seed):
+    from sklearn.cluster import KMeans
+
+    rows, ones = blobs(400, 2, 10, spread=8, seed=seed), np.ones(400)
+    optimum = KMeans(10, init=rows[:10], tol=0).fit(rows)
+    atoms, labels = optimum.cluster_centers_, optimum.labels_
+    splits = propose_splits(rows, ones, labels, atoms)
+    moved = move_atoms(atoms, np.bincount(labels).astype(float), splits)
+    assert moved is atoms or true_loss(rows, moved) < true_loss(rows, atoms)

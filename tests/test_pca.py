@@ -1,0 +1,119 @@
+import tracemalloc
+
+import dask.array as da
+import numpy as np
+import pytest
+import sklearn.decomposition
+from helpers import blobs, memory_limit
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from sklearn.exceptions import ConvergenceWarning
+
+from dkcode import PCA
+
+SOLVERS = ["full", "krylov"]
+
+
+def decaying(n_rows, width, seed=0):
+    rng = np.random.default_rng(seed)
+    rank = min(n_rows, width)
+    return rng.normal(size=(n_rows, rank)) / np.arange(1, rank + 1) @ rng.normal(size=(rank, width))
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("whiten", [False, True])
+@pytest.mark.parametrize(("shape", "k"), [((400, 60), 5), ((30, 200), 7), ((400, 60), 0.97)])
+def test_equals_scikit_learns_exact_solver(solver, whiten, shape, k):
+    rows = decaying(*shape) + 3
+    ours = PCA(k, whiten=whiten, solver=solver, tol=1e-10, random_state=0).fit(rows)
+    theirs = sklearn.decomposition.PCA(k, whiten=whiten, svd_solver="full").fit(rows)
+    for name in (name for name in vars(theirs) if name.endswith("_")):
+        assert_allclose(getattr(ours, name), getattr(theirs, name), atol=1e-7, err_msg=name)
+    codes = theirs.transform(rows)
+    errors = np.square(rows - theirs.inverse_transform(codes)).sum(axis=1)
+    assert_allclose(ours.transform(rows), codes, atol=1e-6)
+    assert_allclose(ours.inverse_transform(codes), theirs.inverse_transform(codes), atol=1e-6)
+    assert_allclose(ours.reconstruction_error(rows), errors, rtol=1e-6)
+    assert ours.loss_ == pytest.approx(errors.mean())
+    assert ours.converged_
+    assert ours.n_passes_ == (1 if solver == "full" else ours.n_iter_)
+    if not whiten:  # scikit-learn's likelihood changes with `whiten`, though its model does not
+        assert_allclose(ours.score_samples(rows), theirs.score_samples(rows), rtol=1e-6)
+        assert ours.score(rows) == pytest.approx(theirs.score(rows))
+
+
+@given(st.integers(0, 999), st.integers(2, 40), st.integers(1, 40), st.sampled_from(SOLVERS))
+def test_all_components_of_any_shape_rebuild_the_rows(seed, n_rows, width, solver):
+    rows = decaying(n_rows, width, seed)
+    model = PCA(solver=solver, random_state=0).fit(rows)
+    atoms = model.components_
+    assert_allclose(atoms @ atoms.T, np.eye(min(n_rows, width)), atol=1e-9)
+    assert_allclose(model.inverse_transform(model.transform(rows)), rows, atol=1e-5)
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_uncentred_is_the_truncated_svd(solver):
+    rows = decaying(200, 50) + 1
+    model = PCA(4, center=False, solver=solver, random_state=0).fit(da.from_array(rows, 30))
+    _, values, vectors = np.linalg.svd(rows)
+    assert_allclose(model.singular_values_, values[:4])
+    assert_allclose(np.abs(model.components_ @ vectors[:4].T), np.eye(4), atol=1e-4)
+    assert_allclose(model.transform(rows), rows @ model.components_.T)
+    assert model.loss_ == pytest.approx(np.square(values[4:]).sum() / 200)
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_weights_are_repeats(solver):
+    rows, weights = blobs(100), np.random.default_rng(0).integers(4, size=100)
+    ours = PCA(3, solver=solver, random_state=0).fit(rows, sample_weight=weights)
+    theirs = sklearn.decomposition.PCA(3).fit(np.repeat(rows, weights, axis=0))
+    assert_allclose(ours.components_, theirs.components_)
+    assert_allclose(ours.explained_variance_, theirs.explained_variance_)
+    assert ours.noise_variance_ == pytest.approx(theirs.noise_variance_)
+
+
+def test_equal_weights_that_sum_to_one_change_nothing():
+    rows = blobs(100)
+    weighted = PCA(3).fit(rows, sample_weight=np.full(100, 0.01))
+    assert_allclose(weighted.explained_variance_, PCA(3).fit(rows).explained_variance_)
+
+
+def test_wide_data_needs_no_square_matrix():
+    rows = decaying(200, 20_000).astype(np.float32)
+    PCA(2).fit(rows[:, :5])  # compiling is not part of the measure
+    tracemalloc.start()
+    model = PCA(5, random_state=0).fit(rows)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    exact = np.linalg.svd(rows - rows.mean(axis=0, dtype=float), compute_uv=False)
+    assert model.solver_ == "krylov"
+    assert peak < 20_000**2 * 8 / 20
+    assert_allclose(model.singular_values_, exact[:5], rtol=1e-6)
+
+
+def test_a_small_budget_turns_auto_to_krylov():
+    rows = decaying(300, 1000)
+    with memory_limit("40MB"):
+        model = PCA(0.9, random_state=0).fit(rows)
+        with pytest.raises(MemoryError, match="explain only"):
+            PCA(0.9999, random_state=0).fit(rows)
+    assert model.solver_ == "krylov"
+    assert_allclose(model.explained_variance_, PCA(0.9).fit(rows).explained_variance_, rtol=1e-6)
+
+
+def test_an_unconverged_fit_warns_and_reports_its_true_loss():
+    rows = np.random.default_rng(0).normal(size=(300, 200))
+    with pytest.warns(ConvergenceWarning, match="max_iter"):
+        model = PCA(5, solver="krylov", max_iter=2, random_state=0).fit(rows)
+    assert not model.converged_
+    assert model.loss_ == pytest.approx(model.reconstruction_error(rows).mean())
+
+
+def test_signs_are_fixed_when_entries_tie():
+    column = np.random.default_rng(0).normal(size=(500, 1))
+    rows = np.hstack([column, -column]) + np.array([0.1, 0.7])
+    for size in (3, 50, 500):
+        assert_allclose(
+            PCA(1).fit(da.from_array(rows, size)).components_, [[0.5**0.5, -(0.5**0.5)]]
+        )

@@ -1,0 +1,23 @@
+import io
+
+import pytest
+from helpers import blobs
+
+from dkcode import KMeans
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+@pytest.mark.parametrize(
+    ("stream", "delay", "shown"),
+    [(Terminal, 0, True), (Terminal, 60, False), (io.StringIO, 0, False)],
+)
+def test_a_bar_shows_only_for_long_work_in_a_terminal(stream, delay, shown, monkeypatch):
+    monkeypatch.setattr("sys.stderr", stderr := stream())
+    monkeypatch.setattr("dkcode.data.progress._DELAY_SECONDS", delay)
+    KMeans(50, solver="full", max_iter=3).fit(blobs(300_000))
+    text = stderr.getvalue()
+    assert ("KMeans: pass 3" in text and "loss" in text) if shown else not text
