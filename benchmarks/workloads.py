@@ -35,6 +35,19 @@ def load(name):
     return np.load(path)
 
 
+def rows_for(name, warm_up):
+    """All rows, or enough of them to warm a system up."""
+    rows = load(name)
+    return rows[: 2**23 // rows.shape[1] // 2].copy() if warm_up else rows
+
+
+def as_dask(rows):
+    """The rows in memory, in chunks of 32 MB, as dask-ml needs them."""
+    import dask.array as da
+
+    return da.from_array(rows, (2**25 // rows[0].nbytes, -1)).persist()
+
+
 def patch_store(gigabytes):
     """Return the path of a zstd zarr store of patches, in chunks of 32 MB."""
     import zarr

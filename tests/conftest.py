@@ -26,3 +26,9 @@ def cluster(two_workers):
 
     with dask.config.set(scheduler=two_workers):
         yield two_workers
+
+
+@pytest.fixture
+def lazy_memmaps(monkeypatch):
+    """Treat small memmaps as large ones are treated."""
+    monkeypatch.setattr("dkcode.data.sources._SMALL_MEMMAP_BYTES", 0)

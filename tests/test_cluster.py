@@ -19,7 +19,7 @@ ROWS = blobs(40_000, 8, dtype=np.float32)
 
 
 @pytest.fixture(autouse=True)
-def small_blocks(monkeypatch):
+def small_blocks(monkeypatch, lazy_memmaps):
     monkeypatch.setattr("dkcode.data.plan.BLOCK_BYTES", 200_000)
 
 

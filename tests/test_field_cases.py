@@ -233,8 +233,9 @@ def test_ties_give_identical_bits_on_any_number_of_workers(tmp_path):
         expected = fit_all()
     with dask.config.set(num_workers=4):
         assert fit_all() == expected
-    with local_cluster(1) as client, dask.config.set(scheduler=client):
+    with local_cluster(1) as client:
         for n_workers in (1, 2, 4):
             client.cluster.scale(n_workers)
             client.wait_for_workers(n_workers)
-            assert fit_all() == expected
+            with dask.config.set(scheduler=client):
+                assert fit_all() == expected

@@ -20,6 +20,7 @@ from dkcode.data.scheduler import LocalScheduler
 from dkcode.estimators.inputs import open_array
 
 ROWS = blobs(60, 7, dtype=np.float32)
+pytestmark = pytest.mark.usefixtures("lazy_memmaps")
 
 
 def read_back(data, weights, edges, keep):
@@ -101,7 +102,7 @@ def test_every_kind_of_source_gives_the_same_fit(make, tmp_path):
 @pytest.mark.parametrize("dtype", ["?", "i1", "u2", "i8", "f2", "f4", "f8", "g"])
 def test_any_real_type_is_taken(dtype):
     rows = np.abs(ROWS * 3).round().astype(dtype)
-    for model in (PCA(2), KMeans(2, random_state=0)):
+    for model in (PCA(2), KMeans(2, init=np.eye(2, 7) * [[1], [7]], solver="full")):
         assert model.fit(rows).components_.dtype == ("f4" if dtype in ("f2", "f4") else "f8")
         assert model.loss_ == pytest.approx(model.fit(rows.astype(float)).loss_, rel=1e-5)
 

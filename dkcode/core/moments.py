@@ -29,6 +29,11 @@ class Moments:
         n_rows = int(np.count_nonzero(weights))
         return cls(n_rows, weights.sum(), mean, probed_mean, scatter, trace)
 
+    @property
+    def most_components(self) -> int:
+        """The lesser of the columns and the rows, where a weight of 2 counts a row twice."""
+        return min(len(self.mean), round(max(self.weight, self.n_rows)))
+
     def __add__(self, other: Self) -> Self:
         if not (self.weight and other.weight):
             return self if self.weight else other

@@ -26,8 +26,17 @@ class Sample:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def first(self, n_rows: int) -> Self:
-        return type(self)(self.rows[:n_rows], self.weights[:n_rows], self.drawn_from)
+    @property
+    def is_whole(self) -> bool:
+        return self.drawn_from.plan.sample_rows >= self.drawn_from.n_weighted
+
+    def thinned(self, n_rows: int) -> Self:
+        """Keep about `n_rows`, heavy rows more often. Of equal weights, these are the first."""
+        if n_rows >= len(self) or not np.ptp(self.weights):
+            return type(self)(self.rows[:n_rows], self.weights[:n_rows], self.drawn_from)
+        chances = np.minimum(n_rows / 2 * (1 / len(self) + self.weights / self.weights.sum()), 1)
+        kept = np.arange(len(self)) < chances * len(self)  # a row's place is already random
+        return type(self)(self.rows[kept], self.weights[kept] / chances[kept], self.drawn_from)
 
     def blocks(self, n_blocks: int) -> Blocks:
         """Cut the sample evenly, to be read by the client's threads."""

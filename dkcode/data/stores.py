@@ -3,17 +3,20 @@
 import gc
 import os
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import cycle
 from pathlib import Path
 from types import CellType, FunctionType
 from typing import Any
 
 import zarr
 from zarr.errors import BaseZarrError
-from zarr.storage import LocalStore
+from zarr.storage import FsspecStore, LocalStore, MemoryStore, WrapperStore, ZipStore
 
 #: False from the moment dkcode creates an array until its last chunk is written.
 COMPLETE = "dkcode_complete"
 
+_CONFIRMED_BY_A_TASK = 8
 _GRAPH_MODULES = ("dask.", "dkcode.", "functools", "toolz.", "xarray.")
 
 
@@ -50,29 +53,41 @@ def require_complete(array: zarr.Array) -> None:
 
 def require_visible(array: zarr.Array) -> None:
     """Check, where a task runs, that the store is there: absent chunks read as the fill value."""
-    try:
-        shape = zarr.open_array(
-            array.store_path, zarr_format=array.metadata.zarr_format, mode="r"
-        ).shape
-    except (BaseZarrError, FileNotFoundError):
+    shape = None
+    # Suppressed, not chained: zarr's errors do not survive the trip from a worker.
+    with suppress(BaseZarrError, FileNotFoundError):
+        version = array.metadata.zarr_format
+        shape = zarr.open_array(array.store_path, zarr_format=version, mode="r").shape
+    if shape is None:
         raise FileNotFoundError(
             f"A worker cannot see {describe(array)}. Either it was deleted, or it is not at that "
             "path on every worker: use an absolute path on a shared file system."
-        ) from None  # zarr's errors do not survive the trip from a worker
+        )
     if shape[1:] != array.shape[1:] or shape[:1] < array.shape[:1]:
         raise ValueError(f"A worker sees {describe(array)} with shape {shape}, not {array.shape}.")
 
 
+def shares_to_confirm(arrays: list[Any]) -> Iterator[list[zarr.Array]]:
+    """Deal out the stores behind a dask array, a few to each task, for `require_visible`."""
+    stored = [a for a in arrays if isinstance(a, zarr.Array) and type(a.store) is not MemoryStore]
+    stride = -(-len(stored) // _CONFIRMED_BY_A_TASK) or 1
+    return cycle(stored[first::stride] for first in range(stride))
+
+
 def local_path(array: zarr.Array) -> Path | None:
+    """Where the array lies in the file system, if it does."""
     store = array.store
-    return (Path(store.root) / array.path).absolute() if isinstance(store, LocalStore) else None
+    while isinstance(store, WrapperStore):
+        store = store._store
+    if isinstance(store, LocalStore):
+        return Path(store.root) / array.path
+    if isinstance(store, FsspecStore) and "file" in store.fs.protocol:  # as da.from_zarr opens it
+        return Path(store.path) / array.path
+    return Path(store.path) if isinstance(store, ZipStore) else None
 
 
 def describe(array: zarr.Array) -> str:
-    store = array.store
-    if isinstance(store, LocalStore):
-        return str(Path(store.root) / array.path)
-    return str(array.store_path)
+    return str(local_path(array) or array.store_path)
 
 
 def arrays_behind(graph: Any, kinds: Any = zarr.Array) -> Iterator[Any]:

@@ -72,10 +72,7 @@ def write_zarr(
         zarr_format=3,
     )
     try:
-        _fill(store, lazy)
-        for source in sources:
-            if isinstance(source, zarr.Array):
-                stores.require_visible(source)
+        _fill(store, lazy, sources)
     except BaseException:
         if replaces:
             shutil.rmtree(work, ignore_errors=True)
@@ -151,7 +148,7 @@ def _check_destination(target: Path, sources: list[Any], overwrite: bool) -> Non
         raise FileExistsError(f"{target} is not a zarr array, so it is never replaced.") from error
 
 
-def _fill(store: zarr.Array, array: da.Array) -> None:
+def _fill(store: zarr.Array, array: da.Array, sources: list[Any]) -> None:
     if not array.size:
         return
     limits = [(layer.annotations or {}).get(MAX_TASKS) for layer in array.dask.layers.values()]
@@ -159,13 +156,14 @@ def _fill(store: zarr.Array, array: da.Array) -> None:
     shape = store.shards or store.chunks
     aligned = array.rechunk(shape)
     graph = dict(aligned.__dask_optimize__(aligned.__dask_graph__(), aligned.__dask_keys__()))
-    name, keys = unique_name("write"), []
+    name, keys, to_confirm = unique_name("write"), [], stores.shares_to_confirm(sources)
     for index in product(*map(range, aligned.numblocks)):
         region = tuple(
             slice(i * size, (i + 1) * size) for i, size in zip(index, shape, strict=True)
         )
         keys.append(key := (name, *index))
-        graph[key] = Task(key, _write, store, region, TaskRef((aligned.name, *index)))
+        values = TaskRef((aligned.name, *index))
+        graph[key] = Task(key, _write, store, region, values, next(to_confirm))
     scheduler = active_scheduler()
     task_bytes = 4 * max(prod(shape), prod(array.chunksize)) * array.dtype.itemsize
     limits.append(max(usable(scheduler.budget().client) // task_bytes, 1))
@@ -174,8 +172,11 @@ def _fill(store: zarr.Array, array: da.Array) -> None:
         scheduler.run(graph, list(keys), keys, progress, min(filter(None, limits)))
 
 
-def _write(store: zarr.Array, region: tuple[slice, ...], values: np.ndarray) -> None:
-    stores.require_visible(store)
+def _write(
+    store: zarr.Array, region: tuple[slice, ...], values: np.ndarray, read_from: list[zarr.Array]
+) -> None:
+    for array in (store, *read_from):
+        stores.require_visible(array)
     expected = tuple(len(range(size)[part]) for size, part in zip(store.shape, region, strict=True))
     if values.shape != expected:
         raise ValueError(

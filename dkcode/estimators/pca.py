@@ -89,17 +89,17 @@ class PCA(CodingEstimator):
         self.verbose = verbose
 
     def _solver(self, n_rows: int, width: int) -> SpectralSolver:
-        wanted: Any = min(n_rows, width) if self.n_components is None else self.n_components
+        wanted: Any = self.n_components
         if isinstance(wanted, Real) and not isinstance(wanted, Integral) and 0 < float(wanted) < 1:
             wanted = float(wanted)
         elif isinstance(wanted, Integral):
             wanted = parameters.integer("n_components", wanted, 1)
-        else:
+        elif wanted is not None:
             raise ValueError(
                 "n_components must be a whole number, or a fraction of the variance above 0 and "
                 f"below 1, not {wanted!r}."
             )
-        if wanted > min(n_rows, width):
+        if wanted and wanted > min(n_rows, width):
             raise ValueError(
                 f"n_components={wanted} is more than the number of "
                 + (
@@ -156,7 +156,7 @@ class PCA(CodingEstimator):
         self.singular_values_ = np.sqrt(values)
         self.n_components_, self.n_samples_ = len(values), rows.shape[0]
         self.loss_, self.history_ = spectrum.losses[-1], np.array(spectrum.losses)
-        n_left = min(rows.shape[1], round(max(moments.weight, moments.n_rows))) - len(values)
+        n_left = moments.most_components - len(values)
         left = self.loss_ * moments.weight / freedom
         self.noise_variance_ = float(left / n_left) if n_left > 0 else 0.0
         self.n_iter_, self.converged_ = len(spectrum.losses), spectrum.converged

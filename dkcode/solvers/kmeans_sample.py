@@ -1,7 +1,7 @@
 """k-means on a sample in memory: seeding, a search among local optima, and minibatches."""
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -50,15 +50,16 @@ class SampleFit:
     def _row_work(self) -> int:
         return row_work(self.n_atoms, self.sample.rows.shape[1])
 
-    @property
+    @cached_property
     def _head(self) -> Sample:
-        return self.sample.first(max(_HEAD_ROWS_AN_ATOM * self.n_atoms, 4096))
+        cheap = min(max(_FREE_WORK // (500 * self._row_work), 4096), 2**14)
+        return self.sample.thinned(max(_HEAD_ROWS_AN_ATOM * self.n_atoms, cheap))
 
     def seed(self, method: str, effort: int) -> np.ndarray:
         """Seed from as many rows as a bounded time and memory allow, `effort` times over."""
         affordable = min(2**29 // self._row_work, 2**21 // self.sample.rows.shape[1])
         n_rows = max(4 * self.n_atoms, min(affordable, max(32 * self.n_atoms, 4096)))
-        part = self.sample.first(effort * n_rows)
+        part = self.sample.thinned(effort * n_rows)
         seeds = SEEDINGS[method](part.rows, part.weights, self.n_atoms, self.rng)
         return self.scheme.operators.project(seeds)
 
@@ -67,15 +68,21 @@ class SampleFit:
         is_small = len(self._head) == len(self.sample)
         if search and (is_small or 200 * len(self._head) * self._row_work <= _FREE_WORK):
             atoms = self._search(atoms)
-            if is_small:
-                return self._lloyd(atoms, tol=1e-7, max_rounds=100).atoms
-        return self._minibatches(atoms, batch_size)
+        if not (search and is_small):
+            atoms = self._minibatches(atoms, batch_size)
+        # Settling to the last digit pays only where the sample is all of the data.
+        rounds = 100 if is_small else min(_FREE_WORK // (len(self.sample) * self._row_work), 100)
+        if search and self.sample.is_whole and rounds > 8:
+            atoms = self._lloyd(self.sample, atoms, tol=1e-6, max_rounds=rounds).atoms
+        return atoms
 
     def loss(self, atoms: np.ndarray) -> float:
         return self.sample.weights @ assign(self.sample.rows, self.sample.weights, atoms).errors
 
-    def _lloyd(self, atoms: np.ndarray, tol: float = 2e-4, max_rounds: int = 20) -> State:
-        blocks = self._head.blocks(min(len(self._head) * self._row_work // TASK_WORK, 32))
+    def _lloyd(
+        self, part: Sample, atoms: np.ndarray, tol: float = 2e-4, max_rounds: int = 20
+    ) -> State:
+        blocks = part.blocks(min(len(part) * self._row_work // TASK_WORK, 32))
         schedule, settled = shards(len(blocks), 1), partial(levelled_off, tol)
         return Alternation(self.scheme, blocks, schedule, settled).run(atoms, max_rounds)
 
@@ -93,9 +100,11 @@ class SampleFit:
             gamble = self.rng if search.n_failures else None
             counts, splits = best.statistics.usage, self._splits(best.atoms)
             moved = move_atoms(best.atoms, counts, splits, discount=_BOLD, gamble=gamble)
-            if moved is best.atoms:
-                return replace(search, n_failures=search.n_failures + 1)
-            trial = self._lloyd(self.scheme.operators.project(moved))
+            if moved is best.atoms and not gamble:
+                return replace(search, n_failures=1)
+            if moved is best.atoms:  # two atoms are too few for a merge beside a split
+                moved = self.seed("k-means++", 1)
+            trial = self._lloyd(self._head, self.scheme.operators.project(moved))
             n_rounds = search.n_rounds + trial.n_steps
             if trial.losses[-1] < best.losses[-1] * (1 - 1e-3):
                 return _Search(trial, 0, n_rounds)
@@ -104,7 +113,7 @@ class SampleFit:
         def stop(search: _Search) -> bool:
             return search.n_failures > _FAILURES_ALLOWED or search.n_rounds >= affordable_rounds
 
-        return iterate(attempt, _Search(self._lloyd(atoms)), stop).best.atoms
+        return iterate(attempt, _Search(self._lloyd(self._head, atoms)), stop).best.atoms
 
     def _minibatches(self, atoms: np.ndarray, batch_size: int) -> np.ndarray:
         n_steps = max(round(len(self.sample) / batch_size), 1)

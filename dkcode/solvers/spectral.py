@@ -53,7 +53,7 @@ class _Krylov:
 class SpectralSolver:
     """The checked parameters of a fit; `PCA` describes them."""
 
-    n_components: int | float
+    n_components: int | float | None
     center: bool
     solver: str
     max_iter: int
@@ -83,17 +83,20 @@ class SpectralSolver:
             spectrum = self._krylov(blocks, most, rng, report)
         return Decomposition(spectrum, solver, blocks.passes)
 
+    @property
+    def _is_fraction(self) -> bool:
+        return isinstance(self.n_components, float)
+
     def _options(self, n_rows: int, width: int) -> list[tuple[str, int]]:
         """List solvers, each with the most components that it would hold, in order of merit."""
-        if isinstance(self.n_components, int):
-            most, sizes = self.n_components, [self.n_components]
-        else:  # the count is not known yet, so take the most room that there is
-            most = min(n_rows, width)
-            sizes = [most, *(size for size in (2048, 1024, 512, 256, 128, 64, 32) if size < most)]
+        most = self.n_components if isinstance(self.n_components, int) else min(n_rows, width)
+        sizes = [most]
+        if self._is_fraction:  # the count is not known yet, so take the most room that there is
+            sizes += [size for size in (2048, 1024, 512, 256, 128, 64, 32) if size < most]
         full, krylov = [("full", most)], [("krylov", size) for size in sizes]
         if self.solver != "auto":
             return full if self.solver == "full" else krylov
-        probes = (most if isinstance(self.n_components, int) else min(most, 256)) + _EXTRA_PROBES
+        probes = (min(most, 256) if self._is_fraction else most) + _EXTRA_PROBES
         if probes * _BASIS_PROBES >= 2 * width:
             return full
         # Multiply-adds: a dozen passes, each with a read that is worth 300 an entry.
@@ -105,19 +108,23 @@ class SpectralSolver:
         moments = blocks.reduce(partial(_summarise, probe))
         return moments if self.center else moments.about_zero()
 
-    def _count(self, values: np.ndarray, trace: float) -> int:
+    def _count(self, values: np.ndarray, moments: Moments) -> int:
         """The number of components asked for; one more than `values` if they fall short."""
+        if self.n_components is None:
+            return moments.most_components
         if isinstance(self.n_components, int):
             return self.n_components
-        if trace == 0:
-            return 1
-        return int(np.searchsorted(np.cumsum(values), self.n_components * trace, "right")) + 1
+        wanted = self.n_components * moments.trace
+        return int(np.searchsorted(np.cumsum(values), wanted, "right")) + 1 if wanted else 1
 
     def _diagonalise(self, blocks: Blocks, most: int) -> Spectrum:
         moments = self._moments(blocks, None)
+        if self.n_components is None:
+            most = moments.most_components
         values, vectors = _leading_eigenpairs(moments.scatter, most)
-        count = self._count(values, moments.trace)
+        count = self._count(values, moments)
         values, vectors = values[:count], vectors[:, :count]
+        vectors = _settle_empty_directions(values, vectors, moments.scatter.diagonal())
         return Spectrum(moments, values, vectors, (_mean_loss(moments, values),), converged=True)
 
     def _krylov(
@@ -135,13 +142,13 @@ class SpectralSolver:
             assert state.spectrum is not None
             report(len(state.spectrum.losses), state.spectrum.losses[-1])
 
-        first = most if isinstance(self.n_components, int) else min(most, 32)
+        first = min(most, 32) if self._is_fraction else most
         probe = np.linalg.qr(rng.standard_normal((blocks.width, first + _EXTRA_PROBES))).Q
         start = _Krylov(probe[:, :0], probe[:, :0], probe)
         found = iterate(partial(self._krylov_step, blocks, most), start, stop, [observe]).spectrum
         assert found is not None
         is_capped = len(found.values) == most < min(blocks.n_rows, blocks.width)
-        if is_capped and self._count(found.values, found.moments.trace) > most:
+        if is_capped and self._count(found.values, found.moments) > most:
             raise BudgetError(
                 f"The {most} components that fit in memory explain only "
                 f"{found.values.sum() / found.moments.trace:.1%} of the variance. "
@@ -154,7 +161,7 @@ class SpectralSolver:
         basis = np.hstack([state.basis, state.probe])
         images = np.hstack([state.images, moments.scatter])
         values, rotation = _leading_eigenpairs(basis.T @ images, basis.shape[1])
-        count = min(self._count(values, moments.trace), most)
+        count = min(self._count(values, moments), most)
         size = count + _EXTRA_PROBES
         vectors = basis @ rotation[:, :size]
         residuals = images @ rotation[:, :size] - vectors * values[:size]
@@ -196,6 +203,19 @@ def _leading_eigenpairs(matrix: np.ndarray, count: int) -> tuple[np.ndarray, np.
     if 4 * count >= size or len(values) < count:  # LAPACK's subsets can miss tied eigenvalues
         values, vectors = np.linalg.eigh(matrix)
     return np.maximum(values[::-1][:count], 0), vectors[:, ::-1][:, :count]
+
+
+def _settle_empty_directions(
+    values: np.ndarray, vectors: np.ndarray, column_scatter: np.ndarray
+) -> np.ndarray:
+    """Where the rows do not vary, rounding picks the eigenvectors. Pick repeatable ones instead."""
+    empty = values <= _NOISE / 100 * np.square(np.sqrt(column_scatter) @ np.abs(vectors))
+    if not empty.any():
+        return vectors
+    fixed = np.random.default_rng(0).standard_normal((len(vectors), np.count_nonzero(empty)))
+    settled = vectors.copy()
+    settled[:, empty] = np.linalg.qr(np.hstack([vectors[:, ~empty], fixed])).Q[:, -fixed.shape[1] :]
+    return settled
 
 
 def _mean_loss(moments: Moments, values: np.ndarray) -> float:

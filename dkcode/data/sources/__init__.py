@@ -16,6 +16,9 @@ from dkcode.data.stores import open_store
 
 __all__ = ["ArraySource", "MemmapSource", "Reads", "Source", "open_lazy", "unmasked"]
 
+# joblib turns arrays in memory into memmaps unasked, and their results should stay in memory.
+_SMALL_MEMMAP_BYTES = 2**25
+
 
 def open_lazy(data: Any) -> Source | None:
     """Return the source for data that must not be loaded, or None if it is in memory."""
@@ -23,7 +26,7 @@ def open_lazy(data: Any) -> Source | None:
         return ZarrSource(open_store(data))
     if isinstance(data, da.Array):
         return DaskSource(data)
-    if isinstance(data, np.memmap):
+    if isinstance(data, np.memmap) and data.nbytes > _SMALL_MEMMAP_BYTES:
         return MemmapSource(data)
     if scipy.sparse.issparse(data):
         raise TypeError("dkcode does not take sparse input. Pass a dense array or a zarr store.")

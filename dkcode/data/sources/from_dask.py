@@ -10,13 +10,9 @@ import dask.array as da
 import numpy as np
 import zarr
 from dask.task_spec import Alias, DataNode, List, Task, TaskRef
-from zarr.storage import MemoryStore
 
 from dkcode.data import stores
 from dkcode.data.sources.base import Reads, Source, unmasked
-
-# One task confirms at most this many of the stores behind the array.
-_STORES_CHECKED = 8
 
 
 class DaskSource(Source):
@@ -53,15 +49,13 @@ class DaskSource(Source):
         uses = Counter(band for span in spans for band in span)
 
         def chunk(key: Any, band: int) -> Any:
-            node = graph[key]
+            node = graph.get(key)  # a persisted chunk is only on the cluster
             while isinstance(node, Alias) and node.target != key and node.target in graph:
                 key, node = node.target, graph[node.target]
             return node if uses[band] == 1 and isinstance(node, Task | DataNode) else TaskRef(key)
 
-        on_disk = [store for store in self._stores if not isinstance(store.store, MemoryStore)]
-        stride = -(-len(on_disk) // _STORES_CHECKED) or 1
-        nodes = []
-        for index, ((start, stop), span) in enumerate(zip(pairwise(edges), spans, strict=True)):
+        nodes, to_confirm = [], stores.shares_to_confirm(self._stores)
+        for (start, stop), span in zip(pairwise(edges), spans, strict=True):
             bands = [
                 Task(
                     None,
@@ -76,7 +70,7 @@ class DaskSource(Source):
                 for band in span
                 if starts[band + 1] > starts[band]
             ]
-            nodes.append(Task(None, _join_rows, List(*bands), on_disk[index % stride :: stride]))
+            nodes.append(Task(None, _join_rows, List(*bands), next(to_confirm)))
         return Reads(nodes, graph)
 
 

@@ -1,0 +1,36 @@
+"""Measure dkcode beside its peers, and print Markdown tables. Run nothing else meanwhile."""
+
+import argparse
+import os
+import platform
+from importlib.metadata import version
+
+import bench_kmeans
+import bench_memory
+import bench_pca
+
+BENCHMARKS = {
+    "lloyd": bench_kmeans.lloyd,
+    "kmeans": bench_kmeans.default,
+    "sipu": bench_kmeans.sipu,
+    "pca": bench_pca.pca,
+    "memory": bench_memory.memory,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(BENCHMARKS)}; by default, all")
+    parser.add_argument("--quick", action="store_true", help="one round, and no 10 GB store")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(BENCHMARKS):
+        parser.error(f"there is no benchmark named {', '.join(unknown)}")
+    packages = ("dkcode", "scikit-learn", "dask", "dask-ml", "numba", "zarr")
+    print(f"{os.cpu_count()} cores ({platform.machine()}), Python {platform.python_version()},")
+    print(", ".join(f"{name} {version(name)}" for name in packages))
+    for name in options.names or BENCHMARKS:
+        BENCHMARKS[name](1 if options.quick else 3)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""Time systems in turns, each warm and in its own process."""
+
+import multiprocessing
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from statistics import median
+from typing import NamedTuple
+
+#: A system that takes longer than this is timed once.
+_SLOW_SECONDS = 120
+
+
+class Runs(NamedTuple):
+    seconds: list
+    results: list
+
+    def times_slower_than(self, other):
+        """The median over rounds of this system's time divided by the other's."""
+        mine = self.seconds * len(other.seconds) if len(self.seconds) == 1 else self.seconds
+        return median(a / b for a, b in zip(mine, other.seconds, strict=True))
+
+
+def race(systems, n_rounds):
+    """Return `Runs` by name.
+
+    A system is a function of (seed, warm_up) that prepares its input, untimed, and returns the
+    call to time. With `warm_up` it may use a part of the data.
+    """
+    runs = {name: Runs([], []) for name in systems}
+    with ExitStack() as stack:
+        spawn = multiprocessing.get_context("spawn")
+        homes = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in systems}
+        for name, system in systems.items():
+            homes[name].submit(_time, system, 0, True).result()
+        for seed in range(n_rounds):
+            for name, system in systems.items():
+                if sum(runs[name].seconds[:1]) < _SLOW_SECONDS:
+                    seconds, result = homes[name].submit(_time, system, seed, False).result()
+                    runs[name].seconds.append(seconds)
+                    runs[name].results.append(result)
+    return runs
+
+
+def report(title, runs, **scorers):
+    """Print a table. The first system is dkcode; each scorer maps a result to a number."""
+    ours = next(iter(runs.values()))
+    rows = [
+        [
+            name,
+            f"{median(own.seconds):.2f}",
+            f"{own.times_slower_than(ours):.2f}×",
+            *(f"{median(map(score, own.results)):.6g}" for score in scorers.values()),
+        ]
+        for name, own in runs.items()
+    ]
+    print_table(title, ["system", "seconds", "of dkcode's time", *scorers], rows)
+
+
+def print_table(title, header, rows):
+    print(f"\n### {title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print("|", " | ".join(map(str, row)), "|", flush=True)
+
+
+def _time(system, seed, warm_up):
+    call = system(seed, warm_up)
+    start = time.perf_counter()
+    result = call()
+    return time.perf_counter() - start, result
