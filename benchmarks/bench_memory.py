@@ -9,7 +9,7 @@ from pathlib import Path
 from timing import print_table
 from workloads import CACHE, patch_store
 
-_SIZES = {"kmeans": 256, "pca": 16}
+_SIZES = {"kmeans": 256, "pca": 16, "nmf": 16, "sparse": 16}
 # A child's peak starts at its parent's size, so it is measured from a small go-between.
 _MEASURE = """
 import resource, subprocess, sys
@@ -19,7 +19,7 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * unit)
 """
 
 
-def memory(n_rounds, schemes=("kmeans", "pca")):
+def memory(n_rounds, schemes=tuple(_SIZES)):
     rows = []
     for scheme in schemes:
         for gigabytes in (1, 10) if n_rounds > 1 else (1,):

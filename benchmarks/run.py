@@ -8,12 +8,18 @@ from importlib.metadata import version
 import bench_kmeans
 import bench_memory
 import bench_pca
+import bench_schemes
+import bench_sparse
 
 BENCHMARKS = {
     "lloyd": bench_kmeans.lloyd,
     "kmeans": bench_kmeans.default,
     "sipu": bench_kmeans.sipu,
     "pca": bench_pca.pca,
+    "nmf": bench_schemes.nmf,
+    "encode": bench_schemes.encode,
+    "dictionary": bench_schemes.dictionary,
+    "sparse": bench_sparse.sparse,
     "memory": bench_memory.memory,
 }
 
@@ -21,11 +27,11 @@ BENCHMARKS = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"of {', '.join(BENCHMARKS)}; by default, all")
-    parser.add_argument("--quick", action="store_true", help="one round, and no 10 GB store")
+    parser.add_argument("--quick", action="store_true", help="one round, and no data over 1 GB")
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark named {', '.join(unknown)}")
-    packages = ("dkcode", "scikit-learn", "dask", "dask-ml", "numba", "zarr")
+    packages = ("dkcode", "scikit-learn", "dask", "dask-ml", "spams-bin", "numba", "zarr")
     print(f"{os.cpu_count()} cores ({platform.machine()}), Python {platform.python_version()},")
     print(", ".join(f"{name} {version(name)}" for name in packages))
     for name in options.names or BENCHMARKS:

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+import scipy.sparse
 
 CACHE = Path(os.environ.get("DKCODE_BENCHMARK_DATA", Path(__file__).parent / "data"))
 FASHION = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
@@ -26,12 +27,46 @@ def cut_patches(pictures, n_rows, seed):
     return windows[places].reshape(n_rows, 64)
 
 
+def patches():
+    return cut_patches(images(), 2_000_000, 0)
+
+
+def unit_patches():
+    """200,000 patches, each centred; those longer than 0.1, scaled to length one."""
+    rows = cut_patches(images(), 200_000, 0)
+    rows -= rows.mean(axis=1, keepdims=True)
+    lengths = np.linalg.norm(rows, axis=1, keepdims=True)
+    return (rows / np.maximum(lengths, 0.1))[lengths[:, 0] > 0.1]
+
+
+def documents(n_rows, width=30_000, n_entries=100, n_topics=50):
+    """Synthetic word weights in CSR form. Each row mixes two topics of Zipf-like frequencies."""
+    path = CACHE / f"documents-{n_rows}.npz"
+    if not path.exists():
+        rng, stretch = np.random.default_rng(0), width // n_entries
+        # One word from each stretch of the vocabulary gives every row the same count.
+        words = rng.random((n_topics, n_entries, stretch)).argsort(axis=2).astype(np.int32)
+        columns = np.empty((n_rows, n_entries), np.int32)
+        topics = (n_topics * rng.random((2, n_rows)) ** 2).astype(int)
+        shares = rng.random(n_rows) ** 2 / 2
+        for place in range(n_entries):
+            topic = np.where(rng.random(n_rows) < shares, *topics)
+            rank = (stretch ** rng.random(n_rows) ** 2).astype(int) - 1
+            columns[:, place] = place * stretch + words[topic, place, rank]
+        values = np.log1p(rng.geometric(0.5, columns.size), dtype=np.float32)
+        starts = np.arange(n_rows + 1, dtype=np.int32) * n_entries
+        rows = scipy.sparse.csr_array((values, columns.ravel(), starts), shape=(n_rows, width))
+        CACHE.mkdir(parents=True, exist_ok=True)
+        scipy.sparse.save_npz(path, rows, compressed=False)
+    return scipy.sparse.load_npz(path)
+
+
 def load(name):
-    """Return "images" or "patches" (2,000,000 × 64) in memory."""
+    """Return "images", "patches" or "unit_patches" in memory."""
     path = CACHE / f"{name}.npy"
     if not path.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
-        np.save(path, images() if name == "images" else cut_patches(images(), 2_000_000, 0))
+        np.save(path, {"images": images, "patches": patches, "unit_patches": unit_patches}[name]())
     return np.load(path)
 
 

@@ -6,25 +6,46 @@ from typing import TYPE_CHECKING, Any
 from dkcode._version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from dkcode import codebooks, operators
     from dkcode.data.writing import write_zarr
+    from dkcode.estimators.coding_scheme import CodingScheme
     from dkcode.estimators.kmeans import KMeans
     from dkcode.estimators.loading import load
+    from dkcode.estimators.nmf import NMF
     from dkcode.estimators.pca import PCA
+    from dkcode.estimators.sparse_coding import DictionaryLearning, SparseCoding
 
-__all__ = ["PCA", "KMeans", "load", "write_zarr"]
+__all__ = [
+    "NMF",
+    "PCA",
+    "CodingScheme",
+    "DictionaryLearning",
+    "KMeans",
+    "SparseCoding",
+    "codebooks",
+    "load",
+    "operators",
+    "write_zarr",
+]
 
 # Imported on first use, so that `dkcode --help` does not wait for dask and scikit-learn.
 _HOMES = {
+    "CodingScheme": "dkcode.estimators.coding_scheme",
+    "DictionaryLearning": "dkcode.estimators.sparse_coding",
     "KMeans": "dkcode.estimators.kmeans",
+    "NMF": "dkcode.estimators.nmf",
     "PCA": "dkcode.estimators.pca",
+    "SparseCoding": "dkcode.estimators.sparse_coding",
     "load": "dkcode.estimators.loading",
     "write_zarr": "dkcode.data.writing",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'dkcode' has no attribute {name!r}")
+    if name not in _HOMES:
+        return import_module(f"dkcode.{name}")
     return getattr(import_module(_HOMES[name]), name)
 
 

@@ -1,3 +1,4 @@
+import re
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,6 +9,8 @@ import zarr
 from distributed import Client, LocalCluster
 from scipy.spatial.distance import cdist
 from zarr.storage import LocalStore
+
+import dkcode
 
 ROOT = Path(__file__).parents[1]
 SOLVERS = ["auto", "full", "minibatch"]
@@ -71,3 +74,34 @@ def local_cluster(n_workers):
         Client(cluster, set_as_default=False) as client,
     ):
         yield client
+
+
+def _documented_simplex():
+    page = (ROOT / "docs" / "own-schemes.md").read_text()
+    names = {"__name__": "__main__"}  # as in a user's script, so that it is pickled by value
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    return names["Simplex"]
+
+
+Simplex = _documented_simplex()
+
+
+def mixtures(n_rows=400, width=8, n_atoms=4, noise=0.05, seed=0, dtype=np.float64):
+    """Non-negative mixes of a few overlapping parts."""
+    rng = np.random.default_rng(seed)
+    rows = rng.exponential(size=(n_rows, n_atoms)) ** 2 @ rng.random((n_atoms, width)) ** 3 / 4
+    return (rows + noise * rng.random((n_rows, width))).astype(dtype)
+
+
+def schemes(n_components=3, **settings):
+    """One estimator for each codebook that has a fast encoder."""
+    settings = {"random_state": 0} | settings
+    return [
+        dkcode.NMF(n_components, **settings),
+        dkcode.NMF(n_components, atoms="acute", **settings),
+        dkcode.SparseCoding(n_components, **settings),
+        dkcode.SparseCoding(n_components, p=2, radius=0.7, **settings),
+        dkcode.SparseCoding(n_components, p=np.inf, radius=0.5, **settings),
+        dkcode.DictionaryLearning(n_components, alpha=0.1, **settings),
+        dkcode.DictionaryLearning(n_components, n_nonzero_coefs=2, **settings),
+    ]

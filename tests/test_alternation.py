@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from helpers import blobs, true_loss
 
-from dkcode.core.codebooks import Codebook, OneHot
+from dkcode.codebooks import Linear, OneHot
 from dkcode.core.operators import FreeAtoms, UnitAtoms
 from dkcode.data.blocks import Blocks
 from dkcode.data.plan import TASK_WORK, Demand
@@ -12,11 +12,6 @@ from dkcode.data.progress import Progress
 from dkcode.data.sources import ArraySource
 from dkcode.solvers.alternation import Alternation, Scheme
 from dkcode.solvers.schedules import moving_average, shards
-
-
-class Linear(Codebook):
-    def encode(self, correlations, gram):
-        return correlations @ np.linalg.pinv(gram)
 
 
 def many_blocks(rows):

@@ -3,7 +3,6 @@ import shutil
 import dask.array as da
 import numpy as np
 import pytest
-import scipy.sparse
 import zarr
 from helpers import blobs, counted, memory_limit, store
 from numpy.testing import assert_array_equal
@@ -73,8 +72,6 @@ def test_other_containers_are_refused_and_not_loaded(model):
 
     with pytest.raises(TypeError, match="could load it whole"):
         model.fit(Lazy())
-    with pytest.raises(TypeError, match="sparse"):
-        model.fit(scipy.sparse.csr_array(ROWS))
 
 
 def test_a_wrong_width_is_refused_at_once(model):

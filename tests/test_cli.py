@@ -49,6 +49,31 @@ def test_options_reach_the_model(run):
     assert_allclose(zarr.open_array("codes.zarr")[:], expected.transform(ROWS), atol=1e-8)
 
 
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("nmf --atoms acute", dkcode.NMF(3, atoms="acute")),
+        ("sparse -p inf --radius 2", dkcode.SparseCoding(3, p=float("inf"), radius=2)),
+        ("dictionary --alpha 0.3", dkcode.DictionaryLearning(3, alpha=0.3)),
+        ("dictionary --n-nonzero-coefs 2", dkcode.DictionaryLearning(3, n_nonzero_coefs=2)),
+    ],
+)
+def test_the_other_schemes(run, line, expected):
+    status, out, _ = run(f"fit {line} x.zarr -k 3 -o m.npz --solver full --max-iter 3 --json")
+    expected.set_params(solver="full", max_iter=3, random_state=0).fit(ROWS)
+    assert status == 0
+    assert json.loads(out, parse_constant=pytest.fail)["loss"] == pytest.approx(expected.loss_)
+    assert run("encode m.npz x.zarr -o codes.zarr")[0] == 0
+    assert_allclose(zarr.open_array("codes.zarr")[:], expected.transform(ROWS), atol=1e-8)
+
+
+def test_given_atoms(run):
+    store("atoms.zarr", ROWS[:3])
+    assert run("fit sparse x.zarr -k 3 --init atoms.zarr --max-iter 0 -o m.npz")[0] == 0
+    assert run("fit kmeans x.zarr -k 3 --init m.npz --max-iter 0 -o n.npz")[0] == 0
+    assert_array_equal(dkcode.load("n.npz").components_, ROWS[:3])
+
+
 def test_a_running_cluster(run, two_workers):
     address = two_workers.scheduler.address
     before = two_workers.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks)
@@ -66,6 +91,10 @@ def test_a_running_cluster(run, two_workers):
         ("fit kmeans x.zarr -k 3 -o absent/new.npz", "does not exist"),
         ("fit kmeans x.zarr -k 3 -o x.zarr/zarr.json --overwrite", "part of the input"),
         ("fit kmeans x.zarr -k 3 -o new.npz --whiten", "only to pca"),
+        ("fit kmeans x.zarr -k 3 -o new.npz --alpha 0", "only to dictionary"),
+        ("fit kmeans x.zarr -k 3 -o new.npz --init x.zarr", "needs 3 rows"),
+        ("fit nmf x.zarr -k 3 -o new.npz", "--atoms acute"),
+        ("fit sparse x.zarr -k 3 -o new.npz -p 0.5", "not convex"),
         ("fit pca x.zarr -k 3 -o new.npz --solver fast", "solver must be one of"),
         ("fit pca x.zarr -k 3 -o new.npz --memory-limit lots", "must be a size"),
         ("fit pca x.zarr -k 3 -o new.npz --memory-limit 10kB", "needs a memory limit of"),
@@ -96,7 +125,10 @@ def test_the_demo_reports_true_losses(run):
     centres = dkcode.load("demo/kmeans.npz").components_
     errors = patches - centres[zarr.open_array("demo/kmeans-codes.zarr")[:]]
     assert f"loss {(errors**2).sum(dtype=float) / len(patches):.4f}" in out
-    assert zarr.open_array("demo/pca-codes.zarr").shape == (len(patches), 16)
+    for name in ("pca", "nmf", "sparse", "dictionary"):
+        model = dkcode.load(f"demo/{name}.npz")
+        errors = patches - model.inverse_transform(zarr.open_array(f"demo/{name}-codes.zarr")[:])
+        assert (errors**2).sum(dtype=float) / len(patches) == pytest.approx(model.loss_, 1e-3)
     assert "--overwrite" in run("demo -o demo")[2]
 
 

@@ -21,7 +21,7 @@ def test_processes_that_compile_at_once_leave_a_sound_cache(tmp_path):
     for _ in ("compile", "load"):
         processes = [start(dtype, **settings) for dtype in ("f4", "f8")]
         assert [process.wait() for process in processes] == [0, 0]
-        assert len(list(tmp_path.rglob("*.nbc"))) == 2
+        assert len(list(tmp_path.rglob("*_assign_*.nbc"))) == 2
 
 
 def test_works_where_no_cache_can_be_written():

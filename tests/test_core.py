@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
 from helpers import blobs, squared_distances, true_loss
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from dkcode.core.codebooks import Codebook, OneHot
+from dkcode.codebooks import OneHot
 from dkcode.core.moments import Moments
 from dkcode.core.moves import move_atoms, propose_splits
-from dkcode.core.nearest import assign
+from dkcode.core.nearest import Matcher, assign
 from dkcode.core.operators import FreeAtoms, UnitAtoms
 
 seeds = st.integers(0, 2**32)
@@ -39,6 +39,23 @@ def test_assign_equals_brute_force(seed, n_rows, width, n_atoms, dtype, scale, o
     assert_allclose(residuals, codes.T @ (rows.astype(float) - atoms[labels]), atol=1e-11 * scale)
 
 
+@settings(max_examples=30)
+@given(seeds, dtypes, st.sampled_from([1e-25, 1, 1e12]), st.sampled_from([1e-4, 0.3, 3]))
+def test_pruning_never_rules_out_the_nearest_atom(seed, dtype, scale, noise):
+    rng = np.random.default_rng(seed)
+    shapes = rng.normal(size=(90, 700)) / np.arange(1, 91)[:, None]
+    atoms = rng.normal(size=(250, 90)) @ shapes + 5
+    atoms[200:] = atoms[:50]
+    rows = atoms[:203] + noise * (rng.normal(size=(203, 90)) @ shapes + rng.normal(size=(203, 700)))
+    rows[0] *= 1e4
+    rows, atoms = (scale * rows).astype(dtype), (scale * atoms).astype(dtype)
+    match = Matcher(atoms, sparse=False)
+    assert match._bounds
+    found = match(rows, np.ones(len(rows)))
+    assert_allclose(found.errors, squared_distances(rows, atoms).min(axis=1), rtol=1e-5)
+    assert found.labels.max() < 200
+
+
 def test_assign_separates_fine_clusters_in_groups_far_apart():
     rows = blobs(3000, 4, dtype=np.float32)
     rows[::2] += 3e4
@@ -62,8 +79,8 @@ def test_a_label_does_not_depend_on_other_rows():
 def test_fused_one_hot_equals_the_generic_path(seed, n_atoms):
     rng = np.random.default_rng(seed)
     rows, atoms, weights = blobs(200, seed=seed), rng.normal(size=(n_atoms, 5)), rng.random(200)
-    fused = OneHot().summarise(rows, weights, atoms, 5)
-    generic = Codebook.summarise(OneHot(), rows, weights, atoms, 5)
+    fused = OneHot().summariser(atoms, 5, sparse=False)(rows, weights)
+    generic = OneHot().summarise(rows, weights, atoms, 5)
     assert_allclose(np.diag(fused.code_gram), generic.code_gram)
     assert_allclose(fused.residuals, generic.residuals, atol=1e-10)
     assert_allclose([fused.loss, fused.weight], [generic.loss, generic.weight])
@@ -106,6 +123,6 @@ def test_cautious_moves_never_raise_the_loss(seed):
     rows, ones = blobs(400, 2, 10, spread=8, seed=seed), np.ones(400)
     optimum = KMeans(10, init=rows[:10], tol=0).fit(rows)
     atoms, labels = optimum.cluster_centers_, optimum.labels_
-    splits = propose_splits(rows, ones, labels, atoms)
+    splits = propose_splits(rows, ones, atoms)
     moved = move_atoms(atoms, np.bincount(labels).astype(float), splits)
     assert moved is atoms or true_loss(rows, moved) < true_loss(rows, atoms)

@@ -6,7 +6,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.utils import estimator_checks
 
-from dkcode import PCA, KMeans
+from dkcode import NMF, PCA, CodingScheme, DictionaryLearning, KMeans, SparseCoding
 
 ESTIMATORS = [
     *(KMeans(3, solver=solver) for solver in SOLVERS),
@@ -14,6 +14,12 @@ ESTIMATORS = [
     PCA(),
     PCA(2, solver="krylov", whiten=True),
     PCA(2, center=False),
+    NMF(),
+    NMF(2, atoms="acute", solver="full", max_iter=5),
+    SparseCoding(2),
+    DictionaryLearning(2, alpha=0.1, solver="minibatch"),
+    DictionaryLearning(3, n_nonzero_coefs=2, solver="full", max_iter=5),
+    CodingScheme(2),
 ]
 
 
@@ -24,7 +30,9 @@ def test_estimator_checks(estimator, check):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("estimator", [KMeans(2), PCA(2)])
+@pytest.mark.parametrize(
+    "estimator", [KMeans(2), PCA(2), SparseCoding(2, solver="full", max_iter=2)]
+)
 @pytest.mark.parametrize(
     "check",
     [

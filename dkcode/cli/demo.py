@@ -17,7 +17,13 @@ _SIDE = 8
 
 def run(options: Namespace) -> None:
     folder = Path(options.output or tempfile.mkdtemp(prefix="dkcode-demo-")).expanduser().resolve()
-    models = {"kmeans": dkcode.KMeans(64, random_state=0), "pca": dkcode.PCA(16)}
+    models = {
+        "kmeans": dkcode.KMeans(64, random_state=0),
+        "pca": dkcode.PCA(16),
+        "nmf": dkcode.NMF(16, random_state=0),
+        "sparse": dkcode.SparseCoding(32, random_state=0),
+        "dictionary": dkcode.DictionaryLearning(32, alpha=0.1, random_state=0),
+    }
     data = folder / "patches.zarr"
     files = {name: (folder / f"{name}.npz", folder / f"{name}-codes.zarr") for name in models}
     for path in (data, *(path for pair in files.values() for path in pair)):
@@ -41,7 +47,7 @@ def run(options: Namespace) -> None:
 
 
 def photograph_patches() -> np.ndarray:
-    """Every grey window of the two photographs that scikit-learn ships, in stored order."""
+    """Grey windows, two pixels apart, of the two photographs that scikit-learn ships."""
     grey = np.mean(load_sample_images().images, axis=-1, dtype=np.float32) / 255
     windows = np.lib.stride_tricks.sliding_window_view(grey, (_SIDE, _SIDE), axis=(1, 2))
-    return windows.reshape(-1, _SIDE**2)
+    return windows[:, ::2, ::2].reshape(-1, _SIDE**2)

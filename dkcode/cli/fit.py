@@ -3,20 +3,36 @@
 import time
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+import dkcode
 from dkcode.cli.info import describe_model
 from dkcode.cli.job import refuse_existing, resources, show
-from dkcode.estimators.kmeans import KMeans
-from dkcode.estimators.pca import PCA
+from dkcode.data.stores import open_store
 from dkcode.storage.atomic import require_file_destination
+
+_SCHEMES: dict[str, Any] = {
+    "kmeans": dkcode.KMeans,
+    "pca": dkcode.PCA,
+    "nmf": dkcode.NMF,
+    "sparse": dkcode.SparseCoding,
+    "dictionary": dkcode.DictionaryLearning,
+}
+_OPTIONS = (
+    *("solver", "init", "max_iter", "tol"),
+    *("spherical", "whiten", "center", "atoms", "p", "radius", "alpha", "n_nonzero_coefs"),
+)
 
 
 def run(options: Namespace) -> None:
     model = _estimator(options)
     # A bad destination must not come to light only after hours of fitting.
     output = Path(options.output).expanduser().resolve()
-    for source in filter(None, (options.data, options.weights)):
-        if output.is_relative_to(Path(source).expanduser().resolve()):
+    for source in filter(None, (options.data, options.weights, options.init)):
+        place = Path(source).expanduser().resolve()
+        if output.is_relative_to(place) and not place.is_file():
             raise ValueError(f"The output {output} would overwrite part of the input {source}.")
     require_file_destination(output)
     refuse_existing(output, options.overwrite)
@@ -28,15 +44,23 @@ def run(options: Namespace) -> None:
     show({**describe_model(model), "seconds": seconds, "output": str(output)}, options.json)
 
 
-def _estimator(options: Namespace) -> KMeans | PCA:
-    for flag, scheme in (("spherical", "kmeans"), ("whiten", "pca"), ("no_center", "pca")):
-        if getattr(options, flag) and options.scheme != scheme:
-            raise ValueError(f"--{flag.replace('_', '-')} applies only to {scheme}.")
-    model: KMeans | PCA
-    if options.scheme == "kmeans":
-        model = KMeans(options.k, spherical=options.spherical)
-    else:
-        model = PCA(options.k, whiten=options.whiten, center=not options.no_center)
-    given = {name: getattr(options, name) for name in ("solver", "max_iter", "tol")}
-    settings = {name: value for name, value in given.items() if value is not None}
-    return model.set_params(random_state=options.seed, verbose=int(options.verbose), **settings)
+def _estimator(options: Namespace) -> Any:
+    model = _SCHEMES[options.scheme](options.k, random_state=options.seed)
+    known = model.get_params()
+    given = {name: value for name in _OPTIONS if (value := getattr(options, name)) is not None}
+    for name in given.keys() - known:
+        flag = {"center": "--no-center", "p": "-p"}.get(name, f"--{name.replace('_', '-')}")
+        owners = [scheme for scheme, kind in _SCHEMES.items() if name in kind().get_params()]
+        raise ValueError(f"{flag} applies only to {', '.join(owners)}.")
+    if "init" in given:
+        given["init"] = _read_atoms(given["init"], options.k)
+    return model.set_params(verbose=int(options.verbose), **given)
+
+
+def _read_atoms(path: str, n_atoms: int) -> np.ndarray:
+    if Path(path).expanduser().is_file():
+        return dkcode.load(path).components_
+    store = open_store(path)
+    if store.shape[:1] != (n_atoms,):  # it may be the data, given by mistake
+        raise ValueError(f"--init needs {n_atoms} rows, but {path} has shape {store.shape}.")
+    return np.asarray(store[...])

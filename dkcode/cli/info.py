@@ -9,6 +9,7 @@ import numpy as np
 import dkcode
 from dkcode.cli.job import show
 from dkcode.data.stores import open_store
+from dkcode.estimators.parts import describe_part, part_text
 
 
 def run(options: Namespace) -> None:
@@ -20,10 +21,7 @@ def run(options: Namespace) -> None:
 
 def describe_model(model: Any) -> dict[str, Any]:
     defaults = type(model)().get_params()
-    settings = {
-        name: "array" if isinstance(value, np.ndarray) else value
-        for name, value in model.get_params().items()
-    }
+    settings = {name: _plain(name, value) for name, value in model.get_params().items()}
     facts = {
         "model": type(model).__name__,
         "parameters": {name: value for name, value in settings.items() if value != defaults[name]},
@@ -36,7 +34,20 @@ def describe_model(model: Any) -> dict[str, Any]:
     }
     if hasattr(model, "explained_variance_ratio_"):
         facts["variance_explained"] = float(model.explained_variance_ratio_.sum())
+    if hasattr(model, "radius_"):
+        facts["radius"] = model.radius_
+    if getattr(model, "objective_", model.loss_) != model.loss_:
+        facts["objective"] = model.objective_
     return facts
+
+
+def _plain(name: str, value: Any) -> Any:
+    """A parameter, as JSON can hold it."""
+    if isinstance(value, np.ndarray):
+        return "array"
+    if name in ("codebook", "operators") and value is not None:
+        return part_text(name, describe_part(name, value))
+    return "inf" if value == np.inf else value
 
 
 def _describe_store(path: str) -> dict[str, Any]:

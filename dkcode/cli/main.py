@@ -10,6 +10,9 @@ from typing import Any
 import dkcode
 
 _INTERRUPTED = 130
+# Options that were not given stay None, so that a scheme can refuse those of another.
+_SETS_TRUE: dict[str, Any] = {"action": "store_const", "const": True}
+_UNSETS_CENTER: dict[str, Any] = {"action": "store_const", "const": False, "dest": "center"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -49,23 +52,31 @@ def _parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=purpose, description=purpose)
 
     fit = command("fit", "fit a model to a zarr array")
-    fit.add_argument("scheme", choices=["kmeans", "pca"])
+    fit.add_argument("scheme", choices=["kmeans", "pca", "nmf", "sparse", "dictionary"])
     fit.add_argument("data", metavar="DATA", help="a zarr array of shape (rows, columns)")
     fit.add_argument(
         "-k",
         type=_count_or_fraction,
         required=True,
-        help="clusters or components; for pca, also a fraction of the variance",
+        help="clusters, components or atoms; for pca, also a fraction of the variance",
     )
     fit.add_argument("-o", "--output", metavar="MODEL", required=True, help="the file to write")
-    fit.add_argument("--solver", help="auto (default), full, minibatch (kmeans) or krylov (pca)")
+    fit.add_argument("--solver", help="auto (default), full, minibatch; for pca, krylov")
     fit.add_argument("--seed", type=int, default=0, metavar="N", help="random seed (default: 0)")
     fit.add_argument("--max-iter", type=int, metavar="N", help="the most training passes")
     fit.add_argument("--tol", type=float, metavar="T", help="the tolerance for stopping")
     fit.add_argument("--weights", metavar="PATH", help="a zarr array with a weight for each row")
-    fit.add_argument("--spherical", action="store_true", help="kmeans: cluster by cosine")
-    fit.add_argument("--whiten", action="store_true", help="pca: give codes unit variance")
-    fit.add_argument("--no-center", action="store_true", help="pca: do not subtract the mean")
+    fit.add_argument("--spherical", **_SETS_TRUE, help="kmeans: cluster by cosine")
+    fit.add_argument("--whiten", **_SETS_TRUE, help="pca: give codes unit variance")
+    fit.add_argument("--no-center", **_UNSETS_CENTER, help="pca: do not subtract the mean")
+    fit.add_argument(
+        "--init", metavar="PATH", help="a model or a zarr array of atoms to start from"
+    )
+    fit.add_argument("--atoms", choices=["nonnegative", "acute"], help="nmf: acute allows signs")
+    fit.add_argument("-p", type=float, help="sparse: the codes' norm, from 1 (default) to inf")
+    fit.add_argument("--radius", type=float, help="sparse: its bound (default: the rows' length)")
+    fit.add_argument("--alpha", type=float, help="dictionary: the lasso's penalty (default: 1)")
+    fit.add_argument("--n-nonzero-coefs", type=int, metavar="N", help="dictionary: use OMP")
     fit.add_argument("-v", "--verbose", action="store_true", help="print each pass's loss")
 
     encode = command("encode", "write each row's code (for k-means, its label) to a zarr array")

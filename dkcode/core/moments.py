@@ -5,8 +5,11 @@ from typing import Self
 
 import numpy as np
 from scipy.linalg.blas import dger
+from scipy.sparse import csr_array, issparse
 
 from dkcode.core.compiled import compiled
+from dkcode.core.products import product, transposed_product
+from dkcode.matrices import Rows, dense, recentred, scaled, squared_lengths
 
 
 @dataclass(frozen=True)
@@ -21,10 +24,13 @@ class Moments:
     trace: float
 
     @classmethod
-    def of(cls, rows: np.ndarray, weights: np.ndarray, probe: np.ndarray | None) -> Self:
-        mean, centred, trace = _centre(rows, weights)
-        # Without a probe both factors are one array, and NumPy computes only half the product.
-        scatter = centred.T @ (centred if probe is None else centred @ probe)
+    def of(cls, rows: Rows, weights: np.ndarray, probe: np.ndarray | None) -> Self:
+        if issparse(rows):
+            mean, scatter, trace = _sparse_moments(rows, weights, probe)
+        else:
+            mean, centred, trace = _centre(rows, weights)
+            # Without a probe both factors are one array, and NumPy computes half the product.
+            scatter = centred.T @ (centred if probe is None else centred @ probe)
         probed_mean = mean if probe is None else mean @ probe
         n_rows = int(np.count_nonzero(weights))
         return cls(n_rows, weights.sum(), mean, probed_mean, scatter, trace)
@@ -64,6 +70,26 @@ class Moments:
 
 def _add_outer(matrix: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.ndarray:
     return dger(1.0, right, left, a=matrix.T, overwrite_a=True).T
+
+
+def _sparse_moments(
+    rows: csr_array, weights: np.ndarray, probe: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """Centre after the product: subtracting the mean from the rows would fill them."""
+    rows, pivot = recentred(rows, dense(rows[[np.argmax(weights)]])[0])
+    total = weights.sum()
+    mean = transposed_product(rows, weights[:, None])[:, 0] / (total or 1)
+    if probe is None:
+        scatter, probed_mean = transposed_product(scaled(rows, weights), rows), mean
+    else:
+        scatter = transposed_product(rows, weights[:, None] * product(rows, probe))
+        probed_mean = mean @ probe
+    trace = max(weights @ squared_lengths(rows) - total * (mean @ mean), 0.0)
+    return (
+        pivot + mean,
+        _add_outer(np.ascontiguousarray(scatter), -total * mean, probed_mean),
+        trace,
+    )
 
 
 @compiled

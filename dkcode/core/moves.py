@@ -4,9 +4,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from scipy.sparse import csr_array, issparse
 
 from dkcode.core.compiled import compiled
+from dkcode.core.nearest import assign
+from dkcode.core.products import transposed_product
 from dkcode.core.statistics import WorstRows
+from dkcode.matrices import Rows, dense, for_entries, with_entries
 
 _SPLIT_ROUNDS = 5
 _GAMBLE_SPREAD = 0.2
@@ -22,11 +26,22 @@ class Proposals(NamedTuple):
     remainders: np.ndarray | None = None
 
 
-def propose_splits(
-    rows: np.ndarray, weights: np.ndarray, labels: np.ndarray, atoms: np.ndarray
-) -> Proposals:
+def propose_splits(rows: Rows, weights: np.ndarray, atoms: np.ndarray) -> Proposals:
     """Cut every cluster in two, by a few rounds of 2-means."""
-    counts, halves = _split(rows, weights, labels, atoms)
+    labels, errors, _, _ = assign(rows, weights, atoms)
+    # The first cut passes through the atom, and faces the cluster's farthest row.
+    order = np.argsort(-errors, kind="stable")
+    used, first = np.unique(labels[order], return_index=True)
+    normals, cuts = np.zeros(atoms.shape), np.zeros(len(atoms))
+    normals[used] = dense(rows[order[first]]).astype(np.float64) - atoms[used]
+    for _ in range(_SPLIT_ROUNDS):
+        cut = _cut_sparse if issparse(rows) else _cut
+        counts, halves = cut(rows, weights, labels, atoms, normals, cuts)
+        is_split = counts.min(axis=1) > 0
+        halves[is_split] /= counts[is_split, :, None]
+        near, far = halves[is_split, 0], halves[is_split, 1]
+        normals[is_split] = far - near
+        cuts[is_split] = np.einsum("ij,ij->i", far - near, far + near) / 2
     gaps = halves[:, 0] - halves[:, 1]
     gains = _pooled(counts[:, 0], counts[:, 1]) * np.einsum("ij,ij->i", gaps, gaps)
     return Proposals(gains, atoms + halves[:, 1], atoms + halves[:, 0])
@@ -112,41 +127,41 @@ def _distance_tiles(points: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
 
 
 @compiled
-def _split(
-    rows: np.ndarray, weights: np.ndarray, labels: np.ndarray, atoms: np.ndarray
+def _cut(
+    rows: np.ndarray,
+    weights: np.ndarray,
+    labels: np.ndarray,
+    atoms: np.ndarray,
+    normals: np.ndarray,
+    cuts: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the weights (K, 2) of each cluster's halves, and their offsets (K, 2, d)."""
+    """Return the weights (K, 2) on each side of the cuts, and the sums (K, 2, d) of row − atom."""
     n_atoms, width = atoms.shape
-    counts, halves = np.zeros((n_atoms, 2)), np.zeros((n_atoms, 2, width))
-    # The first cut passes through the atom, and faces the cluster's farthest row.
-    normals, cuts, farthest = np.zeros((n_atoms, width)), np.zeros(n_atoms), np.zeros(n_atoms)
-    offset = np.empty(width)
-    for sweep in range(_SPLIT_ROUNDS + 1):
-        counts, halves = np.zeros((n_atoms, 2)), np.zeros((n_atoms, 2, width))
-        for row in range(len(rows)):
-            label = labels[row]
-            along = length = 0.0
-            for column in range(width):
-                value = np.float64(rows[row, column]) - np.float64(atoms[label, column])
-                offset[column] = value
-                along += value * normals[label, column]
-                length += value * value
-            if sweep:
-                side = int(along > cuts[label])
-                counts[label, side] += weights[row]
-                for column in range(width):
-                    halves[label, side, column] += weights[row] * offset[column]
-            elif length > farthest[label]:
-                farthest[label] = length
-                for column in range(width):
-                    normals[label, column] = offset[column]
-        for label in range(n_atoms):
-            if min(counts[label, 0], counts[label, 1]) > 0:
-                cuts[label] = 0
-                for column in range(width):
-                    near = halves[label, 0, column] / counts[label, 0]
-                    far = halves[label, 1, column] / counts[label, 1]
-                    halves[label, 0, column], halves[label, 1, column] = near, far
-                    normals[label, column] = far - near
-                    cuts[label] += (far - near) * (far + near) / 2
-    return counts, halves
+    counts, sums, offset = np.zeros((n_atoms, 2)), np.zeros((n_atoms, 2, width)), np.empty(width)
+    for row in range(len(rows)):
+        label, along = labels[row], 0.0
+        for column in range(width):
+            offset[column] = np.float64(rows[row, column]) - np.float64(atoms[label, column])
+            along += offset[column] * normals[label, column]
+        side = int(along > cuts[label])
+        counts[label, side] += weights[row]
+        for column in range(width):
+            sums[label, side, column] += weights[row] * offset[column]
+    return counts, sums
+
+
+def _cut_sparse(
+    rows: csr_array,
+    weights: np.ndarray,
+    labels: np.ndarray,
+    atoms: np.ndarray,
+    normals: np.ndarray,
+    cuts: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    terms = rows.data * normals[for_entries(rows, labels), rows.indices]
+    along = with_entries(rows, terms).sum(axis=1) - np.einsum("ij,ij->i", atoms, normals)[labels]
+    sides, shape = 2 * labels + (along > cuts[labels]), (len(labels), 2 * len(atoms))
+    members = csr_array((weights, sides, np.arange(len(labels) + 1)), shape=shape)
+    counts = members.sum(axis=0).reshape(-1, 2)
+    sums = transposed_product(members, rows).reshape(len(atoms), 2, -1)
+    return counts, sums - counts[:, :, None] * atoms[:, None]

@@ -5,6 +5,7 @@ Both take C-contiguous arrays and check no bounds.
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -23,6 +24,14 @@ GROUP_ROWS = 6
 PANEL_BYTES = 2 * _register_bytes()
 
 _INDEX = ir.IntType(32)
+
+
+def pack_panels(atoms: np.ndarray) -> np.ndarray:
+    """Lay atoms (K, d) out as `multiply_panel` takes them, filling the last panel with zeros."""
+    (n_atoms, width), lanes = atoms.shape, PANEL_BYTES // atoms.itemsize
+    padded = np.zeros((-(-n_atoms // lanes) * lanes, width), atoms.dtype)
+    padded[:n_atoms] = atoms
+    return np.ascontiguousarray(padded.reshape(-1, lanes, width).transpose(0, 2, 1))
 
 
 class _Vectors:

@@ -5,6 +5,8 @@ from typing import Self
 
 import numpy as np
 
+from dkcode.matrices import Rows, dense
+
 
 @dataclass(frozen=True)
 class WorstRows:
@@ -16,14 +18,14 @@ class WorstRows:
     limit: int
 
     @classmethod
-    def among(cls, rows: np.ndarray, weights: np.ndarray, errors: np.ndarray, limit: int) -> Self:
+    def among(cls, rows: Rows, weights: np.ndarray, errors: np.ndarray, limit: int) -> Self:
         """Rows without weight, or with no error, never count as worst."""
         errors = errors * (weights > 0)
         first = max(len(errors) - limit, 0)
         chosen = np.argpartition(errors, min(first, len(errors) - 1))[first:]
         chosen = chosen[np.lexsort((chosen, -errors[chosen]))]
         chosen = chosen[errors[chosen] > 0]
-        return cls(rows[chosen], weights[chosen], errors[chosen], limit)
+        return cls(dense(rows[chosen]), weights[chosen], errors[chosen], limit)
 
     def __add__(self, other: Self) -> Self:
         if not len(self.rows):
@@ -50,7 +52,7 @@ class Statistics:
 
     code_gram: np.ndarray  # YᵀY: (K, K), or only the diagonal (K,) if codes never overlap
     residuals: np.ndarray  # Yᵀ(X − YT): (K, d)
-    loss: float
+    loss: float  # squared errors, and twice the penalties if the codebook has any
     weight: float
     worst: WorstRows
 
@@ -80,6 +82,11 @@ class Statistics:
             (1 - rate) * self.weight + rate * new.weight,
             new.worst,
         )
+
+    def of_atoms(self, chosen: np.ndarray) -> Self:
+        """Leave out the atoms that are not `chosen`, which no code may use."""
+        code_gram = self.code_gram[np.ix_(*[chosen] * self.code_gram.ndim)]
+        return replace(self, code_gram=code_gram, residuals=self.residuals[chosen])
 
     def absorbed(self, shift: np.ndarray) -> np.ndarray:
         """Return YᵀY·shift: what the residuals lose when the atoms move by `shift`."""

@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.sparse import issparse
+
+from dkcode.core.products import product
+from dkcode.matrices import Rows, recentred, squared_lengths
 
 
 def fix_signs(components: np.ndarray) -> np.ndarray:
@@ -31,13 +35,13 @@ class Subspace:
         """Of the codes; zero where that is lost in rounding."""
         return np.sqrt(self.variances * (self.variances > self._least_variance))
 
-    def encode(self, rows: np.ndarray) -> np.ndarray:
-        codes = (rows - self.mean) @ self.components.T
+    def encode(self, rows: Rows) -> np.ndarray:
+        codes = self._project(rows)[0] if issparse(rows) else (rows - self.mean) @ self.components.T
         if self.whiten:
             codes /= np.where(self.deviations > 0, self.deviations, np.inf)
         return codes
 
-    def decode(self, codes: np.ndarray) -> np.ndarray:
+    def decode(self, codes: Rows) -> np.ndarray:
         atoms = self.components
         if self.whiten:
             atoms = (atoms * self.deviations[:, None]).astype(atoms.dtype)
@@ -45,10 +49,10 @@ class Subspace:
         rows += self.mean
         return rows
 
-    def errors(self, rows: np.ndarray) -> np.ndarray:
+    def errors(self, rows: Rows) -> np.ndarray:
         return self._project(rows)[1]
 
-    def log_likelihoods(self, rows: np.ndarray) -> np.ndarray:
+    def log_likelihoods(self, rows: Rows) -> np.ndarray:
         """Under the Gaussian model of Tipping and Bishop (1999)."""
         codes, errors = self._project(rows)
         floor = self._least_variance or np.finfo(float).tiny
@@ -59,8 +63,15 @@ class Subspace:
             total += errors / noise + n_outside * np.log(noise)
         return -(total + len(self.mean) * np.log(2 * np.pi)) / 2
 
-    def _project(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        residuals = rows - self.mean
-        codes = residuals @ self.components.T
-        residuals -= codes @ self.components
-        return codes, np.einsum("ij,ij->i", residuals, residuals, dtype=np.float64)
+    def _project(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        rows, taken = recentred(rows, self.mean)
+        if not issparse(rows):
+            codes = rows @ self.components.T
+            rows -= codes @ self.components
+            return codes, squared_lengths(rows)
+        # The residuals would be dense, so their lengths come from products.
+        atoms, rest = self.components.astype(np.float64), self.mean - taken
+        codes = product(rows, atoms.T) - atoms @ rest
+        errors = squared_lengths(rows) - 2 * product(rows, rest[:, None])[:, 0] + rest @ rest
+        errors += np.einsum("ij,ij->i", codes, codes @ (atoms @ atoms.T) - 2 * codes)
+        return codes, np.maximum(errors, 0)

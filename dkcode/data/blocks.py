@@ -18,6 +18,7 @@ from dkcode.data.plan import FAN_IN, Demand, Plan, make_plan
 from dkcode.data.progress import Progress
 from dkcode.data.scheduler import Graph, Scheduler, active_scheduler, unique_name
 from dkcode.data.sources import Reads, Source
+from dkcode.matrices import Rows, stack, standard
 
 Summary = TypeVar("Summary")
 
@@ -28,7 +29,7 @@ MAX_TASKS = "dkcode_max_tasks"
 class Block(NamedTuple):
     """Consecutive rows. Tasks share these arrays, so nothing may write to them."""
 
-    rows: np.ndarray  # C-contiguous, float32 or float64
+    rows: Rows  # float32 or float64
     weights: np.ndarray  # float64
     start: int
 
@@ -45,6 +46,7 @@ class Blocks:
         progress: Progress,
         prepare: Callable[[Block], Block] | None = None,
         label: str = "pass",
+        is_checked: bool = False,
     ) -> None:
         self.source, self.plan, self.progress = rows, plan, progress
         self.n_rows, self.width = rows.shape
@@ -52,7 +54,7 @@ class Blocks:
         self._rows = rows.reads(plan.edges)
         self._weights = weights.reads(plan.edges) if weights else Reads([None] * len(self), {})
         self._weighted, self._to_keep = weights is not None, plan.keep
-        self._blocks_read = 0
+        self._blocks_read, self._is_checked = 0, is_checked
         #: The sum of the weights, and how many rows have any.
         self.total_weight, self.n_weighted = float(self.n_rows), self.n_rows
 
@@ -90,21 +92,18 @@ class Blocks:
         which = range(len(self)) if which is None else which
         if self._blocks_read % len(self) == 0:
             self.progress.begin(f"{self._label} {self.passes + 1}", len(self))
-        job = self._job(summarise, check=self._blocks_read < len(self))
+        job = self._job(summarise, check=not self._is_checked and self._blocks_read < len(self))
         summary = self._add_up(self._label, job, which, self._rows, self._weights)
         self._blocks_read += len(which)
         return summary
 
-    def map(
-        self, function: Callable[[Block], np.ndarray], name: str, meta: np.ndarray
-    ) -> da.Array | np.ndarray:
+    def map(self, function: Callable[[Block], Rows], name: str, meta: Rows) -> da.Array | Rows:
         """Apply `function` to each block; lazily, unless the source is in memory.
 
         `meta` is a result for no rows.
         """
         if not self.source.lazy:
-            parts = self.reduce(partial(_alone, function))
-            return parts[0] if len(parts) == 1 else np.concatenate(parts)
+            return stack(self.reduce(partial(_alone, function)))
         name, zeros = unique_name(name), (0,) * (meta.ndim - 1)
         keys: dict[int, Hashable] = {index: (name, index, *zeros) for index in range(len(self))}
         graph = self._graph(self._job(function, check=True), keys, self._rows, self._weights)
@@ -138,13 +137,14 @@ class Blocks:
         keys: dict[int, Hashable] = {index: (name, index) for index in which}
         graph = self._graph(job, keys, *inputs)
         level = leaves = list(keys.values())
-        while len(level) > 1:
+        # Where results need not travel, the last sum is cheaper here than in a task.
+        while len(level) > (FAN_IN if self._scheduler.shares_memory else 1):
             name = unique_name("add")
             groups = [level[first : first + FAN_IN] for first in range(0, len(level), FAN_IN)]
             level = [(name, index) for index in range(len(groups))]
             for key, group in zip(level, groups, strict=True):
                 graph[key] = Task(key, _add, *map(TaskRef, group))
-        return self._scheduler.run(graph, level, leaves, self.progress, self.plan.max_tasks)[0]
+        return _add(*self._scheduler.run(graph, level, leaves, self.progress, self.plan.max_tasks))
 
     def _weigh(self) -> None:
         self.progress.begin("weights", len(self))
@@ -157,7 +157,7 @@ class Blocks:
         def kept(reads: Reads) -> Reads:
             name = unique_name("read")
             graph: Graph = {
-                (name, index): Task((name, index), np.ascontiguousarray, node)
+                (name, index): Task((name, index), standard, node, None)
                 for index, node in enumerate(reads.nodes)
             }
             self.progress.begin("reading", len(self))
@@ -192,13 +192,13 @@ def _apply(
     dtype: np.dtype,
     check: bool,
     start: int,
-    rows: np.ndarray,
+    rows: Rows,
     weights: np.ndarray | None,
 ) -> Summary:
-    rows = np.require(rows, dtype, ["C", "A"])
+    rows = standard(rows, dtype)
     if check:
         check_rows(rows, start)
-    weights = np.ones(len(rows)) if weights is None else np.require(weights, float, ["C", "A"])
+    weights = np.ones(rows.shape[0]) if weights is None else standard(weights, float)
     block = Block(rows, weights, start)
     return function(prepare(block) if prepare else block)
 

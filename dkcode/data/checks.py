@@ -1,21 +1,25 @@
 """Checks on values, made inside the task that first reads them."""
 
 import numpy as np
+from scipy.sparse import issparse
+
+from dkcode.matrices import Rows, entries, place_of_entry
 
 # Squares, and sums of them, must stay finite.
 _LARGEST = {np.dtype(np.float32): 1e18, np.dtype(np.float64): 1e140}
 
 
-def check_rows(rows: np.ndarray, start: int) -> None:
-    largest, flat = _LARGEST[rows.dtype], rows.reshape(-1)
+def check_rows(rows: Rows, start: int) -> None:
+    if issparse(rows):
+        rows.check_format()  # compiled loops trust the column numbers
+    largest, flat = _LARGEST[rows.dtype], entries(rows)
     with np.errstate(over="ignore", invalid="ignore"):
         if flat @ flat < largest**2:  # the fastest way to look at every value
             return
-    allowed = (rows >= -largest) & (rows <= largest)
+    allowed = (flat >= -largest) & (flat <= largest)
     if allowed.all():
         return
-    row, column = np.unravel_index(allowed.argmin(), rows.shape)
-    value, place = rows[row, column], f"row {start + row}, column {column}"
+    value, place = first_refused(rows, allowed, start)
     if np.isfinite(value):
         raise ValueError(
             f"The data holds {value:g} at {place}, which is too large to square in {rows.dtype}. "
@@ -23,6 +27,13 @@ def check_rows(rows: np.ndarray, start: int) -> None:
         )
     name = "NaN" if np.isnan(value) else "infinity"
     raise ValueError(f"The data holds {name} at {place}. Drop or fill such values first.")
+
+
+def first_refused(rows: Rows, allowed: np.ndarray, start: int) -> tuple[float, str]:
+    """Return the first of the stored entries that is not `allowed`, and its place in words."""
+    index = int(allowed.argmin())
+    row, column = place_of_entry(rows, index)
+    return entries(rows)[index], f"row {start + row}, column {column}"
 
 
 def check_weights(weights: np.ndarray, start: int) -> None:

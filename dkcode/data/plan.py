@@ -52,8 +52,7 @@ class BudgetError(MemoryError):
 
 def make_plan(rows: Source, weights: Source | None, demand: Demand, budget: Budget) -> Plan:
     """Raises BudgetError if the job cannot fit."""
-    n_rows, width = rows.shape
-    row_bytes = width * rows.dtype.itemsize
+    n_rows, row_bytes = rows.shape[0], rows.bytes_a_row(rows.dtype.itemsize)
 
     def task_need(size: int) -> int:
         reads = rows.read_bytes(size) + (weights.read_bytes(size) if weights else 0)

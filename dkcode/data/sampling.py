@@ -9,7 +9,8 @@ import numpy as np
 from dkcode.data.blocks import Block, Blocks
 from dkcode.data.plan import Plan
 from dkcode.data.scheduler import LocalScheduler
-from dkcode.data.sources import ArraySource
+from dkcode.data.sources import in_memory
+from dkcode.matrices import Rows, dense, stack
 
 # Up to this many bytes, equal rows are merged, so that weights and repeats give one result.
 _MERGED_BYTES = 2**20
@@ -19,12 +20,12 @@ _MERGED_BYTES = 2**20
 class Sample:
     """Rows in random order, with positive weights that undo their chances of being drawn."""
 
-    rows: np.ndarray
+    rows: Rows
     weights: np.ndarray
     drawn_from: Blocks
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self.weights)
 
     @property
     def is_whole(self) -> bool:
@@ -43,9 +44,11 @@ class Sample:
         n_blocks = min(max(n_blocks, 1), len(self))
         edges = [len(self) * index // n_blocks for index in range(n_blocks + 1)]
         plan = Plan(edges, 0, keep=False, max_tasks=self.drawn_from.plan.max_tasks)
-        rows, weights = ArraySource(self.rows), ArraySource(self.weights)
+        rows, weights = in_memory(self.rows), in_memory(self.weights)
         progress = self.drawn_from.progress
-        return Blocks(rows, weights, plan, LocalScheduler(), progress, label="sample round")
+        return Blocks(
+            rows, weights, plan, LocalScheduler(), progress, label="sample round", is_checked=True
+        )
 
 
 def draw_sample(blocks: Blocks, rng: np.random.Generator) -> Sample:
@@ -58,9 +61,15 @@ def draw_sample(blocks: Blocks, rng: np.random.Generator) -> Sample:
     n_rows = sum(len(weights) for _, weights in pieces)
     if not n_rows:
         raise ValueError("There is nothing to fit: the rows are all zero, or have no weight.")
-    if n_rows * pieces[0][0].itemsize * blocks.width <= _MERGED_BYTES:
-        pieces = [_merge_equal(*map(np.concatenate, zip(*pieces, strict=True)))]
-        n_rows = len(pieces[0][0])
+    is_small = n_rows * blocks.source.dtype.itemsize * blocks.width <= _MERGED_BYTES
+    if is_small or blocks.source.is_sparse:
+        rows, weights = map(stack, zip(*pieces, strict=True))
+        pieces.clear()
+        if is_small:
+            rows, weights = _merge_equal(rows, weights)
+        order = np.argsort(rng.permutation(len(weights)))
+        return Sample(rows[order], weights[order], blocks)
+    # Dense pieces go straight to their places, which saves a copy.
     rows, weights = np.empty((n_rows, blocks.width), blocks.source.dtype), np.empty(n_rows)
     places = rng.permutation(n_rows)
     while pieces:
@@ -72,7 +81,7 @@ def draw_sample(blocks: Blocks, rng: np.random.Generator) -> Sample:
 
 def _draw(
     even: float, per_weight: float, seed: int, block: Block
-) -> tuple[tuple[np.ndarray, np.ndarray]]:
+) -> tuple[tuple[Rows, np.ndarray]]:
     chances = np.minimum(even + per_weight * block.weights, 1) * (block.weights > 0)
     # Each row meets the same random number however the rows are cut into blocks.
     luck = np.random.Generator(np.random.PCG64(seed).advance(block.start)).random(len(chances))
@@ -81,7 +90,7 @@ def _draw(
     return ((rows, block.weights[drawn] / chances[drawn]),)
 
 
-def _merge_equal(rows: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    as_bytes = rows.view(f"V{rows.itemsize * rows.shape[1]}").ravel()
+def _merge_equal(rows: Rows, weights: np.ndarray) -> tuple[Rows, np.ndarray]:
+    as_bytes = dense(rows).view(f"V{rows.dtype.itemsize * rows.shape[1]}").ravel()
     _, first, group = np.unique(as_bytes, return_index=True, return_inverse=True)
     return rows[first], np.bincount(group, weights)

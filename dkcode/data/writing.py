@@ -12,6 +12,7 @@ import dask.array as da
 import numpy as np
 import zarr
 from dask.task_spec import Task, TaskRef
+from scipy.sparse import issparse
 from zarr.codecs import ZstdCodec
 
 from dkcode.data import stores
@@ -20,7 +21,8 @@ from dkcode.data.budget import usable
 from dkcode.data.plan import BLOCK_BYTES
 from dkcode.data.progress import Progress
 from dkcode.data.scheduler import active_scheduler, unique_name
-from dkcode.data.sources import ArraySource, MemmapSource, unmasked
+from dkcode.data.sources import MemmapSource, in_memory, unmasked
+from dkcode.matrices import dense
 
 Shape = tuple[int, ...]
 
@@ -39,8 +41,8 @@ def write_zarr(
 
     Parameters
     ----------
-    array : dask, zarr or NumPy array
-        Such as the result of `transform` or `predict`.
+    array : dask, zarr, NumPy or SciPy sparse array
+        Such as the result of `transform` or `predict`. Sparse rows are stored with their zeros.
     path : path
         On a cluster, every worker must see it.
     chunks, shards : tuple of int, optional
@@ -57,6 +59,8 @@ def write_zarr(
     _check_destination(target, sources, overwrite)
     if np.isnan(lazy.shape).any():
         lazy = lazy.copy().compute_chunk_sizes()
+    if issparse(lazy._meta):
+        lazy = _densified(lazy)
     replaces = target.exists()
     work = target.with_name(f"{target.name}.{uuid4().hex[:8]}.partial") if replaces else target
     if chunks is None:
@@ -88,25 +92,38 @@ def write_zarr(
 def _as_dask(array: Any) -> da.Array:
     if isinstance(array, zarr.Array):
         array = da.from_zarr(stores.open_store(array))
-    elif isinstance(array, np.ndarray) and array.ndim:
+    elif issparse(array) or (isinstance(array, np.ndarray) and array.ndim):
         array = _wrap(array)
     if not isinstance(array, da.Array) or not array.ndim:
         raise TypeError(f"write_zarr takes a dask, zarr or NumPy array of rows, not {array!r}.")
     return array
 
 
-def _wrap(array: np.ndarray) -> da.Array:
+def _wrap(array: Any) -> da.Array:
     """da.from_array would copy the array, and so load all of a memmap."""
     step = _rows_in_block(array)
-    edges = [*range(0, len(array) or 1, step), len(array)]
-    source = (MemmapSource if isinstance(array, np.memmap) else ArraySource)(array)
+    edges = [*range(0, array.shape[0] or 1, step), array.shape[0]]
+    source = MemmapSource(array) if isinstance(array, np.memmap) else in_memory(array)
     name, zeros = unique_name("array"), (0,) * (array.ndim - 1)
     graph = {
-        (name, index, *zeros): Task((name, index, *zeros), unmasked, node)
+        (name, index, *zeros): Task((name, index, *zeros), _plain, node)
         for index, node in enumerate(source.reads(edges).nodes)
     }
     chunks = (tuple(np.diff(edges).tolist()), *((size,) for size in array.shape[1:]))
     return da.Array(graph, name, chunks, dtype=array.dtype)
+
+
+def _densified(array: da.Array) -> da.Array:
+    """Cut sparse chunks so that each stays small once its zeros are filled in."""
+    most = _rows_in_block(array)
+    sizes = [min(most, size - done) for size in array.chunks[0] for done in range(0, size, most)]
+    if max(array.chunks[0]) > most:
+        array = array.rechunk({0: tuple(sizes)})
+    return array.map_blocks(dense, meta=np.empty((0, 0), array.dtype))
+
+
+def _plain(values: Any) -> np.ndarray:
+    return unmasked(dense(values))
 
 
 def _rows_in_block(array: Any) -> int:
@@ -182,4 +199,4 @@ def _write(
         raise ValueError(
             f"The array declares a chunk of shape {expected}, but gave {values.shape}."
         )
-    store[region] = unmasked(values)
+    store[region] = _plain(values)

@@ -10,15 +10,17 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from dkcode.core.nearest import row_work, scratch_bytes
+from dkcode import parameters
+from dkcode.core.codebooks.one_hot import OneHot
 from dkcode.data.blocks import Block, Blocks
 from dkcode.data.plan import Demand
 from dkcode.data.progress import Progress
 from dkcode.data.sources import Source
-from dkcode.estimators import inputs, parameters
+from dkcode.estimators import inputs
+from dkcode.matrices import Rows, dense
 from dkcode.storage.model_file import ModelRecord, write_model
 
-#: A path or URL of a zarr array, or a zarr, dask or NumPy array, a memmap or a data frame.
+#: A path or URL of a zarr array, or a zarr, dask, NumPy or SciPy array, or a data frame.
 Data = Any
 #: A NumPy array for data in memory, and otherwise a lazy dask array.
 Result = Any
@@ -40,7 +42,7 @@ class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
 
         Parameters
         ----------
-        X : path, or zarr, dask or NumPy array of shape (n_rows, n_features)
+        X : path, or zarr, dask, NumPy or SciPy sparse array of shape (n_rows, n_features)
         y : ignored
         sample_weight : path or array of shape (n_rows,), optional
             Non-negative. A weight of 2 counts a row twice.
@@ -81,12 +83,12 @@ class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
         Per-row results (`labels_`) are not saved.
         """
         check_is_fitted(self)
-        settings = self.get_params(deep=False)
+        settings = self._saved_parameters()
         for name, value in settings.items():
             if isinstance(value, np.random.RandomState | np.random.Generator):
                 settings[name] = None  # its state has moved on since the fit began
             elif not (value is None or np.isscalar(value)):
-                settings[name] = np.asarray(value, dtype=getattr(value, "dtype", float))
+                settings[name] = np.asarray(dense(value), dtype=getattr(value, "dtype", float))
         fitted = {
             name: value.tolist() if name == "feature_names_in_" else value
             for name, value in vars(self).items()
@@ -94,32 +96,35 @@ class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
         }
         write_model(path, ModelRecord(self._saved_as, settings, fitted))
 
+    def _saved_parameters(self) -> dict[str, Any]:
+        return self.get_params(deep=False)
+
     def _open(self, X: Data) -> Source:
         check_is_fitted(self)
         rows = inputs.open_rows(X)
         inputs.match_columns(self, X, rows, reset=False)
         return rows
 
-    def _demand(self, row_bytes: int = 0) -> Demand:
+    def _demand(self, rows: Source, row_bytes: int) -> Demand:
         n_atoms, width = self.components_.shape
         return Demand(
-            row_work=row_work(n_atoms, width),
+            row_work=OneHot().row_work(n_atoms, rows.row_entries),
             row_bytes=row_bytes,
-            task_bytes=scratch_bytes(n_atoms, width),
+            task_bytes=OneHot().scratch_bytes(n_atoms, width),
         )
 
     def _map(
         self,
         name: str,
         rows: Source,
-        function: Callable[[Block], np.ndarray],
-        meta: np.ndarray,
+        function: Callable[[Block], Rows],
+        meta: Rows,
         scratch_columns: int,
     ) -> Result:
         """`meta` is a result for no rows. A row takes `scratch_columns` floats on its way."""
-        row_bytes = 8 * scratch_columns + meta.itemsize * int(np.prod(meta.shape[1:]))
+        row_bytes = 8 * scratch_columns + meta.dtype.itemsize * int(np.prod(meta.shape[1:]))
         with Progress(f"{type(self).__name__}.{name}") as progress:
-            blocks = Blocks.open(rows, None, self._demand(row_bytes), progress)
+            blocks = Blocks.open(rows, None, self._demand(rows, row_bytes), progress)
             return blocks.map(function, f"{type(self).__name__}-{name}", meta)
 
     def _total(
@@ -131,7 +136,7 @@ class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
     ) -> Any:
         weights = inputs.open_weights(sample_weight, rows.shape[0])
         with Progress(f"{type(self).__name__}.score") as progress:
-            demand = self._demand(8 * scratch_columns)
+            demand = self._demand(rows, 8 * scratch_columns)
             return Blocks.open(rows, weights, demand, progress).reduce(function)
 
     @property
@@ -144,4 +149,5 @@ class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        tags.input_tags.sparse = True
         return tags

@@ -3,11 +3,12 @@
 from typing import Any
 
 import numpy as np
+from scipy.sparse import issparse
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_array
 from sklearn.utils.validation import validate_data
 
-from dkcode.data.sources import ArraySource, Source, open_lazy, unmasked
+from dkcode.data.sources import Source, in_memory, open_lazy, unmasked
 
 
 def open_array(data: Any) -> Source:
@@ -18,9 +19,12 @@ def open_array(data: Any) -> Source:
         return source
     if isinstance(data, np.ma.MaskedArray):
         data = unmasked(data)
-    return ArraySource(
+    if issparse(data):
+        return in_memory(data if data.ndim == 2 else data.toarray())
+    return in_memory(
         check_array(
             data,
+            accept_sparse=True,  # as a data frame may be
             ensure_all_finite=False,
             ensure_2d=False,
             allow_nd=True,

@@ -1,28 +1,34 @@
 """The k-means estimator."""
 
-import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import dask.array as da
 import numpy as np
 from sklearn.base import ClusterMixin
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import Tags, check_array
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from dkcode.core.nearest import assign
-from dkcode.data.blocks import Block
+from dkcode import parameters
+from dkcode.core.codebooks.one_hot import OneHot
+from dkcode.core.nearest import Matcher
+from dkcode.core.operators import FreeAtoms, UnitAtoms
+from dkcode.core.products import product
+from dkcode.data.blas import one_blas_thread
+from dkcode.data.blocks import Block, Blocks
 from dkcode.data.progress import Progress
 from dkcode.data.sources import Source
-from dkcode.estimators import inputs, parameters
-from dkcode.estimators.base import CodingEstimator, Data, Report, Result
+from dkcode.estimators import inputs
+from dkcode.estimators.alternating import AlternatingEstimator
+from dkcode.estimators.base import Data, Report, Result
+from dkcode.matrices import dense, recentred, squared_lengths
+from dkcode.solvers.alternation import Scheme
 from dkcode.solvers.kmeans import KMeansSolver, on_sphere
-from dkcode.solvers.kmeans_sample import SEEDINGS
 
 
-class KMeans(ClusterMixin, CodingEstimator):
+class KMeans(ClusterMixin, AlternatingEstimator):
     """Find centres that minimise the weighted mean squared distance to the nearest centre.
 
     Parameters
@@ -95,32 +101,6 @@ class KMeans(ClusterMixin, CodingEstimator):
     def components_(self) -> np.ndarray:  # type: ignore[override]
         return self.cluster_centers_
 
-    def _solver(self, n_rows: int, width: int) -> KMeansSolver:
-        n_clusters = parameters.integer("n_clusters", self.n_clusters, 1)
-        if isinstance(self.init, str) or callable(self.init):
-            init = parameters.choice("init", self.init, SEEDINGS)
-        else:
-            init = check_array(self.init, input_name="init")
-            if np.shape(init) != (n_clusters, width):
-                raise ValueError(
-                    f"init has shape {np.shape(init)}, but {n_clusters} clusters of "
-                    f"{width} features need {(n_clusters, width)}."
-                )
-        if n_clusters > n_rows and (self.max_iter != 0 or isinstance(init, str)):
-            raise ValueError(
-                f"n_clusters={n_clusters} is more than the number of rows (n_samples={n_rows})."
-            )
-        return KMeansSolver(
-            n_clusters,
-            parameters.choice("solver", self.solver, ("auto", "full", "minibatch")),
-            init,
-            1 if self.n_init == "auto" else parameters.integer("n_init", self.n_init, 1),
-            parameters.optional_integer("max_iter", self.max_iter, 0),
-            parameters.tolerance(self.tol),
-            parameters.optional_integer("batch_size", self.batch_size, 1),
-            parameters.flag("spherical", self.spherical),
-        )
-
     def _fit(
         self,
         rows: Source,
@@ -129,23 +109,28 @@ class KMeans(ClusterMixin, CodingEstimator):
         progress: Progress,
         report: Report,
     ) -> None:
-        solver = self._solver(*rows.shape)
-        state, score, self.n_passes_ = solver.fit(rows, weights, rng, progress, report)
-        self.cluster_centers_ = state.atoms
-        self.inertia_ = float(score.loss)
-        self.loss_ = float(score.loss / score.counts.sum())
-        self.history_ = np.array(state.losses)
-        self.n_iter_, self.converged_ = len(state.losses), state.converged
-        self.labels_ = self._labels(rows) if rows.lazy else np.concatenate(score.labels)
-        n_used = np.count_nonzero(score.counts)
-        rounding = 4 * np.finfo(rows.dtype).eps * float(np.abs(state.atoms).max())
-        if self.n_iter_ and n_used < self.n_clusters and np.sqrt(self.loss_) <= rounding:
-            warnings.warn(
+        n_clusters = parameters.integer("n_clusters", self.n_clusters, 1)
+        n_init = 1 if self.n_init == "auto" else parameters.integer("n_init", self.n_init, 1)
+        spherical = parameters.flag("spherical", self.spherical)
+        scheme = Scheme(OneHot(), UnitAtoms() if spherical else FreeAtoms())
+        solver = KMeansSolver(scheme, self._settings("n_clusters", n_clusters, rows, n_init))
+        demand = replace(solver.demand(rows), row_bytes=spherical * 8 * rows.row_entries)
+        blocks = Blocks.open(rows, weights, demand, progress, on_sphere if spherical else None)
+        fit = solver.fit(blocks, rng, report)
+        self._record(fit, blocks.passes)
+        self.cluster_centers_, self.inertia_ = fit.atoms, float(fit.score.loss)
+        self.labels_ = self._labels(rows) if rows.lazy else np.concatenate(fit.score.labels)
+        n_used = np.count_nonzero(fit.score.usage)
+        rounding = 4 * np.finfo(rows.dtype).eps * float(np.abs(fit.atoms).max())
+        if self.n_iter_ and n_used < n_clusters and np.sqrt(self.loss_) <= rounding:
+            self._warn(
                 f"The data has only {n_used} distinct row{'s' * int(n_used > 1)}, fewer than "
-                f"n_clusters={self.n_clusters}. The other clusters are empty.",
-                ConvergenceWarning,
-                stacklevel=3,
+                f"n_clusters={n_clusters}. The other clusters are empty."
             )
+
+    def _given_atoms(self) -> np.ndarray:
+        atoms = super()._given_atoms()
+        return UnitAtoms().project(atoms) if self.spherical else atoms
 
     def predict(self, X: Data) -> Result:
         """Return the index of each row's nearest centre, shape (n_rows,)."""
@@ -153,15 +138,15 @@ class KMeans(ClusterMixin, CodingEstimator):
 
     def transform(self, X: Data) -> Result:
         """Return each row's distance to every centre, shape (n_rows, n_clusters)."""
-        rows, (n_clusters, width) = self._open(X), self.cluster_centers_.shape
+        rows, n_clusters = self._open(X), len(self.cluster_centers_)
         meta = np.empty((0, n_clusters), rows.dtype)
-        function = self._bound(partial(_distances, rows.dtype))
-        return self._map("transform", rows, function, meta, n_clusters + 2 * width)
+        function = self._bound(rows, partial(_distances, rows.dtype))
+        return self._map("transform", rows, function, meta, n_clusters + 2 * rows.row_entries)
 
     def reconstruction_error(self, X: Data) -> Result:
         """Return each row's squared distance to its nearest centre, shape (n_rows,)."""
         rows = self._open(X)
-        function, meta = self._bound(partial(_errors, rows.dtype)), np.empty(0, rows.dtype)
+        function, meta = self._bound(rows, partial(_errors, rows.dtype)), np.empty(0, rows.dtype)
         return self._map("error", rows, function, meta, self._copied_columns(rows))
 
     def inverse_transform(self, X: Data) -> Result:
@@ -180,19 +165,25 @@ class KMeans(ClusterMixin, CodingEstimator):
     def score(self, X: Data, y: Any = None, sample_weight: Data = None) -> float:
         """Return minus the weighted sum of squared distances to the nearest centres."""
         rows = self._open(X)
-        function = self._bound(_inertia)
+        function = self._bound(rows, _inertia)
         return -float(self._total(rows, sample_weight, function, self._copied_columns(rows)))
 
     def _labels(self, rows: Source) -> Result:
-        function, meta = self._bound(_labels), np.empty(0, np.int32)
+        function, meta = self._bound(rows, _labels), np.empty(0, np.int32)
         return self._map("predict", rows, function, meta, self._copied_columns(rows))
 
     def _copied_columns(self, rows: Source) -> int:
         widened = rows.dtype.itemsize < self.cluster_centers_.itemsize
-        return (self.spherical + widened) * rows.shape[1]
+        return (self.spherical + widened) * rows.row_entries
 
-    def _bound(self, function: Callable[[np.ndarray, Block], Any]) -> Callable[[Block], Any]:
-        return partial(_with_centres, function, self.cluster_centers_, self.spherical)
+    def _bound(
+        self, rows: Source, function: Callable[[Matcher, Block], Any]
+    ) -> Callable[[Block], Any]:
+        centres = self.cluster_centers_.astype(np.result_type(self.cluster_centers_, rows.dtype))
+        with one_blas_thread():
+            return partial(
+                _with_centres, function, Matcher(centres, rows.is_sparse), self.spherical
+            )
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -202,35 +193,36 @@ class KMeans(ClusterMixin, CodingEstimator):
 
 
 def _with_centres(
-    function: Callable[[np.ndarray, Block], Any], centres: np.ndarray, spherical: bool, block: Block
+    function: Callable[[Matcher, Block], Any], match: Matcher, spherical: bool, block: Block
 ) -> Any:
-    block = block._replace(rows=block.rows.astype(np.result_type(block.rows, centres), copy=False))
-    return function(centres, on_sphere(block) if spherical else block)
+    block = block._replace(rows=block.rows.astype(match.atoms.dtype, copy=False))
+    return function(match, on_sphere(block) if spherical else block)
 
 
-def _labels(centres: np.ndarray, block: Block) -> np.ndarray:
-    return assign(block.rows, block.weights, centres).labels
+def _labels(match: Matcher, block: Block) -> np.ndarray:
+    return match(block.rows, block.weights).labels
 
 
-def _errors(dtype: np.dtype, centres: np.ndarray, block: Block) -> np.ndarray:
-    return assign(block.rows, block.weights, centres).errors.astype(dtype)
+def _errors(dtype: np.dtype, match: Matcher, block: Block) -> np.ndarray:
+    return match(block.rows, block.weights).errors.astype(dtype)
 
 
-def _inertia(centres: np.ndarray, block: Block) -> float:
-    return block.weights @ assign(block.rows, block.weights, centres).errors
+def _inertia(match: Matcher, block: Block) -> float:
+    return block.weights @ match(block.rows, block.weights).errors
 
 
-def _distances(dtype: np.dtype, centres: np.ndarray, block: Block) -> np.ndarray:
-    origin = np.median(centres, axis=0).astype(np.float64)
-    rows, centres = block.rows - origin, centres - origin
-    squares = rows @ (-2 * centres.T)
-    squares += np.einsum("ij,ij->i", rows, rows)[:, None]
-    squares += np.einsum("ij,ij->i", centres, centres)
-    return np.sqrt(np.maximum(squares, 0, out=squares), out=squares).astype(dtype, copy=False)
+def _distances(dtype: np.dtype, match: Matcher, block: Block) -> np.ndarray:
+    rows, origin = recentred(block.rows, np.median(match.atoms, axis=0).astype(np.float64))
+    centres = match.atoms - origin
+    squares = product(rows, -2 * centres.T)
+    squares += (lengths := squared_lengths(rows)[:, None])
+    squares += squared_lengths(centres)
+    squares[squares < 1e-14 * lengths] = 0  # the root would magnify this rounding
+    return np.sqrt(squares, out=squares).astype(dtype, copy=False)
 
 
 def _centres_of_distances(centres: np.ndarray, block: Block) -> np.ndarray:
-    return centres[block.rows.argmin(axis=1)]
+    return centres[dense(block.rows).argmin(axis=1)]
 
 
 def _centres_of_labels(centres: np.ndarray, block: Block) -> np.ndarray:

@@ -10,11 +10,12 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
+from dkcode import parameters
 from dkcode.core.subspace import Subspace, fix_signs
 from dkcode.data.blocks import Block
 from dkcode.data.progress import Progress
 from dkcode.data.sources import Source
-from dkcode.estimators import inputs, parameters
+from dkcode.estimators import inputs
 from dkcode.estimators.base import CodingEstimator, Data, Report, Result
 from dkcode.solvers.spectral import SpectralSolver, Spectrum
 
@@ -114,7 +115,7 @@ class PCA(CodingEstimator):
             parameters.flag("center", self.center),
             parameters.choice("solver", self.solver, ("auto", "full", "krylov")),
             parameters.integer("max_iter", self.max_iter, 1),
-            parameters.tolerance(self.tol),
+            parameters.non_negative("tol", self.tol),
         )
 
     def _fit(
@@ -184,7 +185,7 @@ class PCA(CodingEstimator):
         """Return the weighted mean log-likelihood, as scikit-learn's PCA does."""
         rows = self._open(X)
         function = partial(_weighted_sum, self._subspace().log_likelihoods)
-        total, weight = self._total(rows, sample_weight, function, 2 * sum(self.components_.shape))
+        total, weight = self._total(rows, sample_weight, function, 2 * self._row_floats(rows))
         return float(total / weight)
 
     def _subspace(self) -> Subspace:
@@ -196,10 +197,13 @@ class PCA(CodingEstimator):
             self.whiten,
         )
 
+    def _row_floats(self, rows: Source) -> int:
+        return self.n_components_ + (rows.row_entries if rows.is_sparse else len(self.mean_))
+
     def _apply(
         self, name: str, rows: Source, function: OnRows, shape: tuple[int, ...], copies: int = 1
     ) -> Result:
-        meta, scratch = np.empty((0, *shape), rows.dtype), copies * sum(self.components_.shape)
+        meta, scratch = np.empty((0, *shape), rows.dtype), copies * self._row_floats(rows)
         return self._map(name, rows, partial(_on_rows, function), meta, scratch)
 
 

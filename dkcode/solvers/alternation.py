@@ -7,12 +7,12 @@ from operator import add
 
 import numpy as np
 
-from dkcode.core.codebooks import Codebook
+from dkcode.core.codebooks.base import Codebook, Summariser
 from dkcode.core.operators import OperatorClass
 from dkcode.core.statistics import Statistics
 from dkcode.data.blocks import Block, Blocks
 from dkcode.solvers.loop import iterate
-from dkcode.solvers.schedules import Schedule
+from dkcode.solvers.schedules import Batch, Schedule
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,10 @@ class Scheme:
 
     codebook: Codebook
     operators: OperatorClass
+
+    def update_work(self, n_atoms: int, width: int) -> int:
+        """About the time that a step takes whatever its rows, in float32 multiply-adds."""
+        return n_atoms * width * (256 + 32 * n_atoms * self.codebook.mixes_atoms)
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,8 @@ class State:
     earlier_atoms: np.ndarray
     #: Statistics for `atoms`, by slot of the schedule. Emptied when atoms are moved by hand.
     memory: tuple[Statistics, ...] = ()
+    #: The last update, before momentum was added.
+    updated_atoms: np.ndarray | None = None
     n_steps: int = 0
     #: The mean loss met in each finished round.
     losses: tuple[float, ...] = ()
@@ -41,9 +47,10 @@ class State:
     def statistics(self) -> Statistics:
         return reduce(add, self.memory)
 
-
-#: Says from a round's statistics, its final atoms and their shift whether the fit has converged.
-Settled = Callable[[Statistics, np.ndarray, np.ndarray], bool]
+    @property
+    def shift(self) -> np.ndarray:
+        """How far the atoms have moved in this round."""
+        return np.subtract(self.atoms, self.earlier_atoms, dtype=np.float64)
 
 
 @dataclass(frozen=True)
@@ -53,7 +60,8 @@ class Alternation:
     scheme: Scheme
     blocks: Blocks
     schedule: Schedule
-    settled: Settled | None = None
+    #: Says after a round whether the fit has converged.
+    settled: Callable[[State], bool] | None = None
     #: The number of worst-fitted rows carried, and so of dead atoms that one step can revive.
     n_worst: int = 16
     #: May move atoms after a round, to escape a local optimum. Returns the same array if not.
@@ -70,8 +78,10 @@ class Alternation:
     def step(self, max_rounds: int, state: State) -> State:
         atoms, slots = state.atoms, dict(enumerate(state.memory))
         batch = self.schedule.batch(state.n_steps)
-        summarise = partial(_summarise, self.scheme.codebook, atoms, self.n_worst)
-        fresh = self.blocks.reduce(summarise, batch.blocks)
+        summarise = self.scheme.codebook.summariser(
+            atoms, self.n_worst, self.blocks.source.is_sparse
+        )
+        fresh = self.blocks.reduce(partial(_summarise, summarise), batch.blocks)
         if batch.rate < 1 and batch.slot in slots:
             fresh = slots[batch.slot].blended(fresh, batch.rate)
         slots[batch.slot] = fresh
@@ -84,38 +94,54 @@ class Alternation:
         )
         # Until every slot is filled, the memory speaks for only a part of the data.
         if len(slots) == self.schedule.n_slots:
-            state = self._update(state, batch.slot)
+            state = self._update(state, batch)
         if state.n_steps % self.schedule.n_steps == 0:
             state = self._end_round(state, may_escape=len(state.losses) + 1 < max_rounds)
         return state
 
-    def _update(self, state: State, slot: int) -> State:
-        memory, total = list(state.memory), state.statistics
+    def _update(self, state: State, batch: Batch) -> State:
+        atoms, memory, total = state.atoms, list(state.memory), state.statistics
         if not total.weight:
             raise ValueError("There is nothing to fit: the rows are all zero, or have no weight.")
         if len(dead := np.flatnonzero(total.usage == 0)):
-            memory[slot] = self.scheme.codebook.revive(memory[slot], state.atoms, dead)
+            memory[batch.slot] = self.scheme.codebook.recode(memory[batch.slot], atoms, dead)
             total = reduce(add, memory)
-        atoms = self.scheme.operators.update(state.atoms, total)
+            if self.scheme.codebook.mixes_atoms and len(rows := total.worst.rows[: len(dead)]):
+                atoms = atoms.copy()  # no code uses these atoms, so the statistics still hold
+                atoms[dead[: len(rows)]] = self.scheme.operators.adopt(rows)
+        atoms = updated = self.scheme.operators.update(atoms, total)
+        if batch.momentum and state.updated_atoms is not None:
+            move = (updated - state.updated_atoms) * (total.usage > 0)[:, None]
+            atoms = self.scheme.operators.project(updated + batch.momentum * move)
+        atoms = atoms.astype(state.atoms.dtype, copy=False)
         shift = np.subtract(atoms, state.atoms, dtype=np.float64)
-        return replace(state, atoms=atoms, memory=tuple(part.after(shift) for part in memory))
+        restated = tuple(part.after(shift) for part in memory)
+        return replace(state, atoms=atoms, updated_atoms=updated, memory=restated)
 
     def _end_round(self, state: State, may_escape: bool) -> State:
-        total = state.statistics
-        state = replace(state, losses=(*state.losses, total.mean_loss))
+        state = replace(state, losses=(*state.losses, state.statistics.mean_loss))
         if self.escape and may_escape and (moved := self.escape(state)) is not state.atoms:
             atoms = self.scheme.operators.project(moved)
-            return replace(state, atoms=atoms, memory=())
-        if self.settled is None:
-            return state
-        shift = np.subtract(state.atoms, state.earlier_atoms, dtype=np.float64)
-        return replace(state, converged=self.settled(total, state.atoms, shift))
+            return replace(state, atoms=atoms, updated_atoms=None, memory=())
+        return replace(state, converged=bool(self.settled and self.settled(state)))
 
 
-def levelled_off(tol: float, statistics: Statistics, atoms: np.ndarray, shift: np.ndarray) -> bool:
+def levelled_off(tol: float, state: State) -> bool:
     """Whether the round's move of the atoms was worth at most `tol` of the loss."""
+    statistics, shift = state.statistics, state.shift
     return bool(np.vdot(statistics.absorbed(shift), shift) <= tol * statistics.loss)
 
 
-def _summarise(codebook: Codebook, atoms: np.ndarray, n_worst: int, block: Block) -> Statistics:
-    return codebook.summarise(block.rows, block.weights, atoms, n_worst)
+def stopped_falling(tol: float, patience: int, state: State) -> bool:
+    """Whether the last `patience` rounds lowered the loss by at most `tol` of it, each."""
+    earlier, recent = state.losses[:-patience], state.losses[-patience:]
+    if not recent[-1]:
+        return True
+    if earlier:
+        return min(earlier) - min(recent) <= patience * tol * min(recent)
+    # New codes gain about as much again as the move of the atoms did.
+    return len(recent) == 1 and all(state.statistics.usage) and levelled_off(tol / 2, state)
+
+
+def _summarise(summarise: Summariser, block: Block) -> Statistics:
+    return summarise(block.rows, block.weights)

@@ -14,6 +14,8 @@ class Batch(NamedTuple):
     blocks: Sequence[int]
     slot: int
     rate: float
+    #: The share of their last move by which the atoms go on beyond their update.
+    momentum: float = 0.0
 
 
 class Schedule(NamedTuple):
@@ -39,9 +41,9 @@ def shards(n_blocks: int, n_shards: int) -> Schedule:
 
 
 def moving_average(
-    n_blocks: int, n_steps: int, n_rounds: int, last_rate: float, seed: int
+    n_blocks: int, n_steps: int, n_rounds: int, last_rate: float, seed: int, momentum: float = 0.0
 ) -> Schedule:
-    """Average random batches at a rate that falls along a cosine. Rows must be shuffled."""
+    """Average random batches. Rate and momentum fall along a cosine. Rows must be shuffled."""
 
     @lru_cache(maxsize=1)
     def order(round_number: int) -> list[int]:
@@ -50,6 +52,7 @@ def moving_average(
     def batch(step: int) -> Batch:
         round_number, place = divmod(step, n_steps)
         left = (1 + cos(pi * step / (n_rounds * n_steps))) / 2
-        return Batch(order(round_number)[place::n_steps], 0, last_rate + (1 - last_rate) * left)
+        rate = last_rate + (1 - last_rate) * left
+        return Batch(order(round_number)[place::n_steps], 0, rate, momentum * left)
 
     return Schedule(batch, n_steps, 1)

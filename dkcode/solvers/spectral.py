@@ -18,6 +18,8 @@ from dkcode.solvers.loop import iterate
 # Up to this width the d × d matrix is always cheap.
 _NARROW = 2048
 _EXTRA_PROBES = 10
+# A product with a sparse factor costs this many times more an entry.
+_SPARSE_EFFORT = 8
 # The basis restarts from its best vectors when it is this many probes wide.
 _BASIS_PROBES = 6
 # Residuals under this share of the largest eigenvalue are rounding.
@@ -68,10 +70,10 @@ class SpectralSolver:
         report: Callable[[int, float], None],
     ) -> Decomposition:
         """`report` is given each iteration's number and mean loss."""
-        *preferred, last = self._options(*rows.shape)
+        *preferred, last = self._options(rows)
         for solver, most in [*preferred, last]:
             try:
-                blocks = Blocks.open(rows, weights, _demand(solver, most, rows.shape[1]), progress)
+                blocks = Blocks.open(rows, weights, _demand(solver, most, rows), progress)
                 break
             except BudgetError:
                 if (solver, most) == last:
@@ -87,8 +89,9 @@ class SpectralSolver:
     def _is_fraction(self) -> bool:
         return isinstance(self.n_components, float)
 
-    def _options(self, n_rows: int, width: int) -> list[tuple[str, int]]:
+    def _options(self, rows: Source) -> list[tuple[str, int]]:
         """List solvers, each with the most components that it would hold, in order of merit."""
+        n_rows, width = rows.shape
         most = self.n_components if isinstance(self.n_components, int) else min(n_rows, width)
         sizes = [most]
         if self._is_fraction:  # the count is not known yet, so take the most room that there is
@@ -100,8 +103,9 @@ class SpectralSolver:
         if probes * _BASIS_PROBES >= 2 * width:
             return full
         # Multiply-adds: a dozen passes, each with a read that is worth 300 an entry.
-        krylov_work = 12 * width * (n_rows * (2 * probes + 300) + 50 * probes**2)
-        full_work = width**2 * (n_rows / 2 + 5 * width)
+        entries, effort = rows.row_entries, _SPARSE_EFFORT if rows.is_sparse else 1
+        krylov_work = 12 * (n_rows * entries * (2 * effort * probes + 300) + 50 * width * probes**2)
+        full_work = n_rows * (effort * entries) ** 2 / 2 + 5 * width**3
         return full + krylov if width <= _NARROW or full_work <= krylov_work else krylov
 
     def _moments(self, blocks: Blocks, probe: np.ndarray | None) -> Moments:
@@ -180,12 +184,14 @@ class SpectralSolver:
         return _Krylov(basis, images, probe, spectrum)
 
 
-def _demand(solver: str, most: int, width: int) -> Demand:
+def _demand(solver: str, most: int, rows: Source) -> Demand:
+    width, entries = rows.shape[1], rows.row_entries
     columns = width if solver == "full" else min(most + _EXTRA_PROBES, width)
     summary = 8 * width * columns
     return Demand(
-        row_work=width * (columns + 32),
-        row_bytes=8 * (width if solver == "full" else columns + width),  # centred rows, in float64
+        row_work=(entries + 1) * (columns + 32),
+        row_bytes=8 * (entries + (solver != "full") * columns),  # centred rows, in float64
+        task_bytes=2 * summary * rows.is_sparse,
         summary_bytes=summary,
         client_bytes=summary * (3 if solver == "full" else 4 * _BASIS_PROBES + 4),
         rereads=solver != "full",

@@ -35,7 +35,8 @@ def write_model(path: str | os.PathLike[str], record: ModelRecord) -> None:
     for section in _SECTIONS:
         header[section] = {}
         for name, value in getattr(record, section).items():
-            if isinstance(value, np.ndarray):
+            # JSON has no infinity.
+            if isinstance(value, np.ndarray) or value in (np.inf, -np.inf):
                 arrays[f"{section}/{name}"] = value
             else:
                 header[section][name] = value.item() if isinstance(value, np.generic) else value
@@ -57,7 +58,8 @@ def read_model(path: str | os.PathLike[str]) -> ModelRecord:
                 if (version := header["format_version"]) <= FORMAT_VERSION:
                     for member in header["arrays"]:
                         section, name = member.split("/")
-                        header[section][name] = _read_array(archive, member)
+                        array = _read_array(archive, member)
+                        header[section][name] = array if array.ndim else array.item()
                     return ModelRecord(header["estimator"], *(header[part] for part in _SECTIONS))
         except Exception as error:  # a broken archive can raise nearly anything
             raise ValueError(f"{path} is damaged, or is not a dkcode model ({error}).") from error

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from math import prod
+from math import ceil, prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,15 +27,22 @@ class Source(ABC):
     #: Passes spent in opening it.
     passes_spent = 0
 
-    def __init__(self, array: Any) -> None:
+    def __init__(self, array: Any, sparse_entries: float | None = None) -> None:
+        """For a sparse matrix, give about how many entries a row stores."""
         if np.dtype(array.dtype).kind not in "biuf":
             raise ValueError(f"The data must be real numbers, but its type is {array.dtype}.")
         self.array = array
         self.shape: tuple[int, ...] = array.shape
-        self.row_bytes = prod(self.shape[1:]) * array.dtype.itemsize
+        self.is_sparse = sparse_entries is not None
+        self.row_entries = prod(self.shape[1:]) if sparse_entries is None else ceil(sparse_entries)
+        self.row_bytes = self.bytes_a_row(array.dtype.itemsize)
         is_single = array.dtype.kind == "f" and array.dtype.itemsize <= 4
         #: The type that rows are computed in.
         self.dtype: np.dtype[np.floating] = np.dtype(np.float32 if is_single else np.float64)
+
+    def bytes_a_row(self, itemsize: int) -> int:
+        """The size of a row whose values take `itemsize` bytes each."""
+        return self.row_entries * (itemsize + 4 * self.is_sparse) + 4 * self.is_sparse
 
     @property
     def boundaries(self) -> Sequence[int]:

@@ -10,24 +10,29 @@ import dask.array as da
 import numpy as np
 import zarr
 from dask.task_spec import Alias, DataNode, List, Task, TaskRef
+from scipy.sparse import csr_array, hstack, issparse
 
 from dkcode.data import stores
 from dkcode.data.sources.base import Reads, Source, unmasked
+from dkcode.matrices import Rows, stack
 
 
 class DaskSource(Source):
     """A dask array. The last task of each chunk runs inside the task that uses it."""
 
     def __init__(self, array: da.Array) -> None:
-        if not isinstance(array._meta, np.ndarray):
-            raise TypeError("The chunks of a dask array must be dense NumPy arrays, not sparse.")
+        if not (isinstance(array._meta, np.ndarray) or issparse(array._meta)):
+            raise TypeError(
+                "The chunks of a dask array must be NumPy arrays or SciPy sparse matrices, "
+                f"not {type(array._meta).__name__}."
+            )
         self._stores = list(stores.arrays_behind(array.dask))
         for store in self._stores:
             stores.require_complete(store)
         if np.isnan(array.shape).any():
             array = array.copy().compute_chunk_sizes()
             self.passes_spent = 1
-        super().__init__(array)
+        super().__init__(array, _entries_a_row(array) if issparse(array._meta) else None)
         self._starts = [0, *accumulate(array.chunks[0])]
         self._tallest = max(array.chunks[0])
 
@@ -36,8 +41,8 @@ class DaskSource(Source):
         return self._starts[:-1]
 
     def read_bytes(self, n_rows: int) -> int:
-        # The chunks, a temporary copy in making them, and the joined rows.
-        return (2 * max(n_rows, self._tallest) + n_rows) * self.row_bytes
+        # The chunks, a temporary copy in making them, and the joined rows. Sparse rows vary.
+        return (2 * max(n_rows, self._tallest) + n_rows) * self.row_bytes * (1 + self.is_sparse)
 
     def reads(self, edges: Sequence[int]) -> Reads:
         keys = self.array.__dask_keys__()
@@ -60,6 +65,7 @@ class DaskSource(Source):
                 Task(
                     None,
                     _join_columns,
+                    self.is_sparse,
                     slice(max(start - starts[band], 0), stop - starts[band]),
                     (starts[band + 1] - starts[band], *self.shape[1:]),
                     *(
@@ -74,15 +80,41 @@ class DaskSource(Source):
         return Reads(nodes, graph)
 
 
-def _join_columns(rows: slice, shape: tuple[int, ...], *chunks: np.ndarray) -> np.ndarray:
-    found = (len(chunks[0]), *([sum(chunk.shape[-1] for chunk in chunks)] * (chunks[0].ndim - 1)))
+def _entries_a_row(array: da.Array) -> float:
+    """Judge a sparse array by the fullest of its first, middle and last rows of chunks."""
+    bands = np.flatnonzero(array.chunks[0])
+    if not len(bands):
+        return 0
+    bands = np.unique(bands[[0, len(bands) // 2, -1]])
+    counts = [
+        array.blocks[band].map_blocks(_count, chunks=(1, 1), meta=np.empty((0, 0))).sum()
+        / array.chunks[0][band]
+        for band in bands.tolist()
+    ]
+    # One at a time, as nothing is known yet of the memory that each takes.
+    return max(float(count.compute()) for count in counts)
+
+
+def _count(chunk: Any) -> np.ndarray:
+    return np.full((1, 1), float(chunk.size))
+
+
+def _join_columns(is_sparse: bool, rows: slice, shape: tuple[int, ...], *chunks: Any) -> Rows:
+    found = (chunks[0].shape[0], *([sum(c.shape[-1] for c in chunks)] * (chunks[0].ndim - 1)))
     if found != shape:
         raise ValueError(f"The dask array declares a chunk of shape {shape}, but gave {found}.")
+    if is_sparse:
+        return hstack([csr_array(chunk)[rows] for chunk in chunks], format="csr")
+    if any(map(issparse, chunks)):
+        raise ValueError(
+            "The dask array declares dense chunks, but gave a sparse one. "
+            "Build it with meta=scipy.sparse.csr_array((0, 0), dtype=...)."
+        )
     parts = [unmasked(chunk[rows]) for chunk in chunks]
     return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
 
-def _join_rows(bands: list[np.ndarray], read_from: list[zarr.Array]) -> np.ndarray:
+def _join_rows(bands: list[Rows], read_from: list[zarr.Array]) -> Rows:
     for store in read_from:
         stores.require_visible(store)
-    return bands[0] if len(bands) == 1 else np.concatenate(bands)
+    return stack(bands)

@@ -18,9 +18,9 @@ def optional_integer(name: str, value: Any, least: int) -> int | None:
     return None if value is None else integer(name, value, least)
 
 
-def tolerance(value: Any) -> float:
-    if not isinstance(value, Real) or not 0 <= float(value) < np.inf:
-        raise ValueError(f"tol must be a number of at least 0, not {value!r}.")
+def non_negative(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < np.inf:
+        raise ValueError(f"{name} must be a finite number of at least 0, not {value!r}.")
     return float(value)
 
 

@@ -1,0 +1,1 @@
+"""Codebooks: the sets from which a row's code is taken."""

@@ -1,0 +1,63 @@
+"""The parameters and results of every estimator that is fitted by alternation."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import check_array
+
+from dkcode import parameters
+from dkcode.core.seeding import SEEDINGS
+from dkcode.data.sources import Source
+from dkcode.estimators.base import CodingEstimator
+from dkcode.matrices import dense
+from dkcode.solvers.fit import Fit, Settings
+
+
+class AlternatingEstimator(CodingEstimator):
+    solver: str
+    init: Any
+    max_iter: int | None
+    tol: float
+    batch_size: int | None
+
+    def _settings(self, name: str, count: Any, rows: Source, n_init: int = 1) -> Settings:
+        """`count` is the value of the parameter `name`: K, or None for as many as are given."""
+        (n_rows, width), n_atoms = rows.shape, parameters.optional_integer(name, count, 1)
+        init: Any
+        if isinstance(self.init, str) or callable(self.init) or self.init is None:
+            init = parameters.choice("init", self.init, SEEDINGS)
+            n_atoms = n_atoms or width
+        else:
+            init = self._given_atoms()
+            n_atoms = n_atoms or len(init)
+            if init.shape != (n_atoms, width):
+                raise ValueError(
+                    f"init has shape {init.shape}, but {name}={n_atoms} and "
+                    f"{width} features need {(n_atoms, width)}."
+                )
+        if count and n_atoms > n_rows and (self.max_iter != 0 or isinstance(init, str)):
+            raise ValueError(
+                f"{name}={n_atoms} is more than the number of rows (n_samples={n_rows})."
+            )
+        return Settings(
+            n_atoms,
+            parameters.choice("solver", self.solver, ("auto", "full", "minibatch")),
+            init,
+            n_init,
+            parameters.optional_integer("max_iter", self.max_iter, 0),
+            parameters.non_negative("tol", self.tol),
+            parameters.optional_integer("batch_size", self.batch_size, 1),
+        )
+
+    def _given_atoms(self) -> np.ndarray:
+        atoms = check_array(self.init, accept_sparse=True, input_name="init")
+        return np.ascontiguousarray(dense(atoms))
+
+    def _record(self, fit: Fit, n_passes: int) -> None:
+        self.loss_, self.history_ = float(fit.score.loss / fit.score.weight), np.array(fit.losses)
+        self.n_iter_, self.n_passes_, self.converged_ = len(fit.losses), n_passes, fit.converged
+
+    def _warn(self, message: str) -> None:
+        warnings.warn(message, ConvergenceWarning, stacklevel=4)

@@ -1,0 +1,77 @@
+"""Codebooks and operator classes in model files, which hold their names and numbers, not code."""
+
+from dataclasses import dataclass, is_dataclass
+from numbers import Real
+from typing import Any, NoReturn
+
+import numpy as np
+
+from dkcode import codebooks, operators
+from dkcode.core.codebooks.base import Codebook
+from dkcode.core.operators import OperatorClass
+
+_OWN = "own:"
+_BUILT_IN: dict[str, dict[str, Any]] = {
+    role: {name: kind for name in module.__all__ if is_dataclass(kind := getattr(module, name))}
+    for role, module in (("codebook", codebooks), ("operators", operators))
+}
+
+
+@dataclass
+class AbsentPart(Codebook, OperatorClass):
+    """Stands for a user's own class in a model that was loaded without it."""
+
+    role: str
+    description: dict[str, Any]
+
+    def refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise ValueError(
+            f"This model was fitted with {part_text(self.role, self.description)}, whose code is "
+            f"not in the file. In Python, pass it in: dkcode.load(path, {self.role}=...)."
+        )
+
+    encode = project = refuse
+
+
+def describe_part(role: str, part: Any) -> dict[str, Any]:
+    """Return the part's class under `role`, and each number or array as `role__name`."""
+    if isinstance(part, AbsentPart):
+        return part.description
+    name = type(part).__name__
+    numbers = {
+        f"{role}__{key}": value
+        for key, value in vars(part).items()
+        if not key.startswith("_") and _is_numeric(value)
+    }
+    return {role: name if _BUILT_IN[role].get(name) is type(part) else _OWN + name, **numbers}
+
+
+def restore_part(role: str, settings: dict[str, Any], given: Any) -> Any:
+    """Take a part's description out of `settings`, and return the part."""
+    saved = {key: settings.pop(key) for key in list(settings) if key.split("__")[0] == role}
+    if given is not None:
+        found = describe_part(role, given)
+        if found.keys() != saved.keys() or not all(
+            np.array_equal(found[k], saved[k]) for k in saved
+        ):
+            fitted = part_text(role, saved) if saved.get(role) else f"no {role} of your own"
+            raise ValueError(f"This model was fitted with {fitted}, not {part_text(role, found)}.")
+        return given
+    if saved.get(role) is None:
+        return None
+    if saved[role] not in _BUILT_IN[role]:
+        return AbsentPart(role, saved)
+    return _BUILT_IN[role][saved[role]](**_arguments(role, saved))
+
+
+def part_text(role: str, description: dict[str, Any]) -> str:
+    arguments = ", ".join(f"{key}={value}" for key, value in _arguments(role, description).items())
+    return f"{description[role].removeprefix(_OWN)}({arguments})"
+
+
+def _arguments(role: str, description: dict[str, Any]) -> dict[str, Any]:
+    return {key.removeprefix(f"{role}__"): v for key, v in description.items() if key != role}
+
+
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value, Real) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf")

@@ -1,0 +1,182 @@
+"""What estimators share whose codes are K numbers a row, chosen by a codebook."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_array
+from sklearn.utils.validation import check_is_fitted
+
+from dkcode.core.codebooks.base import Codebook
+from dkcode.core.codebooks.one_hot import OneHot
+from dkcode.core.products import compress
+from dkcode.data.blocks import Block, Blocks
+from dkcode.data.plan import Demand
+from dkcode.data.progress import Progress
+from dkcode.data.sources import Source
+from dkcode.estimators import inputs
+from dkcode.estimators.alternating import AlternatingEstimator
+from dkcode.estimators.base import Data, Report, Result
+from dkcode.matrices import Rows, stack
+from dkcode.solvers.alternation import Scheme
+from dkcode.solvers.fit import Fit, SchemeSolver, score_block
+from dkcode.solvers.kmeans import KMeansSolver
+
+_SHARED_PARAMETERS = """\
+solver : {"auto", "full", "minibatch"}, default="auto"
+    "full" encodes all rows and updates the atoms, one pass an iteration. "minibatch" trains on
+    a shuffled sample, and then streams all rows. "auto" adds a search among local optima, and
+    full rounds on the sample, wherever those are cheap.
+init : {"k-means++", "random"} or array of shape (n_components, n_features)
+    The names say how rows are picked to be the first atoms.
+max_iter : int, optional
+    The most training passes over all rows: by default 300 for "full", and otherwise 6, or none
+    after a sample that held every row. With 0, the atoms are those of `init`, unchanged.
+tol : float, default=1e-4
+    Stop when a pass lowers the objective by less than this share.
+batch_size : int, optional
+    Rows in a minibatch of the sample. By default it follows K and the width.
+random_state : int, RandomState or Generator, optional
+verbose : int, default=0
+    Print each iteration's objective to stderr.
+
+Attributes
+----------
+components_ : array of shape (n_components_, n_features)
+    The atoms.
+n_components_ : int
+loss_ : float
+    The weighted mean of all training rows' squared reconstruction errors.
+objective_ : float
+    What the fit minimises: `loss_`, or `loss_` / 2 plus the mean penalty if there is one.
+history_ : array of shape (n_iter_,)
+    The objective met during each training pass, or each last round on such a sample.
+n_iter_ : int
+n_passes_ : int
+    Every read of the data, sampling and scoring included.
+converged_ : bool"""
+
+
+class SchemeEstimator(AlternatingEstimator):
+    """A subclass names its scheme, and gets the shared part of its docstring from here."""
+
+    n_components: int | None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.__doc__:
+            before, mark, after = cls.__doc__.partition("{shared}")
+            indent = before[before.rfind("\n") :]
+            cls.__doc__ = before + (mark and _SHARED_PARAMETERS.replace("\n", indent)) + after
+
+    @abstractmethod
+    def _scheme(self) -> Scheme:
+        """Check the parameters that define the scheme, and return it."""
+
+    def _measure(self, blocks: Blocks) -> None:
+        """Learn from the data whatever `_scheme` leaves to it."""
+
+    def _screen(self) -> Callable[[Block], Block] | None:
+        """Return what refuses rows that the scheme cannot take."""
+        return None
+
+    def _has_sparse_output(self) -> bool:
+        return False
+
+    def _fit(
+        self,
+        rows: Source,
+        weights: Source | None,
+        rng: np.random.Generator,
+        progress: Progress,
+        report: Report,
+    ) -> None:
+        scheme, settings = self._scheme(), self._settings("n_components", self.n_components, rows)
+        self._has_sparse_output()
+        kind = KMeansSolver if isinstance(scheme.codebook, OneHot) else SchemeSolver
+        solver = kind(scheme, settings)
+        blocks = Blocks.open(rows, weights, solver.demand(rows), progress, self._screen())
+        self._measure(blocks)
+        scale = 0.5 if scheme.codebook.is_penalised else 1.0
+        solver = replace(solver, scheme=self._scheme())
+        fit = solver.fit(blocks, rng, lambda iteration, loss: report(iteration, scale * loss))
+        self._record(fit, blocks.passes)
+        self.components_, self.n_components_ = fit.atoms, len(fit.atoms)
+        self.objective_ = float(scale * fit.score.total / fit.score.weight)
+        self.history_ *= scale
+        self._conclude(fit)
+
+    def _conclude(self, fit: Fit) -> None:
+        """Warn of a result that is unlikely to be what was meant."""
+        if self.n_iter_ and self.loss_ and not fit.score.usage.any():
+            self._warn(
+                "Every code is zero, so nothing was learnt. The rows' root-mean-square length is "
+                f"{np.sqrt(self.loss_):.3g}; a penalty such as alpha must be well under that."
+            )
+
+    def transform(self, X: Data) -> Result:
+        """Return each row's best code, shape (n_rows, n_components_)."""
+        rows, is_sparse = self._open(X), self._has_sparse_output()
+        meta = np.empty((0, self.n_components_), rows.dtype)
+        function = self._bound(_sparse_codes if is_sparse else _codes)
+        return self._map("transform", rows, function, csr_array(meta) if is_sparse else meta, 0)
+
+    def inverse_transform(self, X: Data) -> Result:
+        """Return the rows that codes stand for, shape (n_rows, n_features)."""
+        check_is_fitted(self)
+        codes, atoms = inputs.open_codes(X, self.n_components_), self.components_
+        meta = np.empty((0, atoms.shape[1]), codes.dtype)
+        return self._map("inverse", codes, partial(_decode, atoms), meta, 0)
+
+    def reconstruction_error(self, X: Data) -> Result:
+        """Return each row's squared distance to its reconstruction, shape (n_rows,)."""
+        rows = self._open(X)
+        return self._map("error", rows, self._bound(_errors), np.empty(0, rows.dtype), 0)
+
+    def score(self, X: Data, y: Any = None, sample_weight: Data = None) -> float:
+        """Return minus the weighted mean of the squared reconstruction errors."""
+        score = self._total(self._open(X), sample_weight, self._bound(score_block), 0)
+        return -float(score.loss / score.weight)
+
+    def _bound(self, function: Callable[..., Any]) -> Callable[[Block], Any]:
+        bound = partial(function, self._scheme().codebook, self.components_)
+        return partial(_screened, self._screen(), bound)
+
+    def _demand(self, rows: Source, row_bytes: int) -> Demand:
+        codebook, (n_atoms, width) = self._scheme().codebook, self.components_.shape
+        return Demand(
+            row_work=codebook.row_work(n_atoms, rows.row_entries),
+            row_bytes=row_bytes,
+            # The one-hot codebook's own figure is for its fused path.
+            task_bytes=Codebook.scratch_bytes(codebook, n_atoms, width),
+        )
+
+
+def _screened(
+    screen: Callable[[Block], Block] | None, function: Callable[[Block], Any], block: Block
+) -> Any:
+    return function(screen(block) if screen else block)
+
+
+def _codes(codebook: Codebook, atoms: np.ndarray, block: Block) -> np.ndarray:
+    codes = np.empty((len(block.weights), len(atoms)), block.rows.dtype)
+    for tile in codebook.tiles(block.rows, atoms):
+        codes[tile.part] = tile.codes
+    return codes
+
+
+def _sparse_codes(codebook: Codebook, atoms: np.ndarray, block: Block) -> Rows:
+    codes = stack([compress(tile.codes) for tile in codebook.tiles(block.rows, atoms)])
+    return codes.astype(block.rows.dtype, copy=False)
+
+
+def _errors(codebook: Codebook, atoms: np.ndarray, block: Block) -> np.ndarray:
+    errors = [tile.errors(tile.compact_codes()) for tile in codebook.tiles(block.rows, atoms)]
+    return np.concatenate(errors, dtype=block.rows.dtype)
+
+
+def _decode(atoms: np.ndarray, block: Block) -> np.ndarray:
+    return block.rows @ atoms.astype(block.rows.dtype, copy=False)

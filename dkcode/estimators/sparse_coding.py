@@ -1,0 +1,140 @@
+"""The estimators for sparse coding and dictionary learning."""
+
+from typing import Any
+
+import numpy as np
+
+from dkcode import parameters
+from dkcode.core.codebooks.named import OMP, Lasso, LpBall
+from dkcode.core.operators import BoundedAtoms
+from dkcode.data.blocks import Block, Blocks
+from dkcode.estimators.scheme_base import SchemeEstimator
+from dkcode.matrices import squared_lengths
+from dkcode.solvers.alternation import Scheme
+
+
+class SparseCoding(SchemeEstimator):
+    """Fit atoms of length at most one, with each code in the ball ‖y‖ₚ ≤ radius.
+
+    Parameters
+    ----------
+    n_components : int, optional
+        K. By default, the number of atoms in `init`, or else of columns. It may exceed the width.
+    p : float, default=1
+        From 1, which gives sparse codes, to inf. 1, 2 and inf are far faster than the rest.
+    radius : float or "auto", default="auto"
+        "auto" is the training rows' root-mean-square length, which takes a pass to measure.
+    sparse_output : bool, default=False
+        Return codes as a CSR array, or as a dask array of them.
+    {shared}
+    radius_ : float
+    """
+
+    _saved_as = "SparseCoding"
+
+    def __init__(
+        self,
+        n_components: int | None = None,
+        *,
+        p: float = 1,
+        radius: float | str = "auto",
+        sparse_output: bool = False,
+        solver: str = "auto",
+        init: Any = "k-means++",
+        max_iter: int | None = None,
+        tol: float = 1e-4,
+        batch_size: int | None = None,
+        random_state: Any = None,
+        verbose: int = 0,
+    ) -> None:
+        self.n_components = n_components
+        self.p = p
+        self.radius = radius
+        self.sparse_output = sparse_output
+        self.solver = solver
+        self.init = init
+        self.max_iter = max_iter
+        self.tol = tol
+        self.batch_size = batch_size
+        self.random_state = random_state
+        self.verbose = verbose
+
+    @property
+    def _measures_radius(self) -> bool:
+        return isinstance(self.radius, str) and self.radius == "auto"
+
+    def _scheme(self) -> Scheme:
+        # Until it is measured, any radius gives the same plan.
+        radius: Any = getattr(self, "radius_", 1.0) if self._measures_radius else self.radius
+        return Scheme(LpBall(self.p, radius), BoundedAtoms())
+
+    def _measure(self, blocks: Blocks) -> None:
+        if self._measures_radius:
+            self.radius_ = float(np.sqrt(blocks.reduce(_energy) / blocks.total_weight))
+        elif not self.radius:
+            raise ValueError("radius must be above 0, or every code would be zero.")
+        else:
+            self.radius_ = float(self.radius)
+
+    def _has_sparse_output(self) -> bool:
+        return parameters.flag("sparse_output", self.sparse_output)
+
+
+class DictionaryLearning(SchemeEstimator):
+    """Fit atoms of length at most one, with codes kept sparse by a penalty or by a count.
+
+    Parameters
+    ----------
+    n_components : int, optional
+        K. By default, the number of atoms in `init`, or else of columns. It may exceed the width.
+    alpha : float, default=1.0
+        Each code minimises ½‖x − yT‖² + alpha·‖y‖₁ (Olshausen and Field).
+    n_nonzero_coefs : int, optional
+        In place of `alpha`: orthogonal matching pursuit picks at most this many atoms a row.
+    sparse_output : bool, default=False
+        Return codes as a CSR array, or as a dask array of them.
+    {shared}
+    """
+
+    _saved_as = "DictionaryLearning"
+
+    def __init__(
+        self,
+        n_components: int | None = None,
+        *,
+        alpha: float = 1.0,
+        n_nonzero_coefs: int | None = None,
+        sparse_output: bool = False,
+        solver: str = "auto",
+        init: Any = "k-means++",
+        max_iter: int | None = None,
+        tol: float = 1e-4,
+        batch_size: int | None = None,
+        random_state: Any = None,
+        verbose: int = 0,
+    ) -> None:
+        self.n_components = n_components
+        self.alpha = alpha
+        self.n_nonzero_coefs = n_nonzero_coefs
+        self.sparse_output = sparse_output
+        self.solver = solver
+        self.init = init
+        self.max_iter = max_iter
+        self.tol = tol
+        self.batch_size = batch_size
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def _scheme(self) -> Scheme:
+        if self.n_nonzero_coefs is None:
+            return Scheme(Lasso(self.alpha), BoundedAtoms())
+        if self.alpha != 1.0:
+            raise ValueError("Give alpha, for the lasso, or n_nonzero_coefs, for OMP; not both.")
+        return Scheme(OMP(self.n_nonzero_coefs), BoundedAtoms())
+
+    def _has_sparse_output(self) -> bool:
+        return parameters.flag("sparse_output", self.sparse_output)
+
+
+def _energy(block: Block) -> float:
+    return block.weights @ squared_lengths(block.rows)

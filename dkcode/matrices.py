@@ -1,0 +1,95 @@
+"""The few operations that are spelled differently for dense and for sparse rows."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from scipy.sparse import csr_array, issparse, vstack
+
+#: A C-contiguous NumPy array, or a CSR array with sorted columns and no repeated entry.
+Rows: TypeAlias = Any
+
+
+def standard(rows: Any, dtype: Any) -> Rows:
+    """Bring any matrix into the form of `Rows`, copying only if need be."""
+    if not issparse(rows):
+        return np.require(rows, dtype, ["C", "A"])
+    rows = csr_array(rows, dtype=dtype)
+    if not rows.has_canonical_format:
+        rows = rows.copy()
+        rows.sum_duplicates()
+    return rows
+
+
+def dense(rows: Rows) -> np.ndarray:
+    return rows.toarray() if issparse(rows) else rows
+
+
+def stack(parts: Sequence[Rows]) -> Rows:
+    if len(parts) == 1:
+        return parts[0]
+    return vstack(parts, format="csr") if issparse(parts[0]) else np.concatenate(parts)
+
+
+def entries(rows: Rows) -> np.ndarray:
+    """The stored values, row after row."""
+    return rows.data if issparse(rows) else rows.reshape(-1)
+
+
+def entries_a_row(rows: Rows) -> int:
+    return max(-(-rows.size // max(rows.shape[0], 1)), 1)
+
+
+def place_of_entry(rows: Rows, index: int) -> tuple[int, int]:
+    if issparse(rows):
+        return int(np.searchsorted(rows.indptr, index, "right")) - 1, int(rows.indices[index])
+    return divmod(int(index), rows.shape[1])
+
+
+def for_entries(rows: csr_array, by_row: np.ndarray) -> np.ndarray:
+    """Repeat a value of each row for each of its stored entries."""
+    return np.repeat(by_row, np.diff(rows.indptr))
+
+
+def with_entries(rows: csr_array, values: np.ndarray) -> csr_array:
+    return csr_array((values, rows.indices, rows.indptr), shape=rows.shape)
+
+
+def scaled(rows: Rows, factors: np.ndarray) -> Rows:
+    if issparse(rows):
+        return with_entries(rows, rows.data * for_entries(rows, factors))
+    return rows * factors[:, None]
+
+
+def recentred(rows: Rows, origin: np.ndarray) -> tuple[Rows, np.ndarray]:
+    """Subtract as much of `origin` as keeps the rows sparse, and return that part too.
+
+    Only a nearly full column can lie so far from zero that products with it cancel.
+    """
+    if not issparse(rows):
+        return rows - origin, origin
+    n_rows, width = rows.shape
+    probe = rows[:: -(-n_rows // 128)]
+    is_full = np.bincount(probe.indices, minlength=width) > 0.9 * probe.shape[0]
+    taken = np.where(is_full, origin, 0).astype(np.float64)
+    if taken.any():
+        rows = rows - csr_array(np.ones((n_rows, 1))) @ csr_array(taken[None])
+    return rows, taken
+
+
+def squared_lengths(rows: Rows) -> np.ndarray:
+    if issparse(rows):
+        return with_entries(rows, np.square(rows.data, dtype=np.float64)).sum(axis=1)
+    return np.einsum("ij,ij->i", rows, rows, dtype=np.float64)
+
+
+def unit_rows(rows: Rows) -> tuple[Rows, np.ndarray]:
+    """Return rows scaled to length one, and which were not zero. Zero rows stay zero."""
+    lengths = np.sqrt(squared_lengths(rows))
+    has_direction = lengths > 0
+    lengths[~has_direction] = 1
+    if issparse(rows):
+        return scaled(rows, 1 / lengths).astype(rows.dtype), has_direction
+    units = np.empty_like(rows)
+    np.divide(rows, lengths[:, None], out=units, casting="same_kind")
+    return units, has_direction

@@ -1,0 +1,205 @@
+"""A scheme's fit to the whole data: plan, sample, refine, score."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from dkcode.core.codebooks.base import Codebook
+from dkcode.data.blas import one_blas_thread
+from dkcode.data.blocks import Block, Blocks
+from dkcode.data.plan import TASK_WORK, Demand
+from dkcode.data.sampling import draw_sample
+from dkcode.data.sources import Source
+from dkcode.solvers.alternation import Alternation, Scheme, State, stopped_falling
+from dkcode.solvers.sample import SampleFit
+from dkcode.solvers.schedules import Schedule, shards
+
+_SAMPLE_ROWS_AN_ATOM = 2048
+# With the sampling pass and the scoring pass, a default fit reads the data at most 8 times.
+_REFINING_PASSES = 6
+_FULL_PASSES = 300
+
+
+@dataclass(frozen=True)
+class Score:
+    """How well atoms fit all rows, in weighted sums."""
+
+    loss: float
+    penalty: float
+    weight: float
+    usage: np.ndarray  # (K,) zero for an atom that no code uses
+    labels: tuple[np.ndarray, ...] = ()  # by block, if they were asked for
+
+    @property
+    def total(self) -> float:
+        """What a fit minimises, on the scale of `Statistics.loss`."""
+        return self.loss + 2 * self.penalty
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(*(value + vars(other)[name] for name, value in vars(self).items()))
+
+
+class Fit(NamedTuple):
+    atoms: np.ndarray
+    score: Score
+    losses: tuple[float, ...]  # the mean met in each training pass
+    converged: bool
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The checked parameters of a fit; the estimators describe them."""
+
+    n_atoms: int
+    solver: str
+    init: str | np.ndarray
+    n_init: int
+    max_iter: int | None
+    tol: float
+    batch_size: int | None
+
+    @property
+    def trains_on_sample(self) -> bool:
+        return self.solver != "full" and self.max_iter != 0
+
+
+@dataclass(frozen=True)
+class SchemeSolver:
+    """Fits any scheme by alternation."""
+
+    scheme: Scheme
+    settings: Settings
+    _sample_fit: ClassVar[type[SampleFit]] = SampleFit
+
+    def demand(self, rows: Source) -> Demand:
+        (n_rows, width), settings = rows.shape, self.settings
+        n_atoms, codebook = settings.n_atoms, self.scheme.codebook
+        sums = 8 * n_atoms * (width + n_atoms * codebook.mixes_atoms)
+        summary = sums + self._n_worst(width) * width * rows.dtype.itemsize
+        samples = settings.trains_on_sample or isinstance(settings.init, str)
+        rows_an_atom = _SAMPLE_ROWS_AN_ATOM if settings.trains_on_sample else 128
+        wanted = max(rows_an_atom * n_atoms, 2**16)
+        return Demand(
+            row_work=codebook.row_work(n_atoms, rows.row_entries),
+            task_bytes=codebook.scratch_bytes(n_atoms, width),
+            summary_bytes=summary,
+            client_bytes=2 * self._most_shards(width) * summary + 6 * sums,
+            least_sample=samples * min(max(4 * n_atoms, 64), n_rows),
+            # Most of the data costs more to pick out than all of it.
+            wanted_sample=samples * (n_rows if n_rows < 1.5 * wanted else wanted),
+            rereads=True,
+        )
+
+    def fit(
+        self, blocks: Blocks, rng: np.random.Generator, report: Callable[[int, float], None]
+    ) -> Fit:
+        """`report` is given each iteration's number and mean loss."""
+        with one_blas_thread():
+            fits = (self._refine(blocks, start, report) for start in self._starts(blocks, rng))
+            return min(fits, key=lambda fit: fit.score.total)
+
+    def _starts(self, blocks: Blocks, rng: np.random.Generator) -> list[State]:
+        """Return the states from which to refine on all rows."""
+        settings, given = self.settings, None
+        if not isinstance(settings.init, str):
+            given = self._from_given(settings.init.astype(blocks.source.dtype))
+            if not settings.trains_on_sample:
+                return [State(given, given)]
+        sample = draw_sample(blocks, rng)
+        fit = self._sample_fit(self.scheme, sample, settings.n_atoms, rng)
+        effort = 1 if settings.trains_on_sample else 4
+        starts = [
+            fit.seed(str(settings.init), effort) if given is None else given
+            for _ in range(settings.n_init)
+        ]
+        if not settings.trains_on_sample:
+            return [State(atoms, atoms) for atoms in starts]
+        batch_size, search = self._batch_size(blocks.source), settings.solver == "auto"
+        trained = [fit.train(atoms, batch_size, search) for atoms in starts]
+        if len(trained) == 1:
+            return trained
+        return [min(trained, key=lambda state: self._score(sample.blocks(8), state.atoms).total)]
+
+    def _from_given(self, atoms: np.ndarray) -> np.ndarray:
+        if self.settings.max_iter == 0:
+            return atoms
+        return self.scheme.operators.project(atoms).astype(atoms.dtype, copy=False)
+
+    def _refine(self, blocks: Blocks, start: State, report: Callable[[int, float], None]) -> Fit:
+        alternation, best = self._alternation(blocks), start.atoms
+        if start.losses and self.settings.max_iter is None and self._is_done_on_sample(blocks):
+            for iteration, loss in enumerate(start.losses, 1):
+                report(iteration, loss)
+            converged = start.converged or stopped_falling(self.settings.tol, 1, start)
+            return Fit(start.atoms, self._score(blocks, start.atoms), start.losses, converged)
+
+        def observe(state: State) -> None:
+            nonlocal best
+            if state.n_steps % alternation.schedule.n_steps == 0:
+                report(len(state.losses), state.losses[-1])
+                if state.losses[-1] == min(state.losses):
+                    best = state.earlier_atoms
+
+        state = alternation.run(start.atoms, self._max_passes(blocks), [observe])
+        atoms, score = state.atoms, self._score(blocks, state.atoms)
+        has_risen = score.total / score.weight > min(state.losses, default=np.inf)
+        if has_risen and not self.scheme.codebook.is_exact:
+            atoms, score = best, self._score(blocks, best)
+        return Fit(atoms, score, state.losses, state.converged)
+
+    def _score(self, blocks: Blocks, atoms: np.ndarray) -> Score:
+        return blocks.reduce(partial(score_block, self.scheme.codebook, atoms))
+
+    def _alternation(self, blocks: Blocks) -> Alternation:
+        patience = 1 if self.scheme.codebook.is_exact else 5
+        settled = partial(stopped_falling, self.settings.tol, patience)
+        n_worst = self._n_worst(blocks.width)
+        return Alternation(self.scheme, blocks, self._shards(blocks), settled, n_worst)
+
+    def _max_passes(self, blocks: Blocks) -> int:
+        if self.settings.max_iter is not None:
+            return self.settings.max_iter
+        return _FULL_PASSES if self.settings.solver == "full" else _REFINING_PASSES
+
+    def _is_done_on_sample(self, blocks: Blocks) -> bool:
+        # Training on a sample that holds every row leaves little for further passes to gain.
+        return blocks.plan.sample_rows >= blocks.n_weighted
+
+    def _batch_size(self, rows: Source) -> int:
+        """With fewer rows an atom, atoms settle on single rows; with less work, threads idle."""
+        n_atoms, codebook = self.settings.n_atoms, self.scheme.codebook
+        least, n_tasks = (8 * n_atoms, 1) if codebook.mixes_atoms else (32 * n_atoms, 2)
+        work = max(n_tasks * TASK_WORK, 2 * self.scheme.update_work(n_atoms, rows.shape[1]))
+        worthwhile = work // codebook.row_work(n_atoms, rows.row_entries)
+        return self.settings.batch_size or max(least, min(worthwhile, 2**14))
+
+    def _n_worst(self, width: int) -> int:
+        # Full passes revive every dead atom at once; the others look for rare rows.
+        is_full = self.settings.solver == "full"
+        return self.settings.n_atoms if is_full else min(max(2**15 // width, 16), 256)
+
+    def _most_shards(self, width: int) -> int:
+        # The best iterate of a greedy encoder is known only if a pass uses one set of atoms.
+        if self.settings.solver == "full" or not self.scheme.codebook.is_exact:
+            return 1
+        n_atoms = self.settings.n_atoms
+        numbers = n_atoms * (width + n_atoms * self.scheme.codebook.mixes_atoms)
+        return min(max(2**22 // numbers, 1), 8)
+
+    def _shards(self, blocks: Blocks) -> Schedule:
+        # A shard has several blocks, to keep several workers busy.
+        possible = min(len(blocks) // 8, blocks.n_rows // self._batch_size(blocks.source))
+        return shards(len(blocks), min(max(possible, 1), self._most_shards(blocks.width)))
+
+
+def score_block(codebook: Codebook, atoms: np.ndarray, block: Block) -> Score:
+    loss, penalty, usage = 0.0, 0.0, np.zeros(len(atoms))
+    for tile in codebook.tiles(block.rows, atoms):
+        weights = block.weights[tile.part]
+        loss += weights @ tile.errors(tile.compact_codes())
+        penalty += weights @ codebook.penalty(tile.codes)
+        usage += weights @ np.abs(tile.codes)
+    return Score(loss, penalty, block.weights.sum(), usage)

@@ -1,0 +1,142 @@
+"""Training on a sample in memory: seeding, a search among local optima, and minibatches."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from dkcode.core.seeding import SEEDINGS
+from dkcode.data.plan import TASK_WORK
+from dkcode.data.sampling import Sample
+from dkcode.matrices import Rows, dense, entries_a_row, squared_lengths, unit_rows
+from dkcode.solvers.alternation import Alternation, Scheme, State, stopped_falling
+from dkcode.solvers.extrapolation import run_extrapolated
+from dkcode.solvers.loop import iterate
+from dkcode.solvers.schedules import moving_average, shards
+
+# Moves are judged on this many rows an atom.
+_HEAD_ROWS_AN_ATOM = 128
+# Multiply-adds, about a fifth of a second, that a stage may always spend.
+FREE_WORK = 2**33
+_FAILURES_ALLOWED = 5
+
+
+@dataclass(frozen=True)
+class _Search:
+    best: State
+    n_failures: int = 0
+    n_rounds: int = 0
+
+
+@dataclass(frozen=True)
+class SampleFit:
+    """The stages of a fit that read only the sample."""
+
+    scheme: Scheme
+    sample: Sample
+    n_atoms: int
+    rng: np.random.Generator
+
+    @cached_property
+    def _row_work(self) -> int:
+        return self.scheme.codebook.row_work(self.n_atoms, entries_a_row(self.sample.rows))
+
+    @cached_property
+    def _head(self) -> Sample:
+        cheap = min(max(FREE_WORK // (500 * self._row_work), 4096), 2**14)
+        return self.sample.thinned(max(_HEAD_ROWS_AN_ATOM * self.n_atoms, cheap))
+
+    def _free_rounds(self, part: Sample) -> int:
+        """How many rounds over these rows cost too little to matter."""
+        update = self.scheme.update_work(self.n_atoms, part.rows.shape[1])
+        return FREE_WORK // (len(part) * self._row_work + update)
+
+    def seed(self, method: str, effort: int) -> np.ndarray:
+        """Seed from as many rows as a bounded time and memory allow, `effort` times over."""
+        affordable = min(2**29 // self._row_work, 2**20 // entries_a_row(self.sample.rows))
+        n_rows = max(4 * self.n_atoms, min(affordable, max(32 * self.n_atoms, 4096)))
+        part = self.sample.thinned(effort * n_rows)
+        chosen = SEEDINGS[method](*self._as_seen_by_seeding(part), self.n_atoms, self.rng)
+        return self.scheme.operators.adopt(dense(part.rows[chosen])).astype(part.rows.dtype)
+
+    def _as_seen_by_seeding(self, part: Sample) -> tuple[Rows, np.ndarray]:
+        """Codes can scale an atom, so seeds should differ in direction."""
+        lengths = squared_lengths(part.rows)
+        shares = lengths / (lengths.max() or 1) + 1e-30
+        return unit_rows(part.rows)[0], part.weights * shares
+
+    def train(self, atoms: np.ndarray, batch_size: int, search: bool) -> State:
+        """With `search`, use full passes and trial moves wherever they are the cheaper way."""
+        is_small = len(self._head) == len(self.sample) and self._free_rounds(self.sample) >= 20
+        state = State(atoms, atoms)
+        if not (search and is_small):
+            state = self._minibatches(atoms, batch_size)
+        if search and self._free_rounds(self._head) >= 20:
+            state = self._search(state.atoms)
+        if search and (rounds := min(2 * self._free_rounds(self.sample), 300)) > 8:
+            state = self._settle(self.sample, state.atoms, tol=1e-6, max_rounds=rounds)
+        return state
+
+    def _alternation(self, part: Sample, settled: Callable[[State], bool]) -> Alternation:
+        blocks = part.blocks(min(len(part) * self._row_work // TASK_WORK, 32))
+        return Alternation(self.scheme, blocks, shards(len(blocks), 1), settled)
+
+    def _settle(
+        self, part: Sample, atoms: np.ndarray, tol: float = 2e-4, max_rounds: int = 20
+    ) -> State:
+        alternation = self._alternation(part, partial(stopped_falling, tol, 2))
+        return run_extrapolated(alternation, atoms, max_rounds)
+
+    def _move(self, state: State, n_failures: int) -> np.ndarray:
+        """Put a badly fitted row in place of an atom that another could stand in for."""
+        atoms, statistics = state.atoms.copy(), state.statistics
+        if not len(statistics.worst.rows):
+            return state.atoms
+        gram = atoms.astype(np.float64) @ atoms.T
+        gaps = gram.diagonal() + gram.diagonal()[:, None] - 2 * np.abs(gram)
+        np.fill_diagonal(gaps, gaps.max() + 1)
+        cheapest = np.argsort(statistics.usage * gaps.min(axis=1), kind="stable")
+        row = statistics.worst.rows[n_failures % len(statistics.worst.rows)]
+        atoms[cheapest[n_failures % len(atoms)]] = self.scheme.operators.adopt(row[None])[0]
+        return atoms
+
+    def _search(self, atoms: np.ndarray) -> State:
+        """Try moves, each followed by a few full rounds, and keep what helps."""
+        affordable_rounds = max(self._free_rounds(self._head), 50)
+
+        def attempt(search: _Search) -> _Search:
+            best = search.best
+            if (moved := self._move(best, search.n_failures)) is best.atoms:
+                return replace(search, n_failures=search.n_failures + 1)
+            trial = self._settle(self._head, self.scheme.operators.project(moved))
+            n_rounds = search.n_rounds + trial.n_steps
+            if trial.losses[-1] < best.losses[-1] * (1 - 1e-3):
+                return _Search(trial, 0, n_rounds)
+            return _Search(best, search.n_failures + 1, n_rounds)
+
+        def stop(search: _Search) -> bool:
+            return search.n_failures > _FAILURES_ALLOWED or search.n_rounds >= affordable_rounds
+
+        return iterate(attempt, _Search(self._settle(self._head, atoms)), stop).best
+
+    def _minibatch_rounds(self, n_steps: int) -> int:
+        return max(-(-200 // n_steps), 2)
+
+    def _escape(self, n_rounds: int) -> Callable[[State], np.ndarray] | None:
+        """Return what moves atoms between rounds of minibatches, untried."""
+        return None
+
+    def _minibatches(self, atoms: np.ndarray, batch_size: int) -> State:
+        n_steps = max(round(len(self.sample) / batch_size), 1)
+        n_rounds = self._minibatch_rounds(n_steps)
+        # An even number of blocks a batch keeps pairs of threads busy.
+        pairs = min(max(batch_size * self._row_work // (4 * TASK_WORK), 1), 16)
+        is_light = batch_size * self._row_work < TASK_WORK // 2
+        blocks = self.sample.blocks(n_steps * (1 if is_light else 2 * pairs))
+        # An average remembers about one round at most; a batch that is the whole needs none.
+        last_rate = max(0.1, 1 / n_steps)
+        seed, momentum = int(self.rng.integers(2**63)), self.scheme.codebook.momentum
+        schedule = moving_average(len(blocks), n_steps, n_rounds, last_rate, seed, momentum)
+        alternation = Alternation(self.scheme, blocks, schedule, escape=self._escape(n_rounds))
+        return alternation.run(atoms, n_rounds)
