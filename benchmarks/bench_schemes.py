@@ -13,10 +13,16 @@ from workloads import load, rows_for
 _ALPHA = 0.15
 _THREADS = os.cpu_count()
 # For each encoder: dkcode's estimator and settings, then SPAMS's function and settings.
+# SPAMS's omp can return no codes at all unless its two other limits are given.
 _ENCODERS = {
     "lasso": ("DictionaryLearning", {"alpha": _ALPHA}, "lasso", {"lambda1": _ALPHA, "mode": 2}),
     "l1 ball": ("SparseCoding", {"radius": 1}, "lasso", {"lambda1": 1, "mode": 0}),
-    "OMP": ("DictionaryLearning", {"n_nonzero_coefs": 10}, "omp", {"L": 10}),
+    "OMP": (
+        "DictionaryLearning",
+        {"n_nonzero_coefs": 10},
+        "omp",
+        {"L": 10, "eps": 0, "lambda1": 0},
+    ),
 }
 
 

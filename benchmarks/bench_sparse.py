@@ -1,13 +1,11 @@
 """Time and memory on a CSR matrix of 1,000,000 × 30,000 with 100 entries a row."""
 
-import threading
 import warnings
 from functools import partial
 from importlib import import_module
 
 import numpy as np
-import psutil
-from timing import race, report
+from timing import peak_memory, race, report
 from workloads import documents
 
 _K = 32
@@ -31,25 +29,11 @@ def _fit(module, kind, n_rows, seed, warm_up):
     data_bytes = rows.data.nbytes + rows.indices.nbytes + rows.indptr.nbytes
 
     def call():
-        peak = _peak_memory(lambda: model.fit(rows))
+        peak, _ = peak_memory(lambda: model.fit(rows))
         atoms = model.cluster_centers_ if kind == "KMeans" else model.components_
         return atoms, round((peak - data_bytes) / 1e6)
 
     return call
-
-
-def _peak_memory(work):
-    """The whole process's largest resident size, libraries included, looked at every 20 ms."""
-    process, done, sizes = psutil.Process(), threading.Event(), []
-
-    def watch():
-        while not done.wait(0.02):
-            sizes.append(process.memory_info().rss)
-
-    threading.Thread(target=watch, daemon=True).start()
-    work()
-    done.set()
-    return max(sizes, default=0)
 
 
 def _loss(kind, rows, fit):

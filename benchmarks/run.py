@@ -5,6 +5,7 @@ import os
 import platform
 from importlib.metadata import version
 
+import bench_kernels
 import bench_kmeans
 import bench_memory
 import bench_pca
@@ -20,6 +21,11 @@ BENCHMARKS = {
     "encode": bench_schemes.encode,
     "dictionary": bench_schemes.dictionary,
     "sparse": bench_sparse.sparse,
+    "tiles": bench_kernels.tiles,
+    "exact": bench_kernels.exact,
+    "exact-workers": bench_kernels.exact_on_workers,
+    "nystroem": bench_kernels.nystroem,
+    "pendigits": bench_kernels.pendigits,
     "memory": bench_memory.memory,
 }
 
@@ -31,7 +37,16 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark named {', '.join(unknown)}")
-    packages = ("dkcode", "scikit-learn", "dask", "dask-ml", "spams-bin", "numba", "zarr")
+    packages = (
+        "dkcode",
+        "scikit-learn",
+        "dask",
+        "dask-ml",
+        "spams-bin",
+        "tslearn",
+        "numba",
+        "zarr",
+    )
     print(f"{os.cpu_count()} cores ({platform.machine()}), Python {platform.python_version()},")
     print(", ".join(f"{name} {version(name)}" for name in packages))
     for name in options.names or BENCHMARKS:

@@ -1,11 +1,14 @@
 """Time systems in turns, each warm and in its own process."""
 
 import multiprocessing
+import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from statistics import median
 from typing import NamedTuple
+
+import psutil
 
 #: A system that takes longer than this is timed once.
 _SLOW_SECONDS = 120
@@ -61,6 +64,20 @@ def print_table(title, header, rows):
     print(f"\n### {title}\n")
     for row in (header, ["---"] * len(header), *rows):
         print("|", " | ".join(map(str, row)), "|", flush=True)
+
+
+def peak_memory(work):
+    """Return the whole process's largest size, looked at every 20 ms, and the result."""
+    process, done, sizes = psutil.Process(), threading.Event(), []
+
+    def watch():
+        while not done.wait(0.02):
+            sizes.append(process.memory_info().rss)
+
+    threading.Thread(target=watch, daemon=True).start()
+    result = work()
+    done.set()
+    return max(sizes, default=0), result
 
 
 def _time(system, seed, warm_up):

@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from dkcode import codebooks, operators
     from dkcode.data.writing import write_zarr
     from dkcode.estimators.coding_scheme import CodingScheme
+    from dkcode.estimators.kernel_coding import KernelCoding
+    from dkcode.estimators.kernel_kmeans import KernelKMeans
     from dkcode.estimators.kmeans import KMeans
     from dkcode.estimators.loading import load
     from dkcode.estimators.nmf import NMF
@@ -21,6 +23,8 @@ __all__ = [
     "CodingScheme",
     "DictionaryLearning",
     "KMeans",
+    "KernelCoding",
+    "KernelKMeans",
     "SparseCoding",
     "codebooks",
     "load",
@@ -33,6 +37,8 @@ _HOMES = {
     "CodingScheme": "dkcode.estimators.coding_scheme",
     "DictionaryLearning": "dkcode.estimators.sparse_coding",
     "KMeans": "dkcode.estimators.kmeans",
+    "KernelCoding": "dkcode.estimators.kernel_coding",
+    "KernelKMeans": "dkcode.estimators.kernel_kmeans",
     "NMF": "dkcode.estimators.nmf",
     "PCA": "dkcode.estimators.pca",
     "SparseCoding": "dkcode.estimators.sparse_coding",

@@ -67,6 +67,23 @@ def test_the_other_schemes(run, line, expected):
     assert_allclose(zarr.open_array("codes.zarr")[:], expected.transform(ROWS), atol=1e-8)
 
 
+@pytest.mark.parametrize("solver", ["auto", "nystroem"])
+def test_kernel_kmeans(run, solver):
+    options = f"--kernel poly --degree 2 --coef0 3 --gamma 0.1 --n-landmarks 15 --solver {solver}"
+    facts = json.loads(run(f"fit kernel-kmeans x.zarr -k 3 -o m.npz {options} --json")[1])
+    settings = {"kernel": "poly", "degree": 2, "coef0": 3, "gamma": 0.1, "n_landmarks": 15}
+    expected = dkcode.KernelKMeans(3, solver=solver, random_state=0, **settings).fit("x.zarr")
+    assert (facts["solver"], facts["loss"]) == (expected.solver_, expected.loss_)
+    assert run("encode m.npz x.zarr -o labels.zarr")[0] == 0
+    assert_array_equal(zarr.open_array("labels.zarr")[:], expected.labels_)
+
+
+def test_info_on_models_with_parts(run):
+    inner = dkcode.CodingScheme(2, codebook=dkcode.codebooks.LpBall(2), solver="full", max_iter=1)
+    dkcode.KernelCoding(inner, n_landmarks=9).fit(ROWS).save("m.npz")
+    assert "codebook=LpBall(p=2, radius=1)" in run("info m.npz --json")[1]
+
+
 def test_given_atoms(run):
     store("atoms.zarr", ROWS[:3])
     assert run("fit sparse x.zarr -k 3 --init atoms.zarr --max-iter 0 -o m.npz")[0] == 0

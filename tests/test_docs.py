@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, blobs, store
 
 from dkcode.cli.main import main
 
@@ -19,6 +19,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 def test_examples_run_and_links_resolve(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = page.read_text()
+    if page.name == "command-line.md":  # the page speaks of the reader's own store
+        store("data.zarr", blobs())
     exec("".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {"__name__": "__main__"})
     for command in re.findall(r"^\$ dkcode (.*)", text, re.MULTILINE):
         assert main(shlex.split(command)) == 0

@@ -6,7 +6,16 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.utils import estimator_checks
 
-from dkcode import NMF, PCA, CodingScheme, DictionaryLearning, KMeans, SparseCoding
+from dkcode import (
+    NMF,
+    PCA,
+    CodingScheme,
+    DictionaryLearning,
+    KernelCoding,
+    KernelKMeans,
+    KMeans,
+    SparseCoding,
+)
 
 ESTIMATORS = [
     *(KMeans(3, solver=solver) for solver in SOLVERS),
@@ -20,6 +29,9 @@ ESTIMATORS = [
     DictionaryLearning(2, alpha=0.1, solver="minibatch"),
     DictionaryLearning(3, n_nonzero_coefs=2, solver="full", max_iter=5),
     CodingScheme(2),
+    KernelKMeans(3, n_landmarks=20),
+    KernelKMeans(3, n_landmarks=20, solver="full"),
+    KernelCoding(PCA(2), n_landmarks=20),
 ]
 
 
@@ -31,7 +43,14 @@ def test_estimator_checks(estimator, check):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    "estimator", [KMeans(2), PCA(2), SparseCoding(2, solver="full", max_iter=2)]
+    "estimator",
+    [
+        KMeans(2),
+        PCA(2),
+        SparseCoding(2, solver="full", max_iter=2),
+        KernelKMeans(2),
+        KernelCoding(PCA(2)),
+    ],
 )
 @pytest.mark.parametrize(
     "check",

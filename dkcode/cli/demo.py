@@ -21,8 +21,9 @@ def run(options: Namespace) -> None:
         "kmeans": dkcode.KMeans(64, random_state=0),
         "pca": dkcode.PCA(16),
         "nmf": dkcode.NMF(16, random_state=0),
-        "sparse": dkcode.SparseCoding(32, random_state=0),
+        "sparse": dkcode.SparseCoding(16, radius=8, random_state=0),
         "dictionary": dkcode.DictionaryLearning(32, alpha=0.1, random_state=0),
+        "kernel-kmeans": dkcode.KernelKMeans(16, n_landmarks=128, random_state=0),
     }
     data = folder / "patches.zarr"
     files = {name: (folder / f"{name}.npz", folder / f"{name}-codes.zarr") for name in models}

@@ -19,10 +19,12 @@ _SCHEMES: dict[str, Any] = {
     "nmf": dkcode.NMF,
     "sparse": dkcode.SparseCoding,
     "dictionary": dkcode.DictionaryLearning,
+    "kernel-kmeans": dkcode.KernelKMeans,
 }
 _OPTIONS = (
     *("solver", "init", "max_iter", "tol"),
     *("spherical", "whiten", "center", "atoms", "p", "radius", "alpha", "n_nonzero_coefs"),
+    *("kernel", "gamma", "degree", "coef0", "n_landmarks"),
 )
 
 
@@ -59,7 +61,11 @@ def _estimator(options: Namespace) -> Any:
 
 def _read_atoms(path: str, n_atoms: int) -> np.ndarray:
     if Path(path).expanduser().is_file():
-        return dkcode.load(path).components_
+        if hasattr(model := dkcode.load(path), "landmarks_"):
+            raise ValueError(
+                f"The atoms of {path} lie in a kernel's space, so --init cannot use them."
+            )
+        return model.components_
     store = open_store(path)
     if store.shape[:1] != (n_atoms,):  # it may be the data, given by mistake
         raise ValueError(f"--init needs {n_atoms} rows, but {path} has shape {store.shape}.")

@@ -1,6 +1,7 @@
 """dkcode info"""
 
 from argparse import Namespace
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,9 @@ def run(options: Namespace) -> None:
 
 
 def describe_model(model: Any) -> dict[str, Any]:
-    defaults = type(model)().get_params()
-    settings = {name: _plain(name, value) for name, value in model.get_params().items()}
     facts = {
         "model": type(model).__name__,
-        "parameters": {name: value for name, value in settings.items() if value != defaults[name]},
+        "parameters": _changed_parameters(model),
         "atoms": model.components_.shape,
         "type": str(model.components_.dtype),
         "loss": model.loss_,
@@ -34,18 +33,28 @@ def describe_model(model: Any) -> dict[str, Any]:
     }
     if hasattr(model, "explained_variance_ratio_"):
         facts["variance_explained"] = float(model.explained_variance_ratio_.sum())
-    if hasattr(model, "radius_"):
-        facts["radius"] = model.radius_
+    for name in ("solver", "radius", "gamma"):
+        if (value := getattr(model, f"{name}_", None)) is not None:
+            facts[name] = value
     if getattr(model, "objective_", model.loss_) != model.loss_:
         facts["objective"] = model.objective_
     return facts
+
+
+def _changed_parameters(model: Any) -> dict[str, Any]:
+    defaults = signature(type(model)).parameters
+    settings = {name: _plain(name, value) for name, value in model.get_params(deep=False).items()}
+    return {name: value for name, value in settings.items() if value != defaults[name].default}
 
 
 def _plain(name: str, value: Any) -> Any:
     """A parameter, as JSON can hold it."""
     if isinstance(value, np.ndarray):
         return "array"
-    if name in ("codebook", "operators") and value is not None:
+    if name == "estimator":
+        inner = ", ".join(f"{key}={setting}" for key, setting in _changed_parameters(value).items())
+        return f"{type(value).__name__}({inner})"
+    if not (value is None or np.isscalar(value)):
         return part_text(name, describe_part(name, value))
     return "inf" if value == np.inf else value
 

@@ -10,6 +10,7 @@ from typing import Any
 import dkcode
 
 _INTERRUPTED = 130
+_KERNELS = "rbf (default), linear, poly, laplacian, cosine, chi2 or precomputed"
 # Options that were not given stay None, so that a scheme can refuse those of another.
 _SETS_TRUE: dict[str, Any] = {"action": "store_const", "const": True}
 _UNSETS_CENTER: dict[str, Any] = {"action": "store_const", "const": False, "dest": "center"}
@@ -52,7 +53,9 @@ def _parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=purpose, description=purpose)
 
     fit = command("fit", "fit a model to a zarr array")
-    fit.add_argument("scheme", choices=["kmeans", "pca", "nmf", "sparse", "dictionary"])
+    fit.add_argument(
+        "scheme", choices=["kmeans", "pca", "nmf", "sparse", "dictionary", "kernel-kmeans"]
+    )
     fit.add_argument("data", metavar="DATA", help="a zarr array of shape (rows, columns)")
     fit.add_argument(
         "-k",
@@ -61,7 +64,10 @@ def _parser() -> argparse.ArgumentParser:
         help="clusters, components or atoms; for pca, also a fraction of the variance",
     )
     fit.add_argument("-o", "--output", metavar="MODEL", required=True, help="the file to write")
-    fit.add_argument("--solver", help="auto (default), full, minibatch; for pca, krylov")
+    fit.add_argument(
+        "--solver",
+        help="auto (default), full, minibatch; pca: krylov; kernel-kmeans: exact, nystroem",
+    )
     fit.add_argument("--seed", type=int, default=0, metavar="N", help="random seed (default: 0)")
     fit.add_argument("--max-iter", type=int, metavar="N", help="the most training passes")
     fit.add_argument("--tol", type=float, metavar="T", help="the tolerance for stopping")
@@ -77,9 +83,14 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument("--radius", type=float, help="sparse: its bound (default: the rows' length)")
     fit.add_argument("--alpha", type=float, help="dictionary: the lasso's penalty (default: 1)")
     fit.add_argument("--n-nonzero-coefs", type=int, metavar="N", help="dictionary: use OMP")
+    fit.add_argument("--kernel", metavar="NAME", help=f"kernel-kmeans: {_KERNELS}")
+    fit.add_argument("--gamma", type=float, help="its inverse width (default: from the data)")
+    fit.add_argument("--degree", type=int, help="of the poly kernel (default: 3)")
+    fit.add_argument("--coef0", type=float, help="the poly kernel's constant (default: 1)")
+    fit.add_argument("--n-landmarks", type=int, metavar="N", help="for Nyström (default: 512)")
     fit.add_argument("-v", "--verbose", action="store_true", help="print each pass's loss")
 
-    encode = command("encode", "write each row's code (for k-means, its label) to a zarr array")
+    encode = command("encode", "write each row's code (for clusters, its label) to a zarr array")
     encode.add_argument("model", metavar="MODEL", help="a file written by dkcode fit")
     encode.add_argument("data", metavar="DATA", help="a zarr array of shape (rows, columns)")
     encode.add_argument("-o", "--output", metavar="CODES", required=True, help="the store to write")

@@ -30,8 +30,8 @@ class Bounds(NamedTuple):
 def find_bounds(atoms: np.ndarray, origin: np.ndarray, scale: float) -> Bounds | None:
     """Return None where pruning would not pay."""
     n_atoms, width = atoms.shape
-    # The two small products may take a quarter of the time of the full one.
-    size = min(n_atoms * width // (n_atoms + width) // 4, _MOST_DIRECTIONS)
+    # The two small products may take a fifth of the time of the full one.
+    size = min(n_atoms * width // (n_atoms + width) // 5, _MOST_DIRECTIONS)
     size -= size % max(PANEL_BYTES // atoms.itemsize, 16)
     if size < 32:
         return None
@@ -103,10 +103,12 @@ def label_by_bounds(
                 n_left += scores[i, atom] <= limit
             if 4 * n_left > n_atoms:
                 continue
-            for atom in range(n_atoms if n_left else 0):
-                if scores[i, atom] <= limit:
-                    gap = _gap(tile, i, atoms, atom)
-                    if gap < best or (gap == best and atom < label):
-                        label, best, limit = atom, gap, real(gap + allowance)
+            for _ in range(n_left):
+                atom = lowest_column(scores, i)
+                if not scores[i, atom] <= limit:
+                    break
+                gap, scores[i, atom] = _gap(tile, i, atoms, atom), np.inf
+                if gap < best or (gap == best and atom < label):
+                    label, best, limit = atom, gap, real(gap + allowance)
             labels[start + i] = label
     return labels

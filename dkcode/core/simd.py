@@ -1,8 +1,9 @@
-"""Two vector routines that numba cannot derive from loops, in portable LLVM IR.
+"""Vector routines that numba cannot derive from loops, in portable LLVM IR.
 
-Both take C-contiguous arrays and check no bounds.
+All take C-contiguous arrays and check no bounds.
 """
 
+from math import factorial, log
 from typing import Any
 
 import numpy as np
@@ -138,3 +139,43 @@ def lowest_column(typing: Any, scores: Any, row: Any) -> Any:
         return builder.zext(first, width.type)
 
     return types.intp(scores, types.intp), emit
+
+
+@intrinsic
+def exponentiate_row(typing: Any, scores: Any, row: Any, shift: Any) -> Any:
+    """Set a row of whole panels to 2 ** min(score − shift, 0), to within two units of rounding.
+
+    Results stop at 2 ** −100, so that sums of them never meet slow subnormal numbers.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        vectors = _Vectors(context, builder, scores.dtype)
+        data, width = vectors.matrix(scores, values[0])
+        start, shifts = vectors.address(data, values[1], width), vectors.splat(values[2])
+        lanes, bits = vectors.lanes, vectors.bits
+        degree, fraction_bits = (6, 23) if bits == 32 else (12, 52)
+        integers, kind = ir.VectorType(ir.IntType(bits), lanes), f"v{lanes}f{bits}"
+
+        def constant(value: float) -> Any:
+            return vectors.type([vectors.type.element(value)] * lanes)
+
+        # Adding this to a whole number leaves that number in the lowest bits.
+        marker = constant(1.5 * 2.0**fraction_bits)
+        with cgutils.for_range_slice(builder, width.type(0), width, width.type(lanes)) as (at, _):
+            power = builder.fsub(vectors.load(start, at), shifts)
+            for test, bound in ((">", constant(-100.0)), ("<", constant(0.0))):
+                power = builder.select(builder.fcmp_ordered(test, power, bound), power, bound)
+            whole = vectors.call(f"llvm.rint.{kind}", vectors.type, power)
+            rest, result = (
+                builder.fsub(power, whole),
+                constant(log(2) ** degree / factorial(degree)),
+            )
+            for order in reversed(range(degree)):
+                term = constant(log(2) ** order / factorial(order))
+                result = vectors.call(f"llvm.fmuladd.{kind}", vectors.type, result, rest, term)
+            exponent = builder.bitcast(builder.fadd(whole, marker), integers)
+            exponent = builder.shl(exponent, integers([fraction_bits] * lanes))
+            result = builder.add(builder.bitcast(result, integers), exponent)
+            vectors.store(builder.bitcast(result, vectors.type), start, at)
+
+    return types.void(scores, types.intp, scores.dtype), emit

@@ -20,6 +20,8 @@ class WorstRows:
     @classmethod
     def among(cls, rows: Rows, weights: np.ndarray, errors: np.ndarray, limit: int) -> Self:
         """Rows without weight, or with no error, never count as worst."""
+        if not len(errors):
+            return cls(dense(rows), weights, errors, limit)
         errors = errors * (weights > 0)
         first = max(len(errors) - limit, 0)
         chosen = np.argpartition(errors, min(first, len(errors) - 1))[first:]

@@ -2,8 +2,9 @@
 
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import scipy.linalg  # noqa: F401  SciPy's own BLAS must be loaded to be found
 from threadpoolctl import ThreadpoolController
@@ -29,3 +30,8 @@ def one_blas_thread() -> Iterator[None]:
             _holders -= 1
             if not _holders:
                 _limit.close()
+
+
+def on_one_blas_thread(function: Callable[..., Any], *arguments: Any) -> Any:
+    with one_blas_thread():
+        return function(*arguments)

@@ -1,6 +1,7 @@
 """Rows as blocks: one task reads and summarises each, and the results add up along a tree."""
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from itertools import pairwise
 from operator import add
@@ -12,11 +13,12 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.optimization import cull
 from dask.task_spec import DataNode, Task, TaskRef
 
-from dkcode.data.blas import one_blas_thread
+from dkcode.data.blas import on_one_blas_thread, one_blas_thread
 from dkcode.data.checks import check_rows, check_weights
 from dkcode.data.plan import FAN_IN, Demand, Plan, make_plan
 from dkcode.data.progress import Progress
 from dkcode.data.scheduler import Graph, Scheduler, active_scheduler, unique_name
+from dkcode.data.shelf import Kept, Shelf
 from dkcode.data.sources import Reads, Source
 from dkcode.matrices import Rows, stack, standard
 
@@ -53,7 +55,8 @@ class Blocks:
         self._scheduler, self._prepare, self._label = scheduler, prepare, label
         self._rows = rows.reads(plan.edges)
         self._weights = weights.reads(plan.edges) if weights else Reads([None] * len(self), {})
-        self._weighted, self._to_keep = weights is not None, plan.keep
+        self._weight_source, self._to_keep = weights, plan.keep
+        self._earlier_passes = rows.passes_spent
         self._blocks_read, self._is_checked = 0, is_checked
         #: The sum of the weights, and how many rows have any.
         self.total_weight, self.n_weighted = float(self.n_rows), self.n_rows
@@ -81,7 +84,7 @@ class Blocks:
     @property
     def passes(self) -> int:
         """Reads of the data so far."""
-        return self.source.passes_spent + -(-self._blocks_read // len(self))
+        return self._earlier_passes + -(-self._blocks_read // len(self))
 
     def reduce(
         self, summarise: Callable[[Block], Summary], which: Sequence[int] | None = None
@@ -112,6 +115,40 @@ class Blocks:
         chunks = (sizes, *((size,) for size in meta.shape[1:]))
         return da.Array(HighLevelGraph({name: layer}, {name: set()}), name, chunks, meta=meta)
 
+    def keep(self, function: Callable[[Block], Any]) -> list[Kept]:
+        """Apply `function` to each block, and leave the results where tasks run."""
+        if self._to_keep:
+            self._keep()
+        name = unique_name(f"{self.progress.title}-{self._label}")
+        keys: dict[int, Hashable] = {index: (name, index) for index in range(len(self))}
+        job = self._job(function, check=self._blocks_read < len(self))
+        self.progress.begin(f"{self._label} {self.passes + 1}", len(self))
+        self._blocks_read += len(self)
+        graph = self._graph(job, keys, self._rows, self._weights)
+        return self._scheduler.keep(graph, list(keys.values()), self.progress, self.plan.max_tasks)
+
+    def shelf(self) -> Shelf:
+        return Shelf(self._scheduler, self.plan.max_tasks, self.progress.title)
+
+    def recut(self, n_blocks: int) -> Self:
+        """Return the same rows in even blocks. The job's demand must allow for their size."""
+        edges = sorted({self.n_rows * index // n_blocks for index in range(n_blocks + 1)})
+        plan, sources = replace(self.plan, edges=edges), (self.source, self._weight_source)
+        blocks = type(self)(*sources, plan, self._scheduler, self.progress, self._prepare)
+        blocks._earlier_passes = self.passes
+        return blocks
+
+    def all_weights(self) -> np.ndarray:
+        """Gather every row's weight, without reading the rows."""
+        if not self._weight_source:
+            return np.ones(self.n_rows)
+        return np.concatenate(self._add_up("weigh", _listed, range(len(self)), self._weights))
+
+    def n_threads(self) -> int:
+        workers = self._scheduler.budget().workers
+        local = min(getattr(self._scheduler, "threads", 1), self.plan.max_tasks)
+        return sum(threads for _, threads in workers) or local
+
     def _job(self, function: Callable[[Block], Any], check: bool) -> Callable[..., Any]:
         return partial(_apply, function, self._prepare, self.source.dtype, check)
 
@@ -121,7 +158,9 @@ class Blocks:
         graph: Graph = {model: DataNode(model, job)}
         for index, key in keys.items():
             nodes = [reads.nodes[index] for reads in inputs]
-            graph[key] = Task(key, _call, TaskRef(model), self.plan.edges[index], *nodes)
+            graph[key] = Task(
+                key, on_one_blas_thread, TaskRef(model), self.plan.edges[index], *nodes
+            )
         return _with_upstream(graph, *inputs)
 
     def _add_up(
@@ -130,7 +169,7 @@ class Blocks:
         if len(which) == 1 and self._scheduler.shares_memory and not any(r.graph for r in inputs):
             # Small fits take hundreds of steps that are each cheaper than building a graph.
             nodes = [reads.nodes[which[0]] for reads in inputs]
-            summary = Task(None, _call, job, self.plan.edges[which[0]], *nodes)()
+            summary = Task(None, on_one_blas_thread, job, self.plan.edges[which[0]], *nodes)()
             self.progress.advance()
             return summary
         name = unique_name(f"{self.progress.title}-{stage}")
@@ -167,18 +206,13 @@ class Blocks:
             return Reads(nodes, {})
 
         self._rows, self._to_keep = kept(self._rows), False
-        if self._weighted:
+        if self._weight_source:
             self._weights = kept(self._weights)
 
 
 def _with_upstream(graph: Graph, *inputs: Reads) -> Graph:
     upstream = {key: node for reads in inputs for key, node in reads.graph.items()}
     return cull(upstream | graph, list(graph))[0] if upstream else graph
-
-
-def _call(job: Callable[..., Any], *arguments: Any) -> Any:
-    with one_blas_thread():
-        return job(*arguments)
 
 
 def _add(*summaries: Any) -> Any:
@@ -205,6 +239,10 @@ def _apply(
 
 def _alone(function: Callable[[Block], Summary], block: Block) -> tuple[Summary]:
     return (function(block),)
+
+
+def _listed(start: int, weights: np.ndarray) -> tuple[np.ndarray]:
+    return (standard(weights, float),)
 
 
 def _weigh(start: int, weights: np.ndarray) -> np.ndarray:

@@ -19,7 +19,7 @@ def check_rows(rows: Rows, start: int) -> None:
     allowed = (flat >= -largest) & (flat <= largest)
     if allowed.all():
         return
-    value, place = first_refused(rows, allowed, start)
+    value, place = _first_refused(rows, allowed, start)
     if np.isfinite(value):
         raise ValueError(
             f"The data holds {value:g} at {place}, which is too large to square in {rows.dtype}. "
@@ -29,7 +29,15 @@ def check_rows(rows: Rows, start: int) -> None:
     raise ValueError(f"The data holds {name} at {place}. Drop or fill such values first.")
 
 
-def first_refused(rows: Rows, allowed: np.ndarray, start: int) -> tuple[float, str]:
+def refuse_negative(rows: Rows, start: int, taker: str, remedy: str) -> None:
+    if entries(rows).min(initial=0) < 0:
+        value, place = _first_refused(rows, entries(rows) >= 0, start)
+        raise ValueError(
+            f"Negative values in data passed to {taker}: {value:g} at {place}. {remedy}"
+        )
+
+
+def _first_refused(rows: Rows, allowed: np.ndarray, start: int) -> tuple[float, str]:
     """Return the first of the stored entries that is not `allowed`, and its place in words."""
     index = int(allowed.argmin())
     row, column = place_of_entry(rows, index)

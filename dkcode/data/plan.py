@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import psutil
@@ -31,6 +31,8 @@ class Demand:
     task_bytes: int = 0  # the model and scratch of one task
     summary_bytes: int = 0
     client_bytes: int = 0  # the solver's state and scratch
+    kept_bytes: int = 0  # results that stay where tasks run, all together
+    sample_row_bytes: int = 0  # what is computed and held for each row of the sample
     least_sample: int = 0  # rows
     wanted_sample: int = 0  # rows
     rereads: bool = False
@@ -52,6 +54,8 @@ class BudgetError(MemoryError):
 
 def make_plan(rows: Source, weights: Source | None, demand: Demand, budget: Budget) -> Plan:
     """Raises BudgetError if the job cannot fit."""
+    if not budget.workers:
+        demand = replace(demand, client_bytes=demand.client_bytes + demand.kept_bytes)
     n_rows, row_bytes = rows.shape[0], rows.bytes_a_row(rows.dtype.itemsize)
 
     def task_need(size: int) -> int:
@@ -63,7 +67,7 @@ def make_plan(rows: Source, weights: Source | None, demand: Demand, budget: Budg
     def rows_within(allowance: float) -> int:
         return max(bisect_right(range(1, n_rows + 1), allowance, key=task_need), 1)
 
-    sample_row_bytes = row_bytes + _ROW_OVERHEAD_BYTES
+    sample_row_bytes = row_bytes + demand.sample_row_bytes + _ROW_OVERHEAD_BYTES
     # Where results dwarf the rows, it is cheap to read a chunk several times.
     result_rows = (
         BLOCK_BYTES // demand.row_bytes or 1 if demand.row_bytes > 8 * row_bytes else n_rows
@@ -107,9 +111,10 @@ def _share_out(
     _require("this process", budget.client, in_client + 2 * least_sample)
     room = usable(budget.client)
     sample = min(demand.wanted_sample * sample_row_bytes, room // 5, (room - in_client) // 2)
+    kept = demand.kept_bytes // max(len(budget.workers), 1)
     for limit, threads in budget.workers:
         in_worker = waiting + threads * least_task
-        _require(f"each worker of {threads} thread(s)", limit, in_worker + least_sample)
+        _require(f"each worker of {threads} thread(s)", limit, in_worker + least_sample + kept)
         sample = min(sample, usable(limit) // 5, usable(limit) - in_worker)
     sample = max(sample, least_sample)
     spare = room - demand.client_bytes - waiting - sample

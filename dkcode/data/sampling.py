@@ -1,5 +1,6 @@
 """A shuffled sample of the rows, drawn in one pass and held in the client's memory."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
@@ -38,6 +39,17 @@ class Sample:
         chances = np.minimum(n_rows / 2 * (1 / len(self) + self.weights / self.weights.sum()), 1)
         kept = np.arange(len(self)) < chances * len(self)  # a row's place is already random
         return type(self)(self.rows[kept], self.weights[kept] / chances[kept], self.drawn_from)
+
+    def mapped(self, function: Callable[[np.ndarray], np.ndarray], width: int) -> Self:
+        """Apply a function of dense rows on the client's threads."""
+        rows = np.empty((len(self), width), self.rows.dtype)
+
+        def fill(block: Block) -> int:
+            rows[block.start : block.start + len(block.rows)] = function(block.rows)
+            return 0
+
+        self.blocks(rows.size // 2**20).reduce(fill)
+        return type(self)(rows, self.weights, self.drawn_from)
 
     def blocks(self, n_blocks: int) -> Blocks:
         """Cut the sample evenly, to be read by the client's threads."""
@@ -91,6 +103,8 @@ def _draw(
 
 
 def _merge_equal(rows: Rows, weights: np.ndarray) -> tuple[Rows, np.ndarray]:
-    as_bytes = dense(rows).view(f"V{rows.dtype.itemsize * rows.shape[1]}").ravel()
-    _, first, group = np.unique(as_bytes, return_index=True, return_inverse=True)
-    return rows[first], np.bincount(group, weights)
+    # Sorted by value, the rows come in an order that no change of units alters.
+    values = dense(rows)
+    order = np.lexsort(values.T)
+    first = np.flatnonzero(np.append(True, np.diff(values[order], axis=0).any(axis=1)))
+    return rows[order[first]], np.add.reduceat(weights[order], first)

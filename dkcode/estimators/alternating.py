@@ -19,15 +19,15 @@ class AlternatingEstimator(CodingEstimator):
     solver: str
     init: Any
     max_iter: int | None
-    tol: float
     batch_size: int | None
 
-    def _settings(self, name: str, count: Any, rows: Source, n_init: int = 1) -> Settings:
+    def _settings(self, name: str, count: Any, rows: Source, **changes: Any) -> Settings:
         """`count` is the value of the parameter `name`: K, or None for as many as are given."""
         (n_rows, width), n_atoms = rows.shape, parameters.optional_integer(name, count, 1)
-        init: Any
-        if isinstance(self.init, str) or callable(self.init) or self.init is None:
-            init = parameters.choice("init", self.init, SEEDINGS)
+        given = {"n_init": "auto"} | self.get_params(deep=False) | changes
+        init, n_init = given["init"], given["n_init"]
+        if isinstance(init, str) or callable(init) or init is None:
+            init = parameters.choice("init", init, SEEDINGS)
             n_atoms = n_atoms or width
         else:
             init = self._given_atoms()
@@ -43,11 +43,11 @@ class AlternatingEstimator(CodingEstimator):
             )
         return Settings(
             n_atoms,
-            parameters.choice("solver", self.solver, ("auto", "full", "minibatch")),
+            parameters.choice("solver", given["solver"], ("auto", "full", "minibatch")),
             init,
-            n_init,
+            1 if n_init == "auto" else parameters.integer("n_init", n_init, 1),
             parameters.optional_integer("max_iter", self.max_iter, 0),
-            parameters.non_negative("tol", self.tol),
+            parameters.non_negative("tol", given["tol"]),
             parameters.optional_integer("batch_size", self.batch_size, 1),
         )
 

@@ -3,6 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -32,10 +33,19 @@ class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
 
     #: The name in model files, which a user's subclass inherits.
     _saved_as: str
+    #: Replaces "{shared}" in the docstrings of subclasses.
+    _shared_docs = ""
     random_state: Any
     verbose: int
     components_: np.ndarray
     loss_: float
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.__doc__:
+            before, mark, after = cls.__doc__.partition("{shared}")
+            indent = before[before.rfind("\n") :]
+            cls.__doc__ = before + (mark and cls._shared_docs.replace("\n", indent)) + after
 
     def fit(self, X: Data, y: Any = None, sample_weight: Data = None) -> Self:
         """Fit the model. A fit that fails leaves the estimator as it was.
@@ -83,18 +93,23 @@ class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
         Per-row results (`labels_`) are not saved.
         """
         check_is_fitted(self)
-        settings = self._saved_parameters()
-        for name, value in settings.items():
-            if isinstance(value, np.random.RandomState | np.random.Generator):
-                settings[name] = None  # its state has moved on since the fit began
-            elif not (value is None or np.isscalar(value)):
-                settings[name] = np.asarray(dense(value), dtype=getattr(value, "dtype", float))
+        write_model(path, self._record_for_file())
+
+    def _record_for_file(self) -> ModelRecord:
         fitted = {
-            name: value.tolist() if name == "feature_names_in_" else value
+            name: value
             for name, value in vars(self).items()
             if name.endswith("_") and name != "labels_"
         }
-        write_model(path, ModelRecord(self._saved_as, settings, fitted))
+        sections = (
+            {name: _storable(value) for name, value in section.items()}
+            for section in (self._saved_parameters(), fitted)
+        )
+        return ModelRecord(self._saved_as, *sections)
+
+    def _screen(self) -> Callable[[Block], Block] | None:
+        """Return what refuses rows that the scheme cannot take."""
+        return None
 
     def _saved_parameters(self) -> dict[str, Any]:
         return self.get_params(deep=False)
@@ -120,11 +135,13 @@ class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
         function: Callable[[Block], Rows],
         meta: Rows,
         scratch_columns: int,
+        of_codes: bool = False,
     ) -> Result:
         """`meta` is a result for no rows. A row takes `scratch_columns` floats on its way."""
         row_bytes = 8 * scratch_columns + meta.dtype.itemsize * int(np.prod(meta.shape[1:]))
         with Progress(f"{type(self).__name__}.{name}") as progress:
-            blocks = Blocks.open(rows, None, self._demand(rows, row_bytes), progress)
+            screen = None if of_codes else self._screen()
+            blocks = Blocks.open(rows, None, self._demand(rows, row_bytes), progress, screen)
             return blocks.map(function, f"{type(self).__name__}-{name}", meta)
 
     def _total(
@@ -137,7 +154,13 @@ class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
         weights = inputs.open_weights(sample_weight, rows.shape[0])
         with Progress(f"{type(self).__name__}.score") as progress:
             demand = self._demand(rows, 8 * scratch_columns)
-            return Blocks.open(rows, weights, demand, progress).reduce(function)
+            return Blocks.open(rows, weights, demand, progress, self._screen()).reduce(function)
+
+    def _mean(
+        self, rows: Source, weights: Data, function: Callable[[Block], np.ndarray], scratch: int
+    ) -> float:
+        total, weight = self._total(rows, weights, partial(_weighted_sum, function), scratch)
+        return float(total / weight)
 
     @property
     def _n_features_out(self) -> int:
@@ -151,3 +174,18 @@ class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         tags.input_tags.sparse = True
         return tags
+
+
+def _storable(value: Any) -> Any:
+    if isinstance(value, CodingEstimator):
+        return value._record_for_file()
+    if isinstance(value, np.random.RandomState | np.random.Generator):
+        return None  # its state has moved on since the fit began
+    if value is None or np.isscalar(value):
+        return value
+    array = np.asarray(dense(value), dtype=getattr(value, "dtype", float))
+    return array.tolist() if array.dtype == object else array
+
+
+def _weighted_sum(function: Callable[[Block], np.ndarray], block: Block) -> np.ndarray:
+    return np.array([block.weights @ function(block), block.weights.sum()])

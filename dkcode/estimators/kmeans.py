@@ -110,10 +110,9 @@ class KMeans(ClusterMixin, AlternatingEstimator):
         report: Report,
     ) -> None:
         n_clusters = parameters.integer("n_clusters", self.n_clusters, 1)
-        n_init = 1 if self.n_init == "auto" else parameters.integer("n_init", self.n_init, 1)
         spherical = parameters.flag("spherical", self.spherical)
         scheme = Scheme(OneHot(), UnitAtoms() if spherical else FreeAtoms())
-        solver = KMeansSolver(scheme, self._settings("n_clusters", n_clusters, rows, n_init))
+        solver = KMeansSolver(scheme, self._settings("n_clusters", n_clusters, rows))
         demand = replace(solver.demand(rows), row_bytes=spherical * 8 * rows.row_entries)
         blocks = Blocks.open(rows, weights, demand, progress, on_sphere if spherical else None)
         fit = solver.fit(blocks, rng, report)

@@ -1,6 +1,7 @@
 """Rebuild an estimator from its file."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,16 +9,27 @@ import numpy as np
 from dkcode.core.codebooks.base import Codebook
 from dkcode.core.operators import OperatorClass
 from dkcode.estimators.coding_scheme import CodingScheme
+from dkcode.estimators.kernel_coding import KernelCoding
+from dkcode.estimators.kernel_kmeans import KernelKMeans
 from dkcode.estimators.kmeans import KMeans
 from dkcode.estimators.nmf import NMF
 from dkcode.estimators.parts import restore_part
 from dkcode.estimators.pca import PCA
 from dkcode.estimators.sparse_coding import DictionaryLearning, SparseCoding
-from dkcode.storage.model_file import read_model
+from dkcode.storage.model_file import ModelRecord, read_model
 
 _ESTIMATORS: dict[str, Any] = {
     kind.__name__: kind
-    for kind in (KMeans, PCA, NMF, SparseCoding, DictionaryLearning, CodingScheme)
+    for kind in (
+        KMeans,
+        PCA,
+        NMF,
+        SparseCoding,
+        DictionaryLearning,
+        CodingScheme,
+        KernelKMeans,
+        KernelCoding,
+    )
 }
 
 
@@ -26,23 +38,38 @@ def load(
     *,
     codebook: Codebook | None = None,
     operators: OperatorClass | None = None,
+    kernel: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None,
 ) -> Any:
     """Read a model that `save` wrote. Nothing in the file is imported or run.
 
-    A `CodingScheme` with a codebook of your own needs that `codebook` again to encode, and one
-    with your own `operators` needs them to be fitted again.
+    A model with a `codebook` or a `kernel` function of your own needs it again to encode, and
+    one with your own `operators` needs them to be fitted again.
     """
-    record = read_model(path)
+    parts = {"codebook": codebook, "operators": operators, "kernel": kernel}
+    model = _rebuild(read_model(path), parts, path)
+    roles = {name.split("__")[-1] for name in model.get_params()}
+    for role, given in parts.items():
+        if given is not None and role not in roles:
+            raise ValueError(f"{path} holds a {type(model).__name__}, which takes no {role}.")
+    return model
+
+
+def _rebuild(record: ModelRecord, parts: dict[str, Any], path: str | os.PathLike[str]) -> Any:
     if record.estimator not in _ESTIMATORS:
         raise ValueError(
             f"{path} holds a {record.estimator!r} model, which this dkcode does not know. "
             "A newer dkcode may read it."
         )
-    settings = record.parameters
-    for role, given in (("codebook", codebook), ("operators", operators)):
-        if (part := restore_part(role, settings, given)) is not None:
-            settings[role] = part
-    model = _ESTIMATORS[record.estimator]().set_params(**settings)
-    for name, value in record.attributes.items():
+    settings, fitted = (
+        {
+            k: _rebuild(v, parts, path) if isinstance(v, ModelRecord) else v
+            for k, v in section.items()
+        }
+        for section in (record.parameters, record.attributes)
+    )
+    for role in parts.keys() & settings.keys():
+        settings[role] = restore_part(role, settings, parts[role])
+    model = _ESTIMATORS[record.estimator](**settings)
+    for name, value in fitted.items():
         vars(model)[name] = np.array(value, object) if name == "feature_names_in_" else value
     return model

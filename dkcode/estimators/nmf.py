@@ -10,9 +10,8 @@ from dkcode import parameters
 from dkcode.core.codebooks.named import NonNegative
 from dkcode.core.operators import AcuteAtoms, NonNegativeAtoms
 from dkcode.data.blocks import Block
-from dkcode.data.checks import first_refused
+from dkcode.data.checks import refuse_negative
 from dkcode.estimators.scheme_base import SchemeEstimator
-from dkcode.matrices import entries
 from dkcode.solvers.alternation import Scheme
 from dkcode.solvers.fit import Fit
 
@@ -82,10 +81,6 @@ class NMF(SchemeEstimator):
 
 
 def _refuse_negative(block: Block) -> Block:
-    if entries(block.rows).min(initial=0) < 0:
-        value, place = first_refused(block.rows, entries(block.rows) >= 0, block.start)
-        raise ValueError(
-            f"Negative values in data passed to NMF: {value:g} at {place}. "
-            'For signed data, use atoms="acute" (--atoms acute).'
-        )
+    remedy = 'For signed data, use atoms="acute" (--atoms acute).'
+    refuse_negative(block.rows, block.start, "NMF", remedy)
     return block

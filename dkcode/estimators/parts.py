@@ -1,4 +1,4 @@
-"""Codebooks and operator classes in model files, which hold their names and numbers, not code."""
+"""Codebooks, operator classes and kernel functions in model files: names and numbers, no code."""
 
 from dataclasses import dataclass, is_dataclass
 from numbers import Real
@@ -19,7 +19,7 @@ _BUILT_IN: dict[str, dict[str, Any]] = {
 
 @dataclass
 class AbsentPart(Codebook, OperatorClass):
-    """Stands for a user's own class in a model that was loaded without it."""
+    """Stands for a user's own code in a model that was loaded without it."""
 
     role: str
     description: dict[str, Any]
@@ -37,13 +37,16 @@ def describe_part(role: str, part: Any) -> dict[str, Any]:
     """Return the part's class under `role`, and each number or array as `role__name`."""
     if isinstance(part, AbsentPart):
         return part.description
-    name = type(part).__name__
+    name = getattr(part, "__name__", type(part).__name__)
     numbers = {
         f"{role}__{key}": value
-        for key, value in vars(part).items()
+        for key, value in (getattr(part, "__dict__", {}) | getattr(part, "keywords", {})).items()
         if not key.startswith("_") and _is_numeric(value)
     }
-    return {role: name if _BUILT_IN[role].get(name) is type(part) else _OWN + name, **numbers}
+    return {
+        role: name if _BUILT_IN.get(role, {}).get(name) is type(part) else _OWN + name,
+        **numbers,
+    }
 
 
 def restore_part(role: str, settings: dict[str, Any], given: Any) -> Any:
@@ -57,9 +60,9 @@ def restore_part(role: str, settings: dict[str, Any], given: Any) -> Any:
             fitted = part_text(role, saved) if saved.get(role) else f"no {role} of your own"
             raise ValueError(f"This model was fitted with {fitted}, not {part_text(role, found)}.")
         return given
-    if saved.get(role) is None:
-        return None
-    if saved[role] not in _BUILT_IN[role]:
+    if saved[role] is None or (role == "kernel" and not saved[role].startswith(_OWN)):
+        return saved[role]
+    if saved[role] not in _BUILT_IN.get(role, {}):
         return AbsentPart(role, saved)
     return _BUILT_IN[role][saved[role]](**_arguments(role, saved))
 

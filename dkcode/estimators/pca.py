@@ -184,9 +184,11 @@ class PCA(CodingEstimator):
     def score(self, X: Data, y: Any = None, sample_weight: Data = None) -> float:
         """Return the weighted mean log-likelihood, as scikit-learn's PCA does."""
         rows = self._open(X)
-        function = partial(_weighted_sum, self._subspace().log_likelihoods)
-        total, weight = self._total(rows, sample_weight, function, 2 * self._row_floats(rows))
-        return float(total / weight)
+        function = partial(_on_rows, self._subspace().log_likelihoods)
+        return self._mean(rows, sample_weight, function, 2 * self._row_floats(rows))
+
+    def _row_errors(self) -> Callable[[Block], np.ndarray]:
+        return partial(_on_rows, self._subspace().errors)
 
     def _subspace(self) -> Subspace:
         return Subspace(
@@ -209,7 +211,3 @@ class PCA(CodingEstimator):
 
 def _on_rows(function: OnRows, block: Block) -> np.ndarray:
     return function(block.rows).astype(block.rows.dtype, copy=False)
-
-
-def _weighted_sum(function: OnRows, block: Block) -> np.ndarray:
-    return np.array([block.weights @ function(block.rows), block.weights.sum()])

@@ -22,10 +22,14 @@ from dkcode.estimators.alternating import AlternatingEstimator
 from dkcode.estimators.base import Data, Report, Result
 from dkcode.matrices import Rows, stack
 from dkcode.solvers.alternation import Scheme
-from dkcode.solvers.fit import Fit, SchemeSolver, score_block
+from dkcode.solvers.fit import Fit, SchemeSolver
 from dkcode.solvers.kmeans import KMeansSolver
 
-_SHARED_PARAMETERS = """\
+
+class SchemeEstimator(AlternatingEstimator):
+    """A subclass names its scheme, and gets the shared part of its docstring from here."""
+
+    _shared_docs = """\
 solver : {"auto", "full", "minibatch"}, default="auto"
     "full" encodes all rows and updates the atoms, one pass an iteration. "minibatch" trains on
     a shuffled sample, and then streams all rows. "auto" adds a search among local optima, and
@@ -59,18 +63,7 @@ n_passes_ : int
     Every read of the data, sampling and scoring included.
 converged_ : bool"""
 
-
-class SchemeEstimator(AlternatingEstimator):
-    """A subclass names its scheme, and gets the shared part of its docstring from here."""
-
     n_components: int | None
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        if cls.__doc__:
-            before, mark, after = cls.__doc__.partition("{shared}")
-            indent = before[before.rfind("\n") :]
-            cls.__doc__ = before + (mark and _SHARED_PARAMETERS.replace("\n", indent)) + after
 
     @abstractmethod
     def _scheme(self) -> Scheme:
@@ -78,10 +71,6 @@ class SchemeEstimator(AlternatingEstimator):
 
     def _measure(self, blocks: Blocks) -> None:
         """Learn from the data whatever `_scheme` leaves to it."""
-
-    def _screen(self) -> Callable[[Block], Block] | None:
-        """Return what refuses rows that the scheme cannot take."""
-        return None
 
     def _has_sparse_output(self) -> bool:
         return False
@@ -129,21 +118,22 @@ class SchemeEstimator(AlternatingEstimator):
         check_is_fitted(self)
         codes, atoms = inputs.open_codes(X, self.n_components_), self.components_
         meta = np.empty((0, atoms.shape[1]), codes.dtype)
-        return self._map("inverse", codes, partial(_decode, atoms), meta, 0)
+        return self._map("inverse", codes, partial(_decode, atoms), meta, 0, of_codes=True)
 
     def reconstruction_error(self, X: Data) -> Result:
         """Return each row's squared distance to its reconstruction, shape (n_rows,)."""
         rows = self._open(X)
-        return self._map("error", rows, self._bound(_errors), np.empty(0, rows.dtype), 0)
+        return self._map("error", rows, self._row_errors(), np.empty(0, rows.dtype), 0)
 
     def score(self, X: Data, y: Any = None, sample_weight: Data = None) -> float:
         """Return minus the weighted mean of the squared reconstruction errors."""
-        score = self._total(self._open(X), sample_weight, self._bound(score_block), 0)
-        return -float(score.loss / score.weight)
+        return -self._mean(self._open(X), sample_weight, self._row_errors(), 0)
 
     def _bound(self, function: Callable[..., Any]) -> Callable[[Block], Any]:
-        bound = partial(function, self._scheme().codebook, self.components_)
-        return partial(_screened, self._screen(), bound)
+        return partial(function, self._scheme().codebook, self.components_)
+
+    def _row_errors(self) -> Callable[[Block], np.ndarray]:
+        return self._bound(_errors)
 
     def _demand(self, rows: Source, row_bytes: int) -> Demand:
         codebook, (n_atoms, width) = self._scheme().codebook, self.components_.shape
@@ -153,12 +143,6 @@ class SchemeEstimator(AlternatingEstimator):
             # The one-hot codebook's own figure is for its fused path.
             task_bytes=Codebook.scratch_bytes(codebook, n_atoms, width),
         )
-
-
-def _screened(
-    screen: Callable[[Block], Block] | None, function: Callable[[Block], Any], block: Block
-) -> Any:
-    return function(screen(block) if screen else block)
 
 
 def _codes(codebook: Codebook, atoms: np.ndarray, block: Block) -> np.ndarray:

@@ -66,6 +66,8 @@ class Alternation:
     n_worst: int = 16
     #: May move atoms after a round, to escape a local optimum. Returns the same array if not.
     escape: Callable[[State], np.ndarray] | None = None
+    #: Stands in for the codebook's own, where the atoms do not live in the space of the rows.
+    summariser: Callable[[np.ndarray, int], Callable[[Block], Statistics]] | None = None
 
     def run(
         self, atoms: np.ndarray, max_rounds: int, observers: Iterable[Callable[[State], None]] = ()
@@ -78,10 +80,8 @@ class Alternation:
     def step(self, max_rounds: int, state: State) -> State:
         atoms, slots = state.atoms, dict(enumerate(state.memory))
         batch = self.schedule.batch(state.n_steps)
-        summarise = self.scheme.codebook.summariser(
-            atoms, self.n_worst, self.blocks.source.is_sparse
-        )
-        fresh = self.blocks.reduce(partial(_summarise, summarise), batch.blocks)
+        summarise = (self.summariser or self._own_summariser)(atoms, self.n_worst)
+        fresh = self.blocks.reduce(summarise, batch.blocks)
         if batch.rate < 1 and batch.slot in slots:
             fresh = slots[batch.slot].blended(fresh, batch.rate)
         slots[batch.slot] = fresh
@@ -98,6 +98,10 @@ class Alternation:
         if state.n_steps % self.schedule.n_steps == 0:
             state = self._end_round(state, may_escape=len(state.losses) + 1 < max_rounds)
         return state
+
+    def _own_summariser(self, atoms: np.ndarray, n_worst: int) -> Callable[[Block], Statistics]:
+        is_sparse = self.blocks.source.is_sparse
+        return partial(_summarise, self.scheme.codebook.summariser(atoms, n_worst, is_sparse))
 
     def _update(self, state: State, batch: Batch) -> State:
         atoms, memory, total = state.atoms, list(state.memory), state.statistics

@@ -11,7 +11,7 @@ from dkcode.core.codebooks.base import Codebook
 from dkcode.data.blas import one_blas_thread
 from dkcode.data.blocks import Block, Blocks
 from dkcode.data.plan import TASK_WORK, Demand
-from dkcode.data.sampling import draw_sample
+from dkcode.data.sampling import Sample, draw_sample
 from dkcode.data.sources import Source
 from dkcode.solvers.alternation import Alternation, Scheme, State, stopped_falling
 from dkcode.solvers.sample import SampleFit
@@ -108,7 +108,7 @@ class SchemeSolver:
             given = self._from_given(settings.init.astype(blocks.source.dtype))
             if not settings.trains_on_sample:
                 return [State(given, given)]
-        sample = draw_sample(blocks, rng)
+        sample = self._draw(blocks, rng)
         fit = self._sample_fit(self.scheme, sample, settings.n_atoms, rng)
         effort = 1 if settings.trains_on_sample else 4
         starts = [
@@ -122,6 +122,13 @@ class SchemeSolver:
         if len(trained) == 1:
             return trained
         return [min(trained, key=lambda state: self._score(sample.blocks(8), state.atoms).total)]
+
+    def _draw(self, blocks: Blocks, rng: np.random.Generator) -> Sample:
+        return draw_sample(blocks, rng)
+
+    def _shape(self, rows: Source) -> tuple[int, int]:
+        """The width of the atoms, and how many entries a row has in their space."""
+        return rows.shape[1], rows.row_entries
 
     def _from_given(self, atoms: np.ndarray) -> np.ndarray:
         if self.settings.max_iter == 0:
@@ -156,7 +163,7 @@ class SchemeSolver:
     def _alternation(self, blocks: Blocks) -> Alternation:
         patience = 1 if self.scheme.codebook.is_exact else 5
         settled = partial(stopped_falling, self.settings.tol, patience)
-        n_worst = self._n_worst(blocks.width)
+        n_worst = self._n_worst(self._shape(blocks.source)[0])
         return Alternation(self.scheme, blocks, self._shards(blocks), settled, n_worst)
 
     def _max_passes(self, blocks: Blocks) -> int:
@@ -171,9 +178,10 @@ class SchemeSolver:
     def _batch_size(self, rows: Source) -> int:
         """With fewer rows an atom, atoms settle on single rows; with less work, threads idle."""
         n_atoms, codebook = self.settings.n_atoms, self.scheme.codebook
+        width, entries = self._shape(rows)
         least, n_tasks = (8 * n_atoms, 1) if codebook.mixes_atoms else (32 * n_atoms, 2)
-        work = max(n_tasks * TASK_WORK, 2 * self.scheme.update_work(n_atoms, rows.shape[1]))
-        worthwhile = work // codebook.row_work(n_atoms, rows.row_entries)
+        work = max(n_tasks * TASK_WORK, 2 * self.scheme.update_work(n_atoms, width))
+        worthwhile = work // codebook.row_work(n_atoms, entries)
         return self.settings.batch_size or max(least, min(worthwhile, 2**14))
 
     def _n_worst(self, width: int) -> int:
@@ -192,7 +200,8 @@ class SchemeSolver:
     def _shards(self, blocks: Blocks) -> Schedule:
         # A shard has several blocks, to keep several workers busy.
         possible = min(len(blocks) // 8, blocks.n_rows // self._batch_size(blocks.source))
-        return shards(len(blocks), min(max(possible, 1), self._most_shards(blocks.width)))
+        most = self._most_shards(self._shape(blocks.source)[0])
+        return shards(len(blocks), min(max(possible, 1), most))
 
 
 def score_block(codebook: Codebook, atoms: np.ndarray, block: Block) -> Score:

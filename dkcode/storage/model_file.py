@@ -4,6 +4,8 @@ import io
 import json
 import os
 import zipfile
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +19,7 @@ _SECTIONS = ("parameters", "attributes")
 
 
 class ModelRecord(NamedTuple):
-    """Values are arrays, or whatever JSON can hold."""
+    """Values are arrays, the records of inner estimators, or JSON's scalars and lists."""
 
     estimator: str
     parameters: dict[str, Any]
@@ -25,22 +27,9 @@ class ModelRecord(NamedTuple):
 
 
 def write_model(path: str | os.PathLike[str], record: ModelRecord) -> None:
-    header: dict[str, Any] = {
-        "format": "dkcode",
-        "format_version": FORMAT_VERSION,
-        "written_by": __version__,
-        "estimator": record.estimator,
-    }
     arrays: dict[str, Any] = {}
-    for section in _SECTIONS:
-        header[section] = {}
-        for name, value in getattr(record, section).items():
-            # JSON has no infinity.
-            if isinstance(value, np.ndarray) or value in (np.inf, -np.inf):
-                arrays[f"{section}/{name}"] = value
-            else:
-                header[section][name] = value.item() if isinstance(value, np.generic) else value
-    header["arrays"] = list(arrays)
+    header = {"format": "dkcode", "format_version": FORMAT_VERSION, "written_by": __version__}
+    header |= _describe(record, "", arrays) | {"arrays": list(arrays)}
     with replacing(Path(path).expanduser()) as file:
         np.savez(file, allow_pickle=False, header=np.array(json.dumps(header).encode()), **arrays)
 
@@ -57,16 +46,40 @@ def read_model(path: str | os.PathLike[str]) -> ModelRecord:
                 header = json.loads(_read_array(archive, "header").item())
                 if (version := header["format_version"]) <= FORMAT_VERSION:
                     for member in header["arrays"]:
-                        section, name = member.split("/")
+                        *place, name = member.split("/")
                         array = _read_array(archive, member)
-                        header[section][name] = array if array.ndim else array.item()
-                    return ModelRecord(header["estimator"], *(header[part] for part in _SECTIONS))
+                        reduce(getitem, place, header)[name] = array if array.ndim else array.item()
+                    return _record(header)
         except Exception as error:  # a broken archive can raise nearly anything
             raise ValueError(f"{path} is damaged, or is not a dkcode model ({error}).") from error
     raise ValueError(
         f"{path} has format version {version}, which is newer than this dkcode reads "
         f"({FORMAT_VERSION}). Upgrade dkcode to {header.get('written_by', 'a later version')}."
     )
+
+
+def _describe(record: ModelRecord, prefix: str, arrays: dict[str, Any]) -> dict[str, Any]:
+    """Return the record's part of the header, and put what JSON cannot hold in `arrays`."""
+    header: dict[str, Any] = {"estimator": record.estimator}
+    for section in _SECTIONS:
+        header[section] = {}
+        for name, value in getattr(record, section).items():
+            member = f"{prefix}{section}/{name}"
+            if isinstance(value, ModelRecord):
+                header[section][name] = _describe(value, f"{member}/", arrays)
+            elif isinstance(value, np.ndarray) or value in (np.inf, -np.inf):
+                arrays[member] = value
+            else:
+                header[section][name] = value.item() if isinstance(value, np.generic) else value
+    return header
+
+
+def _record(header: dict[str, Any]) -> ModelRecord:
+    sections = (
+        {name: _record(v) if isinstance(v, dict) else v for name, v in header[section].items()}
+        for section in _SECTIONS
+    )
+    return ModelRecord(header["estimator"], *sections)
 
 
 def _read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 from dkcode import parameters
 from dkcode.core.codebooks.base import Codebook, Encoder
 from dkcode.core.codebooks.proximal import GRADIENT_EFFORT
-from dkcode.core.encoders.active_set import bounded_codes, l1_codes
+from dkcode.core.encoders.active_set import bounded_codes, l1_ball_encoder, l1_codes
 from dkcode.core.encoders.gradient import ConvexSet, descend
 from dkcode.core.encoders.lp_ball import lp_norms, project_on_unit_ball
 from dkcode.core.encoders.pursuit import pursue
@@ -61,7 +61,7 @@ class LpBall(Codebook):
         if self.radius == 0:
             return np.zeros_like
         if self.p == 1:
-            return partial(l1_codes, gram=gram, radius=self.radius)
+            return l1_ball_encoder(gram, self.radius)
         if self.p == 2:
             return partial(Ridge(gram).codes, radius=self.radius)
         if self.p == np.inf:

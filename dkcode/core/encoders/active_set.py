@@ -6,7 +6,11 @@ atoms that hit a bound on the way (Lawson and Hanson; for ℓ1, Osborne, Presnel
 It ends when the optimality conditions hold to rounding.
 """
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
+from scipy.linalg.lapack import dpotrf, dtrtri
 
 from dkcode.core.compiled import compiled, helper
 from dkcode.core.linear_algebra import subtract_rows
@@ -35,6 +39,22 @@ def l1_codes(
     """Minimise ½‖x − yT‖² + penalty·‖y‖₁ within ‖y‖₁ ≤ radius."""
     no_start = np.empty((0, len(gram)))
     return _solve(correlations, gram, no_start, float(penalty), float(radius), -np.inf, np.inf)
+
+
+def l1_ball_encoder(gram: np.ndarray, radius: float) -> Callable[[np.ndarray], np.ndarray]:
+    """Where the ball holds the least-squares code, one product spares freeing every atom."""
+    factor, failed = dpotrf(gram)
+    if failed or (factor.diagonal() ** 2 < 1e-6 * gram.diagonal()).any():
+        return partial(l1_codes, gram=gram, radius=radius)
+    inverse = dtrtri(factor)[0]
+
+    def encode(correlations: np.ndarray) -> np.ndarray:
+        codes = correlations @ inverse @ inverse.T
+        outside = np.abs(codes).sum(axis=1) > radius
+        codes[outside] = l1_codes(correlations[outside], gram, radius=radius)
+        return codes
+
+    return encode
 
 
 @compiled

@@ -1,0 +1,1 @@
+"""Mercer kernels, and the mathematics of one block in their Hilbert spaces."""

@@ -1,0 +1,179 @@
+"""Any scheme, in a kernel's Hilbert space."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from sklearn import config_context
+from sklearn.base import clone
+
+from dkcode.core.kernels.features import Features
+from dkcode.core.operators import NonNegativeAtoms
+from dkcode.data.blas import one_blas_thread
+from dkcode.data.blocks import Block, Blocks
+from dkcode.data.plan import Demand
+from dkcode.data.progress import Progress
+from dkcode.data.sources import Source
+from dkcode.data.sources.mapped import MappedSource
+from dkcode.estimators.base import Data, Report, Result
+from dkcode.estimators.kernel_base import KernelEstimator
+from dkcode.estimators.pca import PCA
+from dkcode.estimators.scheme_base import SchemeEstimator
+from dkcode.solvers.landmarks import KernelSettings
+
+Screen = Callable[[Block], Block] | None
+
+
+class KernelCoding(KernelEstimator):
+    """Fit an estimator to the rows' coordinates in the span of a kernel's landmarks.
+
+    Parameters
+    ----------
+    estimator : PCA, NMF with atoms="acute", SparseCoding, DictionaryLearning or CodingScheme
+        It is cloned. An array as its `init` holds rows of the data's own space.
+    {shared}
+    estimator_ : estimator
+        The fitted clone. Its own `loss_` leaves out what lies outside the span.
+    whitening_ : array of shape (r, r)
+        A row's coordinates are k(x, landmarks_) @ whitening_.
+    components_ : array of shape (K, r)
+        Each atom, as a weighted sum of the landmarks in the Hilbert space.
+    """
+
+    _saved_as = "KernelCoding"
+
+    def __init__(
+        self,
+        estimator: Any,
+        *,
+        kernel: Any = "rbf",
+        gamma: float | None = None,
+        degree: int = 3,
+        coef0: float = 1,
+        n_landmarks: int | None = None,
+        random_state: Any = None,
+        verbose: int = 0,
+    ) -> None:
+        self.estimator = estimator
+        self.kernel = kernel
+        self.gamma = gamma
+        self.degree = degree
+        self.coef0 = coef0
+        self.n_landmarks = n_landmarks
+        self.random_state = random_state
+        self.verbose = verbose
+
+    @property
+    def components_(self) -> np.ndarray:  # type: ignore[override]
+        return self.estimator_.components_ @ self.whitening_.T
+
+    def _cloned(self) -> Any:
+        if not isinstance(self.estimator, PCA | SchemeEstimator):
+            raise TypeError(
+                "estimator must be dkcode's PCA, NMF, SparseCoding, DictionaryLearning or "
+                f"CodingScheme, not {self.estimator!r}. For k-means, use KernelKMeans."
+            )
+        inner = clone(self.estimator)
+        if not isinstance(inner, PCA) and isinstance(inner._scheme().operators, NonNegativeAtoms):
+            raise ValueError(
+                "Atoms in a kernel's space have no entries that could be non-negative. "
+                'Use NMF(atoms="acute").'
+            )
+        return inner
+
+    def _fit(
+        self,
+        rows: Source,
+        weights: Source | None,
+        rng: np.random.Generator,
+        progress: Progress,
+        report: Report,
+    ) -> None:
+        inner = self._cloned()
+        (n_rows, width), wanted = rows.shape, inner.n_components
+        n_atoms = int(wanted) if isinstance(wanted, int | np.integer) else 0
+        space, is_pca = self._space(rows, n_atoms), isinstance(inner, PCA)
+        demand = Demand(1, row_bytes=8 * space.n_landmarks, wanted_sample=min(2**14, n_rows))
+        demand = space.with_landmarks(demand, rows)
+        blocks = Blocks.open(rows, weights, demand, progress, self._screen())
+        with one_blas_thread():
+            features, _ = space.features(space.pilot(blocks, rng, is_pca and inner.center), rng)
+        if is_pca and n_atoms > len(features.landmarks):
+            raise ValueError(
+                f"n_components={n_atoms} is more than the {len(features.landmarks)} dimensions "
+                f"that the landmarks span (n_samples={n_rows}, n_features={width})."
+            )
+        self._remember(features.kernel, features.landmarks)
+        self.whitening_ = features.whitening
+        if not is_pca and np.ndim(inner.init) == 2:
+            inner.init = self._embedded(inner._given_atoms(), rows)
+        if inner.random_state is None:
+            inner.random_state = int(rng.integers(2**31))
+        inner.verbose = inner.verbose or self.verbose
+        outside = blocks.reduce(partial(_sum_outside, features)) / blocks.total_weight
+        self.estimator_ = inner.fit(self._mapped(rows), sample_weight=weights)
+        self.loss_ = float(inner.loss_ + outside)
+        is_halved = not is_pca and inner._scheme().codebook.is_penalised
+        self.history_ = inner.history_ + outside / (1 + is_halved)
+        self.n_iter_, self.converged_ = inner.n_iter_, inner.converged_
+        self.n_passes_ = blocks.passes + inner.n_passes_
+
+    def _embedded(self, atoms: np.ndarray, rows: Source) -> np.ndarray:
+        if atoms.shape[1] != rows.shape[1]:
+            raise ValueError(
+                f"init has {atoms.shape[1]} columns, but the data has {rows.shape[1]}."
+            )
+        return self._features()(atoms.astype(rows.dtype))
+
+    def transform(self, X: Data) -> Result:
+        """Return each row's code, shape (n_rows, K).
+
+        With a precomputed kernel, X holds k(x, y) for each new row x and each training row y.
+        """
+        features = self._mapped(self._open(X))
+        with config_context(transform_output="default"):
+            return self.estimator_.transform(features)
+
+    def reconstruction_error(self, X: Data) -> Result:
+        """Return each row's squared error in the Hilbert space, shape (n_rows,)."""
+        rows = self._open(X)
+        meta = np.empty(0, rows.dtype)
+        return self._map("error", rows, self._row_errors(), meta, 4 * len(self.whitening_))
+
+    def score(self, X: Data, y: Any = None, sample_weight: Data = None) -> float:
+        """Return minus the weighted mean of the squared errors in the Hilbert space."""
+        rows = self._open(X)
+        return -self._mean(rows, sample_weight, self._row_errors(), 4 * len(self.whitening_))
+
+    def _features(self) -> Features:
+        return Features(self._kernel(), self.landmarks_, self.whitening_)
+
+    def _mapped(self, rows: Source) -> Source:
+        features, n_landmarks = self._features(), len(self.landmarks_)
+        scratch = KernelSettings(features.kernel, None, n_landmarks).scratch_bytes(rows.shape[1])
+        return MappedSource(rows, partial(_embed, features, self._screen()), n_landmarks, scratch)
+
+    def _row_errors(self) -> Callable[[Block], np.ndarray]:
+        self._require_diagonal()
+        return partial(_errors, self._features(), self.estimator_._row_errors())
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.estimator_.components_)
+
+
+def _embed(features: Features, screen: Screen, rows: np.ndarray, start: int) -> np.ndarray:
+    if screen:
+        screen(Block(rows, np.ones(len(rows)), start))
+    return features(rows)
+
+
+def _sum_outside(features: Features, block: Block) -> float:
+    return block.weights @ features.outside(block.rows, block.start, features(block.rows))
+
+
+def _errors(features: Features, inside: Callable[[Block], np.ndarray], block: Block) -> np.ndarray:
+    mapped = block._replace(rows=features(block.rows))
+    errors = inside(mapped) + features.outside(block.rows, block.start, mapped.rows)
+    return errors.astype(block.rows.dtype)

@@ -1,0 +1,279 @@
+"""The kernel k-means estimator."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from sklearn.base import ClusterMixin
+
+from dkcode import parameters
+from dkcode.core.kernels.centres import Centres
+from dkcode.core.kernels.gram_sums import membership
+from dkcode.data.blas import one_blas_thread
+from dkcode.data.blocks import Block, Blocks
+from dkcode.data.plan import BudgetError
+from dkcode.data.progress import Progress
+from dkcode.data.sources import Source
+from dkcode.estimators.alternating import AlternatingEstimator
+from dkcode.estimators.base import Data, Report, Result
+from dkcode.estimators.kernel_base import KernelEstimator
+from dkcode.matrices import dense
+from dkcode.solvers.exact import CHEAP_WORK, exact_demand, fit_exactly, warn_if_long
+from dkcode.solvers.fit import Settings
+from dkcode.solvers.gram import ComputedGram, StoredGram
+from dkcode.solvers.landmarks import KernelSettings, Pilot
+from dkcode.solvers.nystroem import NystroemSolver, nystroem_demand, score_centres
+
+_SOLVERS = ("auto", "exact", "nystroem", "minibatch", "full")
+_EXACT_ITERATIONS = 300
+
+
+class KernelKMeans(KernelEstimator, ClusterMixin, AlternatingEstimator):
+    """k-means in a kernel's Hilbert space, without holding the Gram matrix.
+
+    Parameters
+    ----------
+    n_clusters : int, default=8
+    solver : {"auto", "exact", "nystroem", "minibatch", "full"}, default="auto"
+        "exact" takes time in the square of the rows, and its model holds them all. The last
+        three keep the centres in the landmarks' span, with the solvers that `KMeans` calls "auto",
+        "minibatch" and "full". "auto" is "exact" if that takes seconds, and otherwise "nystroem".
+    init : {"k-means++", "random"}, array of shape (n_clusters, n_features), or labels (n_rows,)
+        After a name, "exact" starts from a Nyström fit to a sample. Labels are for "exact" only.
+    n_init : int or "auto", default="auto"
+        Nyström starts, of which the best is kept. "auto" is one.
+    max_iter : int, optional
+        By default 300 for "exact" and "full", and otherwise 6.
+    tol : float, optional
+        By default "exact" goes on until no row moves; with `tol` it also stops when an iteration
+        gains under that share of the objective. For the others it is as in `KMeans`.
+    batch_size : int, optional
+        Rows in a minibatch of the sample.
+    {shared}
+    solver_ : str
+    labels_ : array of shape (n_rows,)
+        Lazy after a Nyström fit, unless the training data was in memory.
+    inertia_ : float
+        The weighted sum of the squared distances from each row to the centre of its label.
+    components_ : array of shape (n_clusters, r)
+        Each centre, as a weighted sum of the landmarks in the Hilbert space.
+    """
+
+    _saved_as = "KernelKMeans"
+
+    def __init__(
+        self,
+        n_clusters: int = 8,
+        *,
+        kernel: Any = "rbf",
+        gamma: float | None = None,
+        degree: int = 3,
+        coef0: float = 1,
+        n_landmarks: int | None = None,
+        solver: str = "auto",
+        init: Any = "k-means++",
+        n_init: int | str = "auto",
+        max_iter: int | None = None,
+        tol: float | None = None,
+        batch_size: int | None = None,
+        random_state: Any = None,
+        verbose: int = 0,
+    ) -> None:
+        self.n_clusters = n_clusters
+        self.kernel = kernel
+        self.gamma = gamma
+        self.degree = degree
+        self.coef0 = coef0
+        self.n_landmarks = n_landmarks
+        self.solver = solver
+        self.init = init
+        self.n_init = n_init
+        self.max_iter = max_iter
+        self.tol = tol
+        self.batch_size = batch_size
+        self.random_state = random_state
+        self.verbose = verbose
+
+    @property
+    def components_(self) -> np.ndarray:  # type: ignore[override]
+        return dense(self._coefficients()).T
+
+    def _fit(
+        self,
+        rows: Source,
+        weights: Source | None,
+        rng: np.random.Generator,
+        progress: Progress,
+        report: Report,
+    ) -> None:
+        n_clusters = parameters.integer("n_clusters", self.n_clusters, 1)
+        space, labels = self._space(rows, n_clusters), self._given_labels(rows.shape[0])
+        solver = parameters.choice("solver", self.solver, _SOLVERS)
+        settings = self._settings(
+            "n_clusters",
+            n_clusters,
+            rows,
+            solver=solver if solver in ("full", "minibatch") else "auto",
+            init=self.init if labels is None else "random",
+            tol=1e-4 if self.tol is None else self.tol,
+        )
+        if space.is_stored and not isinstance(settings.init, str):
+            raise ValueError("With a precomputed kernel, init must be a name or labels.")
+        demand = nystroem_demand(settings, space, rows)
+        is_cheap = rows.shape[0] ** 2 * space.kernel.entry_work(rows.shape[1]) <= CHEAP_WORK
+        must_be_exact = solver == "exact" or labels is not None
+        is_exact = must_be_exact or (solver == "auto" and is_cheap)
+        plan = partial(Blocks.open, rows, weights, progress=progress, prepare=self._screen())
+        try:
+            blocks = plan(exact_demand(demand, space, n_clusters, rows) if is_exact else demand)
+        except BudgetError as error:
+            if must_be_exact:
+                raise BudgetError(
+                    f'{error} Or use solver="nystroem", which holds no row.'
+                ) from None
+            blocks, is_exact = plan(demand), False
+        with one_blas_thread():
+            pilot = space.pilot(blocks, rng, may_shift=True)
+            if is_exact:
+                warn_if_long(pilot, blocks)
+                if labels is None:
+                    labels = _first_labels(settings, space, pilot, blocks, rng)
+                self._fit_exact(replace(space, kernel=pilot.kernel), blocks, labels, report)
+            else:
+                self._fit_nystroem(
+                    NystroemSolver.of(settings, space, pilot, rng), blocks, rng, report
+                )
+        self.solver_ = "exact" if is_exact else "nystroem" if solver == "auto" else solver
+
+    def _given_labels(self, n_rows: int) -> np.ndarray | None:
+        if np.ndim(self.init) != 1:
+            return None
+        labels = np.asarray(self.init)
+        if self.solver not in ("auto", "exact"):
+            raise ValueError('Labels as init need solver="exact". Give the others rows instead.')
+        if len(labels) != n_rows or not np.isin(labels, np.arange(self.n_clusters)).all():
+            raise ValueError(
+                f"Labels as init must be {n_rows} whole numbers from 0 to {self.n_clusters - 1}."
+            )
+        return labels.astype(np.int32)
+
+    def _fit_exact(
+        self, space: KernelSettings, blocks: Blocks, labels: np.ndarray, report: Report
+    ) -> None:
+        gram = (StoredGram if space.is_stored else ComputedGram)(
+            blocks, space.kernel, self.n_clusters
+        )
+        max_iter = _EXACT_ITERATIONS if self.max_iter is None else self.max_iter
+        found = fit_exactly(gram, labels, max_iter, self.tol or 0, report)
+        counted = gram.weights > 0
+        self._remember(space.kernel, gram.points if counted.all() else gram.points[counted])
+        self.landmark_labels_: np.ndarray | None = found.labels[counted]
+        self.dual_coef_ = gram.weights[counted] / found.counts[self.landmark_labels_]
+        self.center_norms_, self.labels_, self.inertia_ = found.norms, found.labels, found.objective
+        self.loss_ = float(np.average(found.errors, weights=gram.weights))
+        self.history_, self.n_iter_ = np.array(found.history), len(found.history)
+        self.n_passes_, self.converged_ = gram.blocks.passes, found.converged
+        self._warn_of_empty(found.counts)
+
+    def _fit_nystroem(
+        self, solver: NystroemSolver, blocks: Blocks, rng: np.random.Generator, report: Report
+    ) -> None:
+        fit = solver.fit(blocks, rng, report)
+        centres, rows = Centres.of_atoms(solver.features, fit.atoms), blocks.source
+        self._record(fit, blocks.passes)
+        self._remember(centres.kernel, centres.landmarks)
+        self.dual_coef_, self.landmark_labels_ = centres.coefficients, None
+        self.center_norms_, self.inertia_ = centres.norms, float(fit.score.loss)
+        self.labels_ = self._labels(rows) if rows.lazy else np.concatenate(fit.score.labels)
+        self._warn_of_empty(fit.score.usage)
+
+    def _warn_of_empty(self, counts: np.ndarray) -> None:
+        if self.n_iter_ and self.converged_ and (n_used := np.count_nonzero(counts)) < len(counts):
+            self._warn(
+                f"The kernel sees only {n_used} distinct row{'s' * int(n_used > 1)}, fewer than "
+                f"n_clusters={len(counts)}. The other clusters are empty."
+            )
+
+    def predict(self, X: Data) -> Result:
+        """Return the index of each row's nearest centre, shape (n_rows,).
+
+        With a precomputed kernel, X holds k(x, y) for each new row x and each training row y.
+        """
+        return self._labels(self._open(X))
+
+    def transform(self, X: Data) -> Result:
+        """Return each row's distance to every centre, shape (n_rows, n_clusters)."""
+        rows = self._open_for_distances(X)
+        meta = np.empty((0, len(self.center_norms_)), rows.dtype)
+        return self._map("transform", rows, self._bound(_distances), meta, self._scratch_columns)
+
+    def reconstruction_error(self, X: Data) -> Result:
+        """Return each row's squared distance to its nearest centre, shape (n_rows,)."""
+        rows = self._open_for_distances(X)
+        meta = np.empty(0, rows.dtype)
+        return self._map("error", rows, self._bound(_errors), meta, self._scratch_columns)
+
+    def score(self, X: Data, y: Any = None, sample_weight: Data = None) -> float:
+        """Return minus the weighted sum of squared distances to the nearest centres."""
+        rows = self._open_for_distances(X)
+        return -float(self._total(rows, sample_weight, self._bound(_loss), self._scratch_columns))
+
+    def _open_for_distances(self, X: Data) -> Source:
+        self._require_diagonal()
+        return self._open(X)
+
+    def _labels(self, rows: Source) -> Result:
+        meta = np.empty(0, np.int32)
+        return self._map("predict", rows, self._bound(_labels), meta, self._scratch_columns)
+
+    @property
+    def _scratch_columns(self) -> int:
+        return 3 * len(self.center_norms_)
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.center_norms_)
+
+    def _coefficients(self) -> Any:
+        if self.landmark_labels_ is None:
+            return self.dual_coef_
+        members = membership(self.landmark_labels_, self.dual_coef_, len(self.center_norms_))
+        return dense(members) if self.kernel == "precomputed" else members
+
+    def _bound(self, function: Any) -> Any:
+        centres = Centres(self._kernel(), self.landmarks_, self._coefficients(), self.center_norms_)
+        return partial(function, centres)
+
+
+def _first_labels(
+    settings: Settings,
+    space: KernelSettings,
+    pilot: Pilot,
+    blocks: Blocks,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    if isinstance(settings.init, str):
+        solver = NystroemSolver.of(replace(settings, max_iter=None), space, pilot, rng)
+        centres = solver.start(blocks, rng)
+    else:
+        centres = Centres.at_rows(pilot.kernel, settings.init)
+    return np.concatenate(blocks.reduce(partial(score_centres, centres, True)).labels)
+
+
+def _labels(centres: Centres, block: Block) -> np.ndarray:
+    return centres.scores(block.rows).argmin(axis=1).astype(np.int32)
+
+
+def _distances(centres: Centres, block: Block) -> np.ndarray:
+    squares, is_empty = centres.squared_distances(block.rows, block.start), np.isinf(centres.norms)
+    squares[:, is_empty] = squares[:, [is_empty.argmin()]]  # as if they shared a centre
+    return np.sqrt(squares).astype(block.rows.dtype)
+
+
+def _errors(centres: Centres, block: Block) -> np.ndarray:
+    return centres.squared_distances(block.rows, block.start).min(axis=1).astype(block.rows.dtype)
+
+
+def _loss(centres: Centres, block: Block) -> float:
+    return score_centres(centres, False, block).loss

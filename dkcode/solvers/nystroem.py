@@ -1,0 +1,84 @@
+"""k-means in the span of a kernel's landmarks. Only the sample's features are ever held."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from dkcode.core.codebooks.one_hot import OneHot
+from dkcode.core.kernels.centres import Centres, summarise_in_span
+from dkcode.core.kernels.features import Features
+from dkcode.core.operators import FreeAtoms
+from dkcode.core.statistics import Statistics
+from dkcode.data.blocks import Block, Blocks
+from dkcode.data.plan import Demand
+from dkcode.data.sampling import Sample
+from dkcode.data.sources import ArraySource, Source
+from dkcode.solvers.alternation import Alternation, Scheme
+from dkcode.solvers.fit import Score, Settings
+from dkcode.solvers.kmeans import KMeansSolver
+from dkcode.solvers.landmarks import KernelSettings, Pilot
+
+_SCHEME = Scheme(OneHot(), FreeAtoms())
+
+
+def nystroem_demand(settings: Settings, space: KernelSettings, rows: Source) -> Demand:
+    n_rows, n_landmarks = rows.shape[0], space.n_landmarks
+    features = ArraySource(np.broadcast_to(np.zeros(1, rows.dtype), (n_rows, n_landmarks)))
+    demand = space.with_landmarks(KMeansSolver(_SCHEME, settings).demand(features), rows)
+    return replace(demand, row_bytes=24 * settings.n_atoms, sample_row_bytes=features.row_bytes)
+
+
+@dataclass(frozen=True)
+class NystroemSolver(KMeansSolver):
+    features: Features
+    sample: Sample  # of features
+
+    @classmethod
+    def of(
+        cls, settings: Settings, space: KernelSettings, pilot: Pilot, rng: np.random.Generator
+    ) -> "NystroemSolver":
+        features, for_sample = space.features(pilot, rng)
+        if not isinstance(settings.init, str):
+            settings = replace(settings, init=features(settings.init))
+        return cls(
+            _SCHEME, settings, features, pilot.sample.mapped(for_sample, len(features.landmarks))
+        )
+
+    def start(self, blocks: Blocks, rng: np.random.Generator) -> Centres:
+        """Return centres that are trained on the sample alone."""
+        return Centres.of_atoms(self.features, self._starts(blocks, rng)[0].atoms)
+
+    def _draw(self, blocks: Blocks, rng: np.random.Generator) -> Sample:
+        return self.sample
+
+    def _shape(self, rows: Source) -> tuple[int, int]:
+        return self.features.whitening.shape
+
+    def _alternation(self, blocks: Blocks) -> Alternation:
+        return replace(super()._alternation(blocks), summariser=self._summariser)
+
+    def _summariser(self, atoms: np.ndarray, n_worst: int) -> Callable[[Block], Statistics]:
+        centres = Centres.of_atoms(self.features, atoms)
+        return partial(_summarise, self.features, atoms, centres, n_worst)
+
+    def _score(self, blocks: Blocks, atoms: np.ndarray) -> Score:
+        if blocks.source.array is self.sample.rows:
+            return super()._score(blocks, atoms)
+        centres = Centres.of_atoms(self.features, atoms)
+        return blocks.reduce(partial(score_centres, centres, not blocks.source.lazy))
+
+
+def score_centres(centres: Centres, with_labels: bool, block: Block) -> Score:
+    distances = centres.squared_distances(block.rows, block.start)
+    labels = distances.argmin(axis=1).astype(np.int32)
+    counts = np.bincount(labels, block.weights, len(centres.norms))
+    loss = block.weights @ distances.min(axis=1)
+    return Score(loss, 0.0, counts.sum(), counts, (labels,) * with_labels)
+
+
+def _summarise(
+    features: Features, atoms: np.ndarray, centres: Centres, n_worst: int, block: Block
+) -> Statistics:
+    return summarise_in_span(features, atoms, centres, n_worst, *block)
