@@ -64,6 +64,9 @@ class Codebook(ABC):
     def is_penalised(self) -> bool:
         return type(self).penalty is not Codebook.penalty
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
     def encoder(self, gram: np.ndarray) -> Encoder:
         """Override this to do once what all rows share, such as factorising `gram`."""
         return partial(self.encode, gram=gram)
