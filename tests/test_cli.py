@@ -87,7 +87,7 @@ def test_info_on_models_with_parts(run):
 def test_given_atoms(run):
     store("atoms.zarr", ROWS[:3])
     assert run("fit sparse x.zarr -k 3 --init atoms.zarr --max-iter 0 -o m.npz")[0] == 0
-    assert run("fit kmeans x.zarr -k 3 --init m.npz --max-iter 0 -o n.npz")[0] == 0
+    assert run("fit kmeans x.zarr --init m.npz --max-iter 0 -o n.npz")[0] == 0
     assert_array_equal(dkcode.load("n.npz").components_, ROWS[:3])
 
 
@@ -110,6 +110,7 @@ def test_a_running_cluster(run, two_workers):
         ("fit kmeans x.zarr -k 3 -o new.npz --whiten", "only to pca"),
         ("fit kmeans x.zarr -k 3 -o new.npz --alpha 0", "only to dictionary"),
         ("fit kmeans x.zarr -k 3 -o new.npz --init x.zarr", "needs 3 rows"),
+        ("fit pca x.zarr -o new.npz", "Give -k"),
         ("fit nmf x.zarr -k 3 -o new.npz", "--atoms acute"),
         ("fit sparse x.zarr -k 3 -o new.npz -p 0.5", "not convex"),
         ("fit pca x.zarr -k 3 -o new.npz --solver fast", "solver must be one of"),

@@ -41,9 +41,12 @@ def assert_as_good(atoms, rows, codes, reference, tolerance=1e-9):
 
 
 @given(problems())
-def test_linear_codes_are_the_shortest_least_squares_ones(problem):
+def test_linear_codes_are_least_squares_at_any_length_of_the_atoms(problem):
     atoms, rows = problem
-    assert_allclose(encode(Linear(), *problem), rows @ np.linalg.pinv(atoms, 1e-9), 1e-4, 1e-5)
+    assert_as_good(atoms, rows, encode(Linear(), *problem), rows @ np.linalg.pinv(atoms, 1e-9))
+    sizes = np.geomspace(1e-6, 1e6, len(atoms))
+    codes = encode(Linear(), sizes[:, None] * atoms, rows) * sizes
+    assert_allclose(codes, encode(Linear(), *problem), 1e-4, 1e-5)
 
 
 @given(problems())

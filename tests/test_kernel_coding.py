@@ -22,7 +22,9 @@ def test_kernel_pca_equals_scikit_learns(kernel):
     if kernel == "precomputed":
         rows, new = rbf_kernel(ROWS), rbf_kernel(NEW, ROWS)
     reference = KernelPCA(3, kernel=kernel, gamma=0.1, eigen_solver="dense").fit(rows)
-    model = KernelCoding(PCA(3), kernel=kernel, gamma=0.1).fit(rows)
+    model = KernelCoding(
+        PCA(3), kernel=kernel, gamma=0.1 if kernel in ("rbf", "poly") else None
+    ).fit(rows)
     codes, expected = model.transform(new), reference.transform(new)
     assert_allclose(codes * np.sign(codes[0] * expected[0]), expected, atol=1e-5)
     assert_allclose(model.estimator_.singular_values_**2, reference.eigenvalues_, rtol=1e-7)

@@ -73,9 +73,9 @@ def test_every_iteration_equals_brute_force(kernel, n_bands, chunks, bands, tmp_
     rows = gram if kernel == "precomputed" else ROWS
     path = store(tmp_path / "x", rows, chunks=chunks if np.ndim(chunks) else (chunks, len(rows.T)))
     kernel = partial(rbf_kernel, gamma=0.2) if kernel == "own" else kernel
-    objectives = []
+    gamma, objectives = 0.2 if kernel in ("rbf", "poly", "laplacian", "chi2") else None, []
     for n_iter, (labels, objective) in enumerate(brute_force(gram, LABELS, WEIGHTS)):
-        model = KernelKMeans(5, kernel=kernel, gamma=0.2, init=LABELS, max_iter=n_iter)
+        model = KernelKMeans(5, kernel=kernel, gamma=gamma, init=LABELS, max_iter=n_iter)
         model.fit(path, sample_weight=WEIGHTS)
         assert_array_equal(model.labels_, labels)
         assert model.inertia_ == pytest.approx(objective, 1e-10)
@@ -282,6 +282,59 @@ def test_a_fit_of_hours_says_so_before_it_starts():
 def test_a_degenerate_width_is_named(gamma, fault):
     with pytest.warns(UserWarning, match=f"{fault}.*default for this data"):
         KernelKMeans(2, gamma=gamma, n_landmarks=20).fit(ROWS)
+
+
+def test_a_degenerate_gram_matrix_is_named():
+    with pytest.warns(UserWarning, match="nearly 0 between different rows"):
+        KernelKMeans(2, kernel="precomputed").fit(rbf_kernel(ROWS, gamma=1e4))
+
+
+@pytest.mark.filterwarnings("error")
+def test_many_tight_groups_are_not_taken_for_a_degenerate_width():
+    rows, groups = make_blobs(1500, 10, centers=500, cluster_std=0.01, random_state=0)
+    assert KernelKMeans(500, gamma=1, init=groups).fit(rows).loss_ < 0.01
+
+
+def test_landmarks_reach_rows_too_rare_for_the_sample():
+    rows = np.pad(np.random.default_rng(0).normal(size=(300_000, 2)), ((0, 0), (0, 1)))
+    rows[:2, 2] = 1e4
+    for seed in range(3):
+        model = KernelKMeans(
+            3, kernel="linear", solver="minibatch", n_landmarks=9, random_state=seed
+        )
+        assert model.fit(rows).loss_ < 1.5
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("far", [slice(1), slice(None, None, 20)])
+def test_far_rows_spoil_neither_the_width_nor_the_entries(dtype, far):
+    rows = ROWS.astype(dtype)
+    rows[far, 0] = 999_999_999
+    model = KernelKMeans(5, n_landmarks=30, random_state=0).fit(rows)
+    assert model.gamma_ == pytest.approx(1 / ROWS.var(axis=0).sum(), 0.1)
+    gram = np.exp(-model.gamma_ * cdist(rows, rows, "sqeuclidean"))
+    assert model.inertia_ == pytest.approx(
+        next(brute_force(gram, model.labels_, np.ones(300)))[1], 1e-5
+    )
+
+
+@pytest.mark.parametrize("weight", [1, 1e-200, 1e160])
+def test_a_far_row_leaves_the_linear_fit_of_the_others_exact(weight):
+    rows = np.vstack([np.full(4, 1e9), ROWS])
+    model = KernelKMeans(5, kernel="linear", init=rows[:5]).fit(rows, sample_weight=weight)
+    expected = KMeans(5, solver="full", init=rows[:5], tol=0).fit(rows)
+    assert_array_equal(model.labels_, expected.labels_)
+    assert model.inertia_ / weight == pytest.approx(expected.inertia_)
+
+
+def test_a_rounded_gram_matrix_is_taken():
+    gram, model = (
+        rbf_kernel(ROWS, gamma=0.05),
+        KernelKMeans(3, kernel="precomputed", random_state=0),
+    )
+    expected = model.fit(gram).loss_
+    for rounded in (gram.astype(np.float16), gram.round(3)):
+        assert model.fit(rounded).loss_ == pytest.approx(expected, 0.02)
 
 
 def sound_only_near_zero(left, right):

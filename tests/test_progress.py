@@ -20,4 +20,5 @@ def test_a_bar_shows_only_for_long_work_in_a_terminal(stream, delay, shown, monk
     monkeypatch.setattr("dkcode.data.progress._DELAY_SECONDS", delay)
     KMeans(50, solver="full", max_iter=3).fit(blobs(300_000))
     text = stderr.getvalue()
+    assert "<-" not in text  # a negative time left
     assert ("KMeans: pass 3" in text and "loss" in text) if shown else not text

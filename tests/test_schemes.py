@@ -80,7 +80,7 @@ def test_a_weight_of_two_counts_a_row_twice(model):
 @each_scheme
 def test_given_atoms_encode_without_training(model):
     atoms = 3 * ROWS[:5]
-    model = adjusted(model, n_components=None, init=atoms, max_iter=0).fit(ROWS[:2])
+    model = adjusted(model, n_components=None, init=atoms, max_iter=0).fit(ROWS[:2].astype("f4"))
     assert_array_equal(model.components_, atoms)
     assert model.n_iter_ == 0
     assert model.transform(ROWS).shape == (len(ROWS), 5)
@@ -165,8 +165,7 @@ def test_the_linear_codebook_gives_uncentred_pca(solver):
 
 
 def worst_match(planted, model):
-    units = model.components_ / np.linalg.norm(model.components_, axis=1, keepdims=True)
-    return np.abs(planted @ units.T).max(axis=1).min()
+    return np.abs(planted @ model.components_.T).max(axis=1).min()
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -216,6 +215,15 @@ def test_nearly_collinear_rows_get_the_codes_of_nnls(chunks):
     codes = model.fit_transform(da.from_array(rows, chunks)).compute()
     assert_allclose(codes, model.transform(rows))
     assert_allclose(codes, [nnls(model.components_.T, row)[0] for row in rows], atol=1e-7)
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, csr_array])
+def test_the_loss_is_true_beside_a_huge_column(wrap):
+    rows = ROWS.copy()
+    rows[:, 0] = 1.7e9 + 1e6 * rows[:, 0]
+    model = NMF(3, solver="full", max_iter=3, random_state=0).fit(wrap(rows))
+    errors = np.square(rows - model.transform(wrap(rows)) @ model.components_).sum(axis=1)
+    assert model.loss_ == pytest.approx(errors.mean(), 1e-4)
 
 
 def test_the_automatic_radius_is_the_root_mean_square_length():

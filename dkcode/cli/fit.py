@@ -47,7 +47,11 @@ def run(options: Namespace) -> None:
 
 
 def _estimator(options: Namespace) -> Any:
-    model = _SCHEMES[options.scheme](options.k, random_state=options.seed)
+    atoms = None if options.init is None else _read_atoms(options.init, options.k)
+    if atoms is None and options.k is None:
+        raise ValueError("Give -k, the number of clusters, components or atoms.")
+    count = options.k if atoms is None or options.k is not None else len(atoms)
+    model = _SCHEMES[options.scheme](count, random_state=options.seed)
     known = model.get_params()
     given = {name: value for name in _OPTIONS if (value := getattr(options, name)) is not None}
     for name in given.keys() - known:
@@ -55,11 +59,11 @@ def _estimator(options: Namespace) -> Any:
         owners = [scheme for scheme, kind in _SCHEMES.items() if name in kind().get_params()]
         raise ValueError(f"{flag} applies only to {', '.join(owners)}.")
     if "init" in given:
-        given["init"] = _read_atoms(given["init"], options.k)
+        given["init"] = atoms
     return model.set_params(verbose=int(options.verbose), **given)
 
 
-def _read_atoms(path: str, n_atoms: int) -> np.ndarray:
+def _read_atoms(path: str, n_atoms: int | None) -> np.ndarray:
     if Path(path).expanduser().is_file():
         if hasattr(model := dkcode.load(path), "landmarks_"):
             raise ValueError(
@@ -68,5 +72,7 @@ def _read_atoms(path: str, n_atoms: int) -> np.ndarray:
         return model.components_
     store = open_store(path)
     if store.shape[:1] != (n_atoms,):  # it may be the data, given by mistake
-        raise ValueError(f"--init needs {n_atoms} rows, but {path} has shape {store.shape}.")
+        raise ValueError(
+            f"--init needs {n_atoms or 'K'} rows (-k), but {path} has shape {store.shape}."
+        )
     return np.asarray(store[...])

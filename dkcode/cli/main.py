@@ -44,6 +44,10 @@ def _count_or_fraction(text: str) -> int | float:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number") from None
 
 
+def _radius(text: str) -> float | str:
+    return text if text == "auto" else _count_or_fraction(text)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="dkcode", description=dkcode.__doc__)
     parser.add_argument("--version", action="version", version=f"dkcode {dkcode.__version__}")
@@ -60,8 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument(
         "-k",
         type=_count_or_fraction,
-        required=True,
-        help="clusters, components or atoms; for pca, also a fraction of the variance",
+        help="clusters, components or atoms (needed without --init); for pca, also a fraction",
     )
     fit.add_argument("-o", "--output", metavar="MODEL", required=True, help="the file to write")
     fit.add_argument(
@@ -80,7 +83,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     fit.add_argument("--atoms", choices=["nonnegative", "acute"], help="nmf: acute allows signs")
     fit.add_argument("-p", type=float, help="sparse: the codes' norm, from 1 (default) to inf")
-    fit.add_argument("--radius", type=float, help="sparse: its bound (default: the rows' length)")
+    fit.add_argument("--radius", type=_radius, help="sparse: its bound (default: the rows' length)")
     fit.add_argument("--alpha", type=float, help="dictionary: the lasso's penalty (default: 1)")
     fit.add_argument("--n-nonzero-coefs", type=int, metavar="N", help="dictionary: use OMP")
     fit.add_argument("--kernel", metavar="NAME", help=f"kernel-kmeans: {_KERNELS}")

@@ -25,6 +25,7 @@ class Progress:
         self._stage, self._total, self._done = stage, n_blocks, 0
         if self._bar is not None:
             self._bar.set_description_str(self._description(), refresh=False)
+            self._bar.initial = 0  # reset() keeps it, which would make the rate negative
             self._bar.reset(n_blocks)
 
     def advance(self) -> None:

@@ -91,13 +91,18 @@ def draw_sample(blocks: Blocks, rng: np.random.Generator) -> Sample:
     return Sample(rows, weights, blocks)
 
 
+def luck_of(block: Block, seed: int) -> np.ndarray:
+    """A uniform number for each row, the same however the rows are cut into blocks."""
+    return np.random.Generator(np.random.PCG64(seed).advance(block.start)).random(
+        len(block.weights)
+    )
+
+
 def _draw(
     even: float, per_weight: float, seed: int, block: Block
 ) -> tuple[tuple[Rows, np.ndarray]]:
     chances = np.minimum(even + per_weight * block.weights, 1) * (block.weights > 0)
-    # Each row meets the same random number however the rows are cut into blocks.
-    luck = np.random.Generator(np.random.PCG64(seed).advance(block.start)).random(len(chances))
-    drawn = luck < chances
+    drawn = luck_of(block, seed) < chances
     rows = block.rows if drawn.all() else block.rows[drawn]
     return ((rows, block.weights[drawn] / chances[drawn]),)
 

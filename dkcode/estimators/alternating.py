@@ -57,7 +57,11 @@ class AlternatingEstimator(CodingEstimator):
 
     def _record(self, fit: Fit, n_passes: int) -> None:
         self.loss_, self.history_ = float(fit.score.loss / fit.score.weight), np.array(fit.losses)
-        self.n_iter_, self.n_passes_, self.converged_ = len(fit.losses), n_passes, fit.converged
+        self.n_iter_, self.n_passes_, self.converged_ = (
+            len(fit.losses),
+            n_passes,
+            bool(fit.converged),
+        )
 
     def _warn(self, message: str) -> None:
         warnings.warn(message, ConvergenceWarning, stacklevel=4)

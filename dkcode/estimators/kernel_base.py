@@ -1,5 +1,6 @@
 """The parameters of a kernel, which both kernel estimators have."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -32,6 +33,7 @@ coef0 : float, default=1
     "poly" is (gamma·x·y + coef0) ** degree.
 n_landmarks : int, optional
     The most rows whose span stands for the Hilbert space: by default 512, or 4 K if that is more.
+    To start an exact fit, 256.
 random_state : int, RandomState or Generator, optional
 verbose : int, default=0
     Print each iteration's loss to stderr.
@@ -74,6 +76,10 @@ converged_ : bool"""
         wanted = parameters.optional_integer("n_landmarks", self.n_landmarks, 1)
         n_landmarks = min(wanted or max(_LANDMARKS, 4 * n_atoms), rows.shape[0])
         space = KernelSettings(self._bare_kernel(), self.gamma, n_landmarks)
+        if self.gamma is not None and not space.kernel.has_width:
+            warnings.warn(
+                "gamma is ignored: only rbf, poly, laplacian and chi2 take it.", stacklevel=4
+            )
         if space.is_stored and rows.shape[0] != rows.shape[1]:
             raise ValueError(f"A precomputed Gram matrix must be square, not {rows.shape}.")
         return space
@@ -87,6 +93,11 @@ converged_ : bool"""
 
     def _screen(self) -> Callable[[Block], Block] | None:
         return _refuse_negative if self.kernel == "chi2" else None
+
+    def _checked_init(self, rows: np.ndarray) -> np.ndarray:
+        if self.kernel == "chi2" and rows.min() < 0:
+            raise ValueError("init has negative entries, which the chi2 kernel cannot take.")
+        return rows
 
     def _open(self, X: Data) -> Source:
         rows = super()._open(X)

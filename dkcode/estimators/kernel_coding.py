@@ -124,7 +124,7 @@ class KernelCoding(KernelEstimator):
             raise ValueError(
                 f"init has {atoms.shape[1]} columns, but the data has {rows.shape[1]}."
             )
-        return self._features()(atoms.astype(rows.dtype))
+        return self._features()(self._checked_init(atoms).astype(rows.dtype))
 
     def transform(self, X: Data) -> Result:
         """Return each row's code, shape (n_rows, K).

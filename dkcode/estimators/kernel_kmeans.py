@@ -27,6 +27,7 @@ from dkcode.solvers.nystroem import NystroemSolver, nystroem_demand, score_centr
 
 _SOLVERS = ("auto", "exact", "nystroem", "minibatch", "full")
 _EXACT_ITERATIONS = 300
+_ROUGH_LANDMARKS = 256
 
 
 class KernelKMeans(KernelEstimator, ClusterMixin, AlternatingEstimator):
@@ -120,13 +121,15 @@ class KernelKMeans(KernelEstimator, ClusterMixin, AlternatingEstimator):
         )
         if space.is_stored and not isinstance(settings.init, str):
             raise ValueError("With a precomputed kernel, init must be a name or labels.")
+        rough = replace(space, n_landmarks=min(self.n_landmarks or _ROUGH_LANDMARKS, rows.shape[0]))
+        exact = exact_demand(nystroem_demand(settings, rough, rows), rough, n_clusters, rows)
         demand = nystroem_demand(settings, space, rows)
         is_cheap = rows.shape[0] ** 2 * space.kernel.entry_work(rows.shape[1]) <= CHEAP_WORK
         must_be_exact = solver == "exact" or labels is not None
         is_exact = must_be_exact or (solver == "auto" and is_cheap)
         plan = partial(Blocks.open, rows, weights, progress=progress, prepare=self._screen())
         try:
-            blocks = plan(exact_demand(demand, space, n_clusters, rows) if is_exact else demand)
+            blocks = plan(exact if is_exact else demand)
         except BudgetError as error:
             if must_be_exact:
                 raise BudgetError(
@@ -134,17 +137,20 @@ class KernelKMeans(KernelEstimator, ClusterMixin, AlternatingEstimator):
                 ) from None
             blocks, is_exact = plan(demand), False
         with one_blas_thread():
-            pilot = space.pilot(blocks, rng, may_shift=True)
+            pilot = (rough if is_exact else space).pilot(blocks, rng, may_shift=True)
             if is_exact:
                 warn_if_long(pilot, blocks)
                 if labels is None:
-                    labels = _first_labels(settings, space, pilot, blocks, rng)
+                    labels = _first_labels(settings, rough, pilot, blocks, rng)
                 self._fit_exact(replace(space, kernel=pilot.kernel), blocks, labels, report)
             else:
                 self._fit_nystroem(
                     NystroemSolver.of(settings, space, pilot, rng), blocks, rng, report
                 )
         self.solver_ = "exact" if is_exact else "nystroem" if solver == "auto" else solver
+
+    def _given_atoms(self) -> np.ndarray:
+        return self._checked_init(super()._given_atoms())
 
     def _given_labels(self, n_rows: int) -> np.ndarray | None:
         if np.ndim(self.init) != 1:

@@ -100,7 +100,7 @@ converged_ : bool"""
 
     def _conclude(self, fit: Fit) -> None:
         """Warn of a result that is unlikely to be what was meant."""
-        if self.n_iter_ and self.loss_ and not fit.score.usage.any():
+        if self.n_iter_ and fit.score.usage.sum() < 1e-6 * fit.score.weight * np.sqrt(self.loss_):
             self._warn(
                 "Every code is zero, so nothing was learnt. The rows' root-mean-square length is "
                 f"{np.sqrt(self.loss_):.3g}; a penalty such as alpha must be well under that."

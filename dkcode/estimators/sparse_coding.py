@@ -6,7 +6,7 @@ import numpy as np
 
 from dkcode import parameters
 from dkcode.core.codebooks.named import OMP, Lasso, LpBall
-from dkcode.core.operators import BoundedAtoms
+from dkcode.core.operators import BoundedAtoms, UnitAtoms
 from dkcode.data.blocks import Block, Blocks
 from dkcode.estimators.scheme_base import SchemeEstimator
 from dkcode.matrices import squared_lengths
@@ -66,6 +66,8 @@ class SparseCoding(SchemeEstimator):
     def _scheme(self) -> Scheme:
         # Until it is measured, any radius gives the same plan.
         radius: Any = getattr(self, "radius_", 1.0) if self._measures_radius else self.radius
+        if isinstance(radius, str):
+            raise ValueError(f'radius must be a number or "auto", not {radius!r}.')
         return Scheme(LpBall(self.p, radius), BoundedAtoms())
 
     def _measure(self, blocks: Blocks) -> None:
@@ -91,6 +93,7 @@ class DictionaryLearning(SchemeEstimator):
         Each code minimises ½‖x − yT‖² + alpha·‖y‖₁ (Olshausen and Field).
     n_nonzero_coefs : int, optional
         In place of `alpha`: orthogonal matching pursuit picks at most this many atoms a row.
+        The atoms then have length one.
     sparse_output : bool, default=False
         Return codes as a CSR array, or as a dask array of them.
     {shared}
@@ -128,9 +131,9 @@ class DictionaryLearning(SchemeEstimator):
     def _scheme(self) -> Scheme:
         if self.n_nonzero_coefs is None:
             return Scheme(Lasso(self.alpha), BoundedAtoms())
-        if self.alpha != 1.0:
+        if self.alpha not in (1.0, None):
             raise ValueError("Give alpha, for the lasso, or n_nonzero_coefs, for OMP; not both.")
-        return Scheme(OMP(self.n_nonzero_coefs), BoundedAtoms())
+        return Scheme(OMP(self.n_nonzero_coefs), UnitAtoms())
 
     def _has_sparse_output(self) -> bool:
         return parameters.flag("sparse_output", self.sparse_output)

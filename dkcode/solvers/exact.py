@@ -106,20 +106,23 @@ def _evaluate(gram: Gram, labels: np.ndarray, sums: list[Kept]) -> Partition:
     own = np.concatenate(gram.shelf.fetch("sizes", _own_sums, calls))
     counts = np.bincount(labels, gram.weights, gram.n_clusters)
     inverses = 1 / np.where(counts > 0, counts, np.inf)
-    lengths = np.bincount(labels, gram.weights * own * inverses[labels], gram.n_clusters) * inverses
+    lengths = np.bincount(labels, gram.weights * inverses[labels] * own, gram.n_clusters) * inverses
     norms = np.where(counts > 0, lengths, np.inf)
-    found = gram.shelf.fetch("assign", partial(_nearest, norms, inverses, _rounding(gram)), calls)
+    rounding = _rounding(gram, lengths[labels])
+    with_rounding = [(*call, rounding[band]) for call, band in zip(calls, gram.bands, strict=True)]
+    found = gram.shelf.fetch("assign", partial(_nearest, norms, inverses), with_rounding)
     nearest, scores = map(np.concatenate, zip(*found, strict=True))
     errors = as_squared_distances(gram.diagonal + scores, gram.diagonal)
-    objective = max(float(gram.weights @ gram.diagonal - counts @ lengths), 0.0)
+    # Summed row by row, the rounding of one far row cannot swamp the rest.
+    to_own = gram.diagonal - 2 * own * inverses[labels] + lengths[labels]
+    objective = float(gram.weights @ as_squared_distances(to_own, gram.diagonal))
     return Partition(labels, sums, counts, norms, objective, nearest, errors)
 
 
-def _rounding(gram: Gram) -> float:
-    """About the error of a squared distance."""
-    units = 1 if gram.kernel.origin.itemsize == 4 else 64
-    typical = np.average(np.abs(gram.diagonal), weights=gram.weights)
-    return float(units * np.finfo(gram.kernel.origin.dtype).eps * typical)
+def _rounding(gram: Gram, norms: np.ndarray) -> np.ndarray:
+    """About the error of each row's squared distance to a centre of that squared length."""
+    units = 0.5 if gram.kernel.origin.itemsize == 4 else 32
+    return units * np.finfo(gram.kernel.origin.dtype).eps * np.abs(gram.diagonal + norms)
 
 
 def _repaired(gram: Gram, partition: Partition) -> np.ndarray:
@@ -128,8 +131,9 @@ def _repaired(gram: Gram, partition: Partition) -> np.ndarray:
     empty = np.flatnonzero(np.bincount(labels, gram.weights, gram.n_clusters) == 0)
     if len(empty):
         # Copies of one row have one error, and must not each start a cluster.
-        errors, rows = np.unique(partition.errors * (gram.weights > 0), return_index=True)
-        worst = rows[errors > 100 * _rounding(gram)][::-1][: len(empty)]
+        counts = (gram.weights > 0) & (partition.errors > 100 * _rounding(gram, gram.diagonal))
+        errors, rows = np.unique(partition.errors * counts, return_index=True)
+        worst = rows[errors > 0][::-1][: len(empty)]
         labels[worst] = empty[: len(worst)]
     return labels
 
@@ -139,7 +143,11 @@ def _own_sums(sums: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 def _nearest(
-    norms: np.ndarray, inverses: np.ndarray, rounding: float, sums: np.ndarray, labels: np.ndarray
+    norms: np.ndarray,
+    inverses: np.ndarray,
+    sums: np.ndarray,
+    labels: np.ndarray,
+    rounding: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     scores = norms[:, None] - 2 * inverses[:, None] * sums
     lowest = scores.min(axis=0)

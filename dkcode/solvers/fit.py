@@ -30,7 +30,7 @@ class Score:
     loss: float
     penalty: float
     weight: float
-    usage: np.ndarray  # (K,) zero for an atom that no code uses
+    usage: np.ndarray  # (K,) the sizes of each atom's coefficients
     labels: tuple[np.ndarray, ...] = ()  # by block, if they were asked for
 
     @property
@@ -105,7 +105,7 @@ class SchemeSolver:
         """Return the states from which to refine on all rows."""
         settings, given = self.settings, None
         if not isinstance(settings.init, str):
-            given = self._from_given(settings.init.astype(blocks.source.dtype))
+            given = self._from_given(settings.init, blocks.source.dtype)
             if not settings.trains_on_sample:
                 return [State(given, given)]
         sample = self._draw(blocks, rng)
@@ -130,10 +130,13 @@ class SchemeSolver:
         """The width of the atoms, and how many entries a row has in their space."""
         return rows.shape[1], rows.row_entries
 
-    def _from_given(self, atoms: np.ndarray) -> np.ndarray:
-        if self.settings.max_iter == 0:
-            return atoms
-        return self.scheme.operators.project(atoms).astype(atoms.dtype, copy=False)
+    def _from_given(self, atoms: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        if self.settings.max_iter != 0:
+            return self.scheme.operators.project(atoms.astype(dtype)).astype(dtype, copy=False)
+        # The fused one-hot path works in the rows' type; the others take atoms as they are.
+        return atoms.astype(
+            np.result_type(atoms, dtype) if self.scheme.codebook.mixes_atoms else dtype
+        )
 
     def _refine(self, blocks: Blocks, start: State, report: Callable[[int, float], None]) -> Fit:
         alternation, best = self._alternation(blocks), start.atoms

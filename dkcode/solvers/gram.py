@@ -12,6 +12,7 @@ from dkcode.core.kernels.functions import Kernel
 from dkcode.core.kernels.gram_sums import membership, mutual_sums, sums_at
 from dkcode.data.blocks import Block, Blocks
 from dkcode.data.shelf import Kept
+from dkcode.solvers.landmarks import diagonal_of
 
 _MOST_BANDS = 64
 # Moved rows are sent in parcels under the size at which dask warns of a large graph.
@@ -95,7 +96,7 @@ class StoredGram(Gram):
     def __init__(self, blocks: Blocks, kernel: Kernel, n_clusters: int) -> None:
         super().__init__(blocks, kernel, n_clusters)
         self.points = np.arange(blocks.n_rows)
-        self.diagonal = np.concatenate(blocks.reduce(partial(_diagonal_of, kernel)))
+        self.diagonal = np.concatenate(blocks.reduce(partial(diagonal_of, kernel)))
 
     def sweep(self, labels: np.ndarray) -> list[Kept]:
         return self.blocks.keep(partial(_stored_sums, self.members(labels)))
@@ -103,10 +104,6 @@ class StoredGram(Gram):
 
 def _rows_of(block: Block) -> np.ndarray:
     return block.rows
-
-
-def _diagonal_of(kernel: Kernel, block: Block) -> tuple[np.ndarray]:
-    return (kernel.diagonal(block.rows, block.start),)
 
 
 def _stored_sums(members: csr_array, block: Block) -> np.ndarray:

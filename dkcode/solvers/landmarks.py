@@ -9,10 +9,14 @@ import numpy as np
 from dkcode.core.kernels.calibration import calibrated
 from dkcode.core.kernels.features import TILE_ENTRIES, Features, choose_landmarks
 from dkcode.core.kernels.functions import Kernel, Precomputed
+from dkcode.core.statistics import WorstRows
 from dkcode.data.blocks import Block, Blocks
 from dkcode.data.plan import Demand
-from dkcode.data.sampling import Sample, draw_sample
+from dkcode.data.sampling import Sample, draw_sample, luck_of
 from dkcode.data.sources import Source
+
+_SCOUTS = 32
+_RARE_ROWS = 256
 
 
 class Pilot(NamedTuple):
@@ -53,6 +57,10 @@ class KernelSettings:
         return replace(
             demand,
             row_work=self.n_landmarks * (self.kernel.entry_work(width) + 64),
+            row_bytes=max(demand.row_bytes, 8 * _SCOUTS),
+            summary_bytes=max(
+                demand.summary_bytes, 0 if self.is_stored else 8 * _RARE_ROWS * width
+            ),
             task_bytes=demand.task_bytes + self.scratch_bytes(width),
             client_bytes=demand.client_bytes + 8 * n_candidates * columns,
             least_sample=0 if self.is_stored else max(demand.least_sample, n_candidates),
@@ -67,22 +75,58 @@ class KernelSettings:
 
     def features(self, pilot: Pilot, rng: np.random.Generator) -> tuple[Features, Features]:
         """Return the features of the source's rows, and the same for the sample's rows."""
-        pool = pilot.sample if self.is_stored else pilot.sample.thinned(self.n_candidates)
-        found = choose_landmarks(pilot.kernel, pool.rows, pool.weights, self.n_landmarks, rng)
+        sample = pilot.sample
+        rows, weights = (sample.rows, sample.weights) if self.is_stored else self._pool(pilot, rng)
+        found = choose_landmarks(pilot.kernel, rows, weights, self.n_landmarks, rng)
         if pilot.numbers is None:
             return found, found
         return replace(found, landmarks=pilot.numbers[found.landmarks]), found
+
+    def _pool(self, pilot: Pilot, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Return weighted candidates: common rows, and rare ones that a few landmarks fit badly."""
+        sample, common = pilot.sample, pilot.sample.thinned(self.n_candidates)
+        if sample.is_whole and len(common) == len(sample):
+            return common.rows, common.weights
+        few = choose_landmarks(pilot.kernel, common.rows, common.weights, _SCOUTS, rng)
+        blocks = sample.blocks(len(sample) // 2**13) if sample.is_whole else sample.drawn_from
+        rare = blocks.reduce(partial(_draw_by_error, few, int(rng.integers(2**63))))
+        if not len(rare.rows):
+            return common.rows, common.weights
+        # In priority sampling, a row stands for its own error or for the lowest priority drawn.
+        errors = few.outside(rare.rows, 0, few(rare.rows))
+        stands_for = np.maximum(
+            rare.weights, rare.errors[-1] / np.where(errors > 0, errors, np.inf)
+        )
+        scale = sample.drawn_from.total_weight / common.weights.sum()
+        return np.vstack([common.rows, rare.rows]), np.append(scale * common.weights, stands_for)
 
     def _sample(self, blocks: Blocks, rng: np.random.Generator) -> tuple[Sample, np.ndarray | None]:
         if not self.is_stored:
             return draw_sample(blocks, rng), None
         # Whole rows of a Gram matrix are too long to hold, so the sample is a square of it.
         weights = blocks.all_weights()
-        numbers = rng.permutation(np.flatnonzero(weights))[: self.n_candidates]
+        sizes = weights * np.abs(np.concatenate(blocks.reduce(partial(diagonal_of, self.kernel))))
+        shares = sum(part / (part.sum() or 1) for part in (weights > 0, weights, sizes))
+        priorities = shares / (1 - rng.random(len(weights)))
+        order = np.argsort(-priorities)
+        numbers = rng.permutation(order[: min(self.n_candidates, blocks.n_weighted)])
+        bar = priorities[order[len(numbers)]] if len(numbers) < len(order) else 0
         rows = np.empty((len(numbers), len(numbers)), blocks.source.dtype)
         for places, part in blocks.reduce(partial(_square_part, numbers)):
             rows[places] = part
-        return Sample(rows, weights[numbers], blocks), numbers
+        return Sample(
+            rows, (weights * np.maximum(bar / np.maximum(shares, 1e-300), 1))[numbers], blocks
+        ), numbers
+
+
+def diagonal_of(kernel: Kernel, block: Block) -> tuple[np.ndarray]:
+    return (kernel.diagonal(block.rows, block.start),)
+
+
+def _draw_by_error(features: Features, seed: int, block: Block) -> WorstRows:
+    errors = features.outside(block.rows, block.start, features(block.rows))
+    priorities = block.weights * errors / (1 - luck_of(block, seed))
+    return WorstRows.among(block.rows, block.weights, priorities, _RARE_ROWS)
 
 
 def _square_part(numbers: np.ndarray, block: Block) -> tuple[tuple[np.ndarray, np.ndarray]]:

@@ -27,7 +27,11 @@ def nystroem_demand(settings: Settings, space: KernelSettings, rows: Source) -> 
     n_rows, n_landmarks = rows.shape[0], space.n_landmarks
     features = ArraySource(np.broadcast_to(np.zeros(1, rows.dtype), (n_rows, n_landmarks)))
     demand = space.with_landmarks(KMeansSolver(_SCHEME, settings).demand(features), rows)
-    return replace(demand, row_bytes=24 * settings.n_atoms, sample_row_bytes=features.row_bytes)
+    return replace(
+        demand,
+        row_bytes=demand.row_bytes + 24 * settings.n_atoms,
+        sample_row_bytes=features.row_bytes,
+    )
 
 
 @dataclass(frozen=True)

@@ -10,15 +10,15 @@ from scipy.sparse import issparse
 
 from dkcode.core.products import Correlator, compress, quadratic_forms, transposed_product
 from dkcode.core.statistics import Statistics, WorstRows
-from dkcode.matrices import Rows, entries_a_row, scaled
+from dkcode.matrices import Rows, dense, entries_a_row, scaled, squared_lengths
 
 Encoder = Callable[[np.ndarray], np.ndarray]
 Summariser = Callable[[Rows, np.ndarray], Statistics]
 
 # Up to this share of non-zeros, products with the codes are faster in sparse form.
 _SPARSE_SHARE = 0.125
-# An error under this share of the row's squared length is rounding.
-_ROUNDING = 1e-14
+# An error under this share of the row's squared length cancels in products, so it is measured.
+_CANCELLING = 1e-7
 
 
 class Tile(NamedTuple):
@@ -30,6 +30,7 @@ class Tile(NamedTuple):
     correlations: np.ndarray
     squared_lengths: np.ndarray
     gram: np.ndarray
+    atoms: np.ndarray
 
     def compact_codes(self) -> Rows:
         probe = self.codes[:32]
@@ -39,7 +40,12 @@ class Tile(NamedTuple):
     def errors(self, compact_codes: Rows) -> np.ndarray:
         errors = self.squared_lengths - 2 * np.einsum("ij,ij->i", self.codes, self.correlations)
         errors += quadratic_forms(compact_codes, self.gram)
-        return errors * (errors > _ROUNDING * self.squared_lengths)
+        close = np.flatnonzero(errors < _CANCELLING * self.squared_lengths)
+        size = max(2**18 // self.atoms.shape[1], 1)
+        for some in (close[first : first + size] for first in range(0, len(close), size)):
+            errors[some] = squared_lengths(dense(self.rows[some]) - self.codes[some] @ self.atoms)
+        rounding = max(np.finfo(self.rows.dtype).eps, 1e-13) ** 2
+        return np.where(errors > rounding * self.squared_lengths, errors, 0)
 
 
 class Codebook(ABC):
@@ -98,7 +104,7 @@ class Codebook(ABC):
                     f"{type(self).__name__} must give finite codes of shape {correlations.shape}. "
                     "dkcode.codebooks.check_codebook can tell what is wrong with it."
                 )
-            yield Tile(part, tile, codes, correlations, lengths, gram)
+            yield Tile(part, tile, codes, correlations, lengths, gram, atoms)
 
     def summariser(self, atoms: np.ndarray, n_worst: int, sparse: bool) -> Summariser:
         """Override this only to be faster. It runs once a step, and its result on each block."""

@@ -25,7 +25,10 @@ class Linear(Codebook):
         return self.encoder(gram)(correlations)
 
     def encoder(self, gram: np.ndarray) -> Encoder:
-        return Ridge(gram).codes
+        # At length one, a short atom is not mistaken for a dependent one.
+        scales = 1 / np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), np.inf))
+        ridge = Ridge(scales[:, None] * gram * scales)
+        return lambda correlations: ridge.codes(correlations * scales) * scales
 
 
 @dataclass(frozen=True)

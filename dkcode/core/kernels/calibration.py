@@ -17,19 +17,26 @@ def calibrated(
     kernel: Kernel, rows: np.ndarray, weights: np.ndarray, gamma: float | None, may_shift: bool
 ) -> Kernel:
     """`may_shift` says that only distances in the Hilbert space matter."""
-    spread = kernel.spread(rows, weights / weights.sum())
+    if isinstance(kernel, Precomputed):
+        kernel = replace(kernel, origin=np.zeros(1, rows.dtype))
+    if not isinstance(kernel, Linear | Decaying):
+        return _examined(kernel, rows)
+    middle = np.median(rows[:1024], axis=0).astype(np.float64)
+    gaps = squared_lengths(rows - middle)
+    most_rows = np.quantile(gaps, 0.9, weights=weights / weights.max(), method="inverted_cdf")
+    usual = gaps <= (100 * most_rows or np.inf)  # a few far rows must not set the width
+    spread = kernel.spread(rows[usual], weights[usual] / weights[usual].sum())
     if kernel.has_width:
         kernel = replace(kernel, gamma=float(gamma or 1 / (spread or 1)))
     if isinstance(kernel, Gaussian) or (may_shift and type(kernel) is Linear):
-        kernel = replace(kernel, origin=np.median(rows[:1024], axis=0).astype(np.float64))
-    if isinstance(kernel, Gaussian) and rows.dtype == np.float32:
-        exponents = kernel.gamma * squared_lengths(rows[:4096] - kernel.origin)
-        # Rounding grows with the exponents, and swamps a kernel that barely varies.
-        if exponents.max() < 100 and np.median(exponents) > 0.02:
-            kernel = replace(kernel, origin=kernel.origin.astype(np.float32))
-    if isinstance(kernel, Precomputed):
-        kernel = replace(kernel, origin=np.zeros(1, rows.dtype))
-    _examine(kernel, rows, spread)
+        kernel = replace(kernel, origin=middle)
+    if isinstance(kernel, Decaying) and gamma and spread:
+        advice = f"gamma={gamma:.3g} is too {{}}. The default for this data is {1 / spread:.3g}."
+        _warn_if_degenerate(kernel, rows, advice)
+    # Rounding grows with the exponents, and swamps a kernel that barely varies.
+    is_moderate = kernel.gamma * most_rows < 50 and kernel.gamma * np.median(gaps) > 0.02
+    if isinstance(kernel, Gaussian) and is_moderate:
+        kernel = replace(kernel, origin=middle.astype(rows.dtype))
     return kernel
 
 
@@ -44,37 +51,32 @@ def not_a_kernel(evidence: str) -> ValueError:
     )
 
 
-def _examine(kernel: Kernel, rows: np.ndarray, spread: float) -> None:
+def _examined(kernel: Kernel, rows: np.ndarray) -> Kernel:
+    """Check a user's function or matrix, and measure its rounding."""
     few = rows[:_EXAMINED_ROWS]
-    if isinstance(kernel, Decaying):
-        if spread:
-            _warn_of_degenerate_width(kernel, few, spread)
-    elif not isinstance(kernel, Linear):
-        gram = kernel.against(kernel.points(few))(few).astype(np.float64)
-        if np.abs(gram - gram.T).max() > SLACK * np.abs(gram).max():
-            raise not_a_kernel("k(x, y) differs from k(y, x)")
-        if (lowest := np.linalg.eigvalsh(gram)[0]) < -SLACK * np.abs(gram).max():
-            raise not_a_kernel(
-                f"the Gram matrix of {len(few)} rows has the eigenvalue {lowest:.3g}"
-            )
+    gram = kernel.against(kernel.points(few))(few).astype(np.float64)
+    scale = np.abs(gram).max() or 1
+    if np.abs(gram - gram.T).max() > 2 * SLACK * scale:
+        raise not_a_kernel("k(x, y) differs from k(y, x)")
+    if (lowest := np.linalg.eigvalsh(gram)[0]) < -SLACK * np.sqrt(len(few)) * scale:
+        raise not_a_kernel(f"the Gram matrix of {len(few)} rows has the eigenvalue {lowest:.3g}")
+    _warn_if_degenerate(kernel, rows, "If it has a gamma, that is too {}.")
+    return replace(kernel, noise=max(-lowest, 0) / scale)
 
 
-def _warn_of_degenerate_width(kernel: Kernel, rows: np.ndarray, spread: float) -> None:
-    relative = kernel.gamma * spread
-    if relative < 1e-8:
-        fault = "too small: the kernel is nearly 1 for all pairs of rows"
-    elif relative > 2 and np.median(_closest(kernel, np.unique(rows, axis=0))) < 1e-4:
-        fault = "too large: the kernel is nearly 0 for all pairs of different rows"
+def _warn_if_degenerate(kernel: Kernel, rows: np.ndarray, advice: str) -> None:
+    few, others = rows[:64], rows[: 2**14]
+    gram, own = kernel.against(kernel.points(few))(others), kernel.diagonal(few, 0)
+    differs = np.array([(others != row).any(axis=1) for row in few]).T
+    if not differs.any():
+        return
+    if np.ptp(gram) < 1e-8 * np.abs(own).max():
+        fault, size = "the same for all pairs of rows", "small"
+    elif len(rows) > 64 and np.mean(np.abs(gram * differs).max(axis=0) < 1e-4 * own) > 0.5:
+        fault, size = "0 between different rows", "large"
     else:
         return
     warnings.warn(
-        f"gamma={kernel.gamma:.3g} is {fault}, so the fit is degenerate. "
-        f"The default for this data is {1 / spread:.3g}.",
+        f"The kernel is nearly {fault}, so the fit is degenerate. {advice.format(size)}",
         stacklevel=1,
     )
-
-
-def _closest(kernel: Kernel, rows: np.ndarray) -> np.ndarray:
-    gram = kernel.against(rows)(rows)
-    np.fill_diagonal(gram, 0)
-    return gram.max(axis=1)

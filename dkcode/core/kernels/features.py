@@ -13,7 +13,7 @@ from dkcode.matrices import squared_lengths
 TILE_ENTRIES = 2**19
 _PROPOSALS = 64
 # By a tile's item size: a row with less than this share outside the span adds only rounding.
-_LEAST_PIVOT = {4: 1e-5, 8: 1e-10}
+_LEAST_PIVOT = {4: 2e-6, 8: 1e-10}
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,8 @@ def choose_landmarks(
     """
     exact, points = in_float64(kernel), kernel.points(rows)
     left = exact.diagonal(rows, 0)
-    floor = _LEAST_PIVOT[kernel.origin.itemsize] * left
+    floor = max(_LEAST_PIVOT[kernel.origin.itemsize], 3 * kernel.noise) * left
+    weights = weights / weights.max()
     factor, chosen = np.empty((min(most, len(rows)), len(rows))), np.empty(0, np.intp)
     while len(chosen) < len(factor) and (chances := weights * left * (left > floor)).any():
         proposed, known = rng.choice(len(rows), _PROPOSALS, p=chances / chances.sum()), len(chosen)

@@ -20,11 +20,13 @@ _CACHED_ROWS = 8 * GROUP_ROWS
 
 @dataclass(frozen=True)
 class Kernel(ABC):
-    """The fields are all that a fit learns of its kernel. Each kernel uses those that it needs."""
+    """The fields are what a fit learns of its kernel. Each kernel uses those that it needs."""
 
     gamma: float = 1.0
     #: Subtracted from the rows where that changes no result. Its type is the tiles' precision.
     origin: np.ndarray = field(default_factory=lambda: np.zeros(1))
+    #: The error seen in a user's Gram matrix, as a share of its entries. Only a fit needs it.
+    noise: float = 0.0
     #: The time for one column of one entry, in float32 multiply-adds.
     effort: ClassVar[int] = 3
     has_width: ClassVar[bool] = False
@@ -101,11 +103,12 @@ class Gaussian(Decaying):
 
     def against(self, points: np.ndarray) -> Tiler:
         scale = np.sqrt(self.gamma * np.log2(np.e))
-        scaled = (np.subtract(points, self.origin, dtype=np.float64) * scale).astype(self._dtype)
+        scaled = np.subtract(points, self.origin, dtype=np.float64) * scale
+        scaled = np.clip(scaled, -1e15, 1e15, out=scaled).astype(self._dtype)
         panels = pack_panels(2 * scaled)
         offsets = np.zeros(len(panels) * panels.shape[2], self._dtype)
         offsets[: len(points)] = -squared_lengths(scaled)
-        return partial(self._tile, scale, panels, offsets, len(points))
+        return partial(self._tile, scale, panels, offsets, np.ascontiguousarray(points))
 
     def spread(self, rows: np.ndarray, shares: np.ndarray) -> float:
         centred = np.subtract(rows, rows[0], dtype=np.float64)
@@ -117,11 +120,16 @@ class Gaussian(Decaying):
         return self.origin.dtype
 
     def _tile(
-        self, scale: float, panels: np.ndarray, offsets: np.ndarray, n_points: int, rows: np.ndarray
+        self,
+        scale: float,
+        panels: np.ndarray,
+        offsets: np.ndarray,
+        points: np.ndarray,
+        rows: np.ndarray,
     ) -> np.ndarray:
         origin = np.broadcast_to(self.origin, rows.shape[1]).copy()
-        tile = _gaussian(np.ascontiguousarray(rows), origin, scale, panels, offsets)
-        return np.ascontiguousarray(tile[: len(rows), :n_points])
+        tile = _gaussian(np.ascontiguousarray(rows), origin, scale, panels, offsets, points)
+        return np.ascontiguousarray(tile[: len(rows), : len(points)])
 
 
 class Laplacian(Decaying):
@@ -207,9 +215,15 @@ KERNELS: dict[str, type[Kernel]] = {
 
 @compiled
 def _gaussian(
-    rows: np.ndarray, origin: np.ndarray, scale: float, panels: np.ndarray, offsets: np.ndarray
+    rows: np.ndarray,
+    origin: np.ndarray,
+    scale: float,
+    panels: np.ndarray,
+    offsets: np.ndarray,
+    points: np.ndarray,
 ) -> np.ndarray:
     n_rows, width = rows.shape
+    farthest = 200.0 if panels.itemsize == 4 else 1e6
     n_padded = -(-n_rows // GROUP_ROWS) * GROUP_ROWS
     scaled, lengths = np.zeros((n_padded, width), panels.dtype), np.empty(n_rows, panels.dtype)
     tile = np.empty((n_padded, len(offsets)), panels.dtype)
@@ -226,6 +240,14 @@ def _gaussian(
             for row in range(start, stop, GROUP_ROWS):
                 multiply_panel(scaled, row, panels, offsets, first, tile)
         for row in range(start, stop):
+            if lengths[row] > farthest:  # products would cancel, so take differences
+                lengths[row] = 0
+                for point in range(len(points)):
+                    total = 0.0
+                    for column in range(width):
+                        value = np.float64(rows[row, column]) - np.float64(points[point, column])
+                        total += value * value
+                    tile[row, point] = -total * scale * scale
             exponentiate_row(tile, row, lengths[row])
     return tile
 
