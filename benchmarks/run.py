@@ -5,6 +5,7 @@ import os
 import platform
 from importlib.metadata import version
 
+import bench_certificates
 import bench_kernels
 import bench_kmeans
 import bench_memory
@@ -26,6 +27,8 @@ BENCHMARKS = {
     "exact-workers": bench_kernels.exact_on_workers,
     "nystroem": bench_kernels.nystroem,
     "pendigits": bench_kernels.pendigits,
+    "coverage": bench_certificates.coverage,
+    "held-out": bench_certificates.held_out,
     "memory": bench_memory.memory,
 }
 

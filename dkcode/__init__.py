@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from dkcode._version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from dkcode import codebooks, operators
+    from dkcode import bounds, codebooks, operators
     from dkcode.data.writing import write_zarr
     from dkcode.estimators.coding_scheme import CodingScheme
     from dkcode.estimators.kernel_coding import KernelCoding
@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from dkcode.estimators.nmf import NMF
     from dkcode.estimators.pca import PCA
     from dkcode.estimators.sparse_coding import DictionaryLearning, SparseCoding
+    from dkcode.estimators.splitting import split
+    from dkcode.theory.certifying import certify
+    from dkcode.theory.selection import select_k
 
 __all__ = [
     "NMF",
@@ -26,9 +29,13 @@ __all__ = [
     "KernelCoding",
     "KernelKMeans",
     "SparseCoding",
+    "bounds",
+    "certify",
     "codebooks",
     "load",
     "operators",
+    "select_k",
+    "split",
     "write_zarr",
 ]
 
@@ -42,7 +49,10 @@ _HOMES = {
     "NMF": "dkcode.estimators.nmf",
     "PCA": "dkcode.estimators.pca",
     "SparseCoding": "dkcode.estimators.sparse_coding",
+    "certify": "dkcode.theory.certifying",
     "load": "dkcode.estimators.loading",
+    "select_k": "dkcode.theory.selection",
+    "split": "dkcode.estimators.splitting",
     "write_zarr": "dkcode.data.writing",
 }
 

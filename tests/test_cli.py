@@ -84,6 +84,27 @@ def test_info_on_models_with_parts(run):
     assert "codebook=LpBall(p=2, radius=1)" in run("info m.npz --json")[1]
 
 
+def test_certify(run):
+    store("new.zarr", ROWS[1000:])
+    (model := dkcode.KMeans(3).fit(ROWS[:1000])).save("m.npz")
+    out = run("certify m.npz new.zarr --held-out --two-sided --delta 0.1 --cap 30 --json")[1]
+    expected = dkcode.certify(model, ROWS[1000:], 0.1, True, two_sided=True, cap=30)
+    assert (json.loads(out)["lower"], json.loads(out)["gap"]) == (expected.lower, expected.gap)
+    assert "With probability at least 95%" in run("certify m.npz x.zarr --radius 20")[1]
+    assert "beyond radius=1" in run("certify m.npz x.zarr --radius 1")[2]
+
+
+def test_select(run):
+    facts = json.loads(run("select pca x.zarr -k 1,2,3 --whiten --target 5 -o m.npz --json")[1])
+    assert facts["k"] == dkcode.select_k(dkcode.PCA(), ROWS, [1, 2, 3], target=5).k
+    assert (
+        dkcode.load("m.npz").get_params()
+        == dkcode.PCA(facts["k"], whiten=True, random_state=0).get_params()
+    )
+    status, out, err = run("select pca x.zarr -k 1,2 -o none.npz")
+    assert (status, "No clear answer" in out, "not written" in err) == (1, True, True)
+
+
 def test_given_atoms(run):
     store("atoms.zarr", ROWS[:3])
     assert run("fit sparse x.zarr -k 3 --init atoms.zarr --max-iter 0 -o m.npz")[0] == 0

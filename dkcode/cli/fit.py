@@ -29,15 +29,13 @@ _OPTIONS = (
 
 
 def run(options: Namespace) -> None:
-    model = _estimator(options)
-    # A bad destination must not come to light only after hours of fitting.
-    output = Path(options.output).expanduser().resolve()
-    for source in filter(None, (options.data, options.weights, options.init)):
-        place = Path(source).expanduser().resolve()
-        if output.is_relative_to(place) and not place.is_file():
-            raise ValueError(f"The output {output} would overwrite part of the input {source}.")
-    require_file_destination(output)
-    refuse_existing(output, options.overwrite)
+    atoms = None if options.init is None else _read_atoms(options.init, options.k)
+    if atoms is None and options.k is None:
+        raise ValueError("Give -k, the number of clusters, components or atoms.")
+    count = options.k if atoms is None or options.k is not None else len(atoms)
+    model, output = estimator_for(options, count), checked_output(options)
+    if atoms is not None:
+        model.set_params(init=atoms)
     with resources(options):
         start = time.perf_counter()
         model.fit(options.data, sample_weight=options.weights)
@@ -46,20 +44,26 @@ def run(options: Namespace) -> None:
     show({**describe_model(model), "seconds": seconds, "output": str(output)}, options.json)
 
 
-def _estimator(options: Namespace) -> Any:
-    atoms = None if options.init is None else _read_atoms(options.init, options.k)
-    if atoms is None and options.k is None:
-        raise ValueError("Give -k, the number of clusters, components or atoms.")
-    count = options.k if atoms is None or options.k is not None else len(atoms)
+def checked_output(options: Namespace) -> Path:
+    """A bad destination must not come to light only after hours of fitting."""
+    output = Path(options.output).expanduser().resolve()
+    for source in filter(None, map(vars(options).get, ("data", "weights", "init"))):
+        place = Path(source).expanduser().resolve()
+        if output.is_relative_to(place) and not place.is_file():
+            raise ValueError(f"The output {output} would overwrite part of the input {source}.")
+    require_file_destination(output)
+    refuse_existing(output, options.overwrite)
+    return output
+
+
+def estimator_for(options: Namespace, count: Any) -> Any:
     model = _SCHEMES[options.scheme](count, random_state=options.seed)
     known = model.get_params()
-    given = {name: value for name in _OPTIONS if (value := getattr(options, name)) is not None}
+    given = {name: value for name in _OPTIONS if (value := vars(options).get(name)) is not None}
     for name in given.keys() - known:
         flag = {"center": "--no-center", "p": "-p"}.get(name, f"--{name.replace('_', '-')}")
         owners = [scheme for scheme, kind in _SCHEMES.items() if name in kind().get_params()]
         raise ValueError(f"{flag} applies only to {', '.join(owners)}.")
-    if "init" in given:
-        given["init"] = atoms
     return model.set_params(verbose=int(options.verbose), **given)
 
 

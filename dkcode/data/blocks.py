@@ -1,9 +1,8 @@
 """Rows as blocks: one task reads and summarises each, and the results add up along a tree."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial, reduce
-from itertools import pairwise
 from operator import add
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -36,6 +35,14 @@ class Block(NamedTuple):
     start: int
 
 
+@dataclass(frozen=True)
+class _Several:
+    summaries: tuple[Any, ...]
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(tuple(map(add, self.summaries, other.summaries)))
+
+
 class Blocks:
     """A source cut up by a plan, on the scheduler that will read it."""
 
@@ -57,7 +64,7 @@ class Blocks:
         self._weights = weights.reads(plan.edges) if weights else Reads([None] * len(self), {})
         self._weight_source, self._to_keep = weights, plan.keep
         self._earlier_passes = rows.passes_spent
-        self._blocks_read, self._is_checked = 0, is_checked
+        self._blocks_read, self._unchecked = 0, set(() if is_checked else range(len(self)))
         #: The sum of the weights, and how many rows have any.
         self.total_weight, self.n_weighted = float(self.n_rows), self.n_rows
 
@@ -95,10 +102,17 @@ class Blocks:
         which = range(len(self)) if which is None else which
         if self._blocks_read % len(self) == 0:
             self.progress.begin(f"{self._label} {self.passes + 1}", len(self))
-        job = self._job(summarise, check=not self._is_checked and self._blocks_read < len(self))
+        job = self._job(summarise, check=not self._unchecked.isdisjoint(which))
         summary = self._add_up(self._label, job, which, self._rows, self._weights)
         self._blocks_read += len(which)
+        self._unchecked.difference_update(which)
         return summary
+
+    def reduce_each(
+        self, functions: Sequence[Callable[[Block], Summary]], which: Sequence[int] | None = None
+    ) -> tuple[Summary, ...]:
+        """Do several reductions from the same reads."""
+        return self.reduce(partial(_each, functions), which).summaries
 
     def map(self, function: Callable[[Block], Rows], name: str, meta: Rows) -> da.Array | Rows:
         """Apply `function` to each block; lazily, unless the source is in memory.
@@ -107,12 +121,17 @@ class Blocks:
         """
         if not self.source.lazy:
             return stack(self.reduce(partial(_alone, function)))
+        return self.lazily(function, name, meta, np.diff(self.plan.edges).tolist())
+
+    def lazily(
+        self, function: Callable[[Block], Rows], name: str, meta: Rows, sizes: Sequence[int]
+    ) -> da.Array:
+        """`sizes` says how many rows `function` gives for each block."""
         name, zeros = unique_name(name), (0,) * (meta.ndim - 1)
         keys: dict[int, Hashable] = {index: (name, index, *zeros) for index in range(len(self))}
         graph = self._graph(self._job(function, check=True), keys, self._rows, self._weights)
         layer = MaterializedLayer(graph, annotations={MAX_TASKS: self.plan.max_tasks})
-        sizes = tuple(stop - start for start, stop in pairwise(self.plan.edges))
-        chunks = (sizes, *((size,) for size in meta.shape[1:]))
+        chunks = (tuple(sizes), *((size,) for size in meta.shape[1:]))
         return da.Array(HighLevelGraph({name: layer}, {name: set()}), name, chunks, meta=meta)
 
     def keep(self, function: Callable[[Block], Any]) -> list[Kept]:
@@ -121,7 +140,7 @@ class Blocks:
             self._keep()
         name = unique_name(f"{self.progress.title}-{self._label}")
         keys: dict[int, Hashable] = {index: (name, index) for index in range(len(self))}
-        job = self._job(function, check=self._blocks_read < len(self))
+        job = self._job(function, check=bool(self._unchecked))
         self.progress.begin(f"{self._label} {self.passes + 1}", len(self))
         self._blocks_read += len(self)
         graph = self._graph(job, keys, self._rows, self._weights)
@@ -235,6 +254,10 @@ def _apply(
     weights = np.ones(rows.shape[0]) if weights is None else standard(weights, float)
     block = Block(rows, weights, start)
     return function(prepare(block) if prepare else block)
+
+
+def _each(functions: Sequence[Callable[[Block], Any]], block: Block) -> _Several:
+    return _Several(tuple(function(block) for function in functions))
 
 
 def _alone(function: Callable[[Block], Summary], block: Block) -> tuple[Summary]:

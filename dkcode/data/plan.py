@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Any, Self
 
 import psutil
 
@@ -36,6 +37,14 @@ class Demand:
     least_sample: int = 0  # rows
     wanted_sample: int = 0  # rows
     rereads: bool = False
+
+    @classmethod
+    def together(cls, demands: Sequence[Self]) -> Self:
+        """For jobs that share each read and one sample, and take turns within a task."""
+        added = {"row_work", "task_bytes", "summary_bytes", "client_bytes"}
+        values = {name: [vars(demand)[name] for demand in demands] for name in vars(demands[0])}
+        merged: dict[str, Any] = {k: sum(v) if k in added else max(v) for k, v in values.items()}
+        return cls(**merged)
 
 
 @dataclass(frozen=True)

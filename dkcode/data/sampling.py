@@ -91,18 +91,16 @@ def draw_sample(blocks: Blocks, rng: np.random.Generator) -> Sample:
     return Sample(rows, weights, blocks)
 
 
-def luck_of(block: Block, seed: int) -> np.ndarray:
+def luck_of(start: int, n_rows: int, seed: int) -> np.ndarray:
     """A uniform number for each row, the same however the rows are cut into blocks."""
-    return np.random.Generator(np.random.PCG64(seed).advance(block.start)).random(
-        len(block.weights)
-    )
+    return np.random.Generator(np.random.PCG64(seed).advance(start)).random(n_rows)
 
 
 def _draw(
     even: float, per_weight: float, seed: int, block: Block
 ) -> tuple[tuple[Rows, np.ndarray]]:
     chances = np.minimum(even + per_weight * block.weights, 1) * (block.weights > 0)
-    drawn = luck_of(block, seed) < chances
+    drawn = luck_of(block.start, len(chances), seed) < chances
     rows = block.rows if drawn.all() else block.rows[drawn]
     return ((rows, block.weights[drawn] / chances[drawn]),)
 

@@ -1,6 +1,7 @@
 """The parameters and results of every estimator that is fitted by alternation."""
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,13 @@ from sklearn.utils import check_array
 
 from dkcode import parameters
 from dkcode.core.seeding import SEEDINGS
+from dkcode.data.blocks import Blocks
+from dkcode.data.plan import Demand
 from dkcode.data.sources import Source
-from dkcode.estimators.base import CodingEstimator
+from dkcode.estimators.base import CodingEstimator, Job
 from dkcode.matrices import dense
 from dkcode.solvers.fit import Fit, Settings
+from dkcode.solvers.together import fit_together
 
 
 class AlternatingEstimator(CodingEstimator):
@@ -51,6 +55,23 @@ class AlternatingEstimator(CodingEstimator):
             parameters.optional_integer("batch_size", self.batch_size, 1),
         )
 
+    def _fit_together(self, models: list[Any], job: Job) -> None:
+        """Each model gives its `_solver`, and takes its result in `_adopt`."""
+        demand = Demand.together([model._solver(job.rows).demand(job.rows) for model in models])
+        if self._preparation() is not self._screen():  # it copies the rows
+            demand = replace(demand, row_bytes=job.rows.bytes_a_row(8))
+        blocks = Blocks.open(job.rows, job.weights, demand, job.progress, self._preparation())
+        self._measure(models, blocks)
+        solvers = [model._solver(job.rows) for model in models]
+        for model, fit in zip(
+            models, fit_together(solvers, blocks, job.rng, job.report), strict=True
+        ):
+            model._record(fit, blocks.passes)
+            model._adopt(fit, job.rows)
+
+    def _measure(self, models: list[Any], blocks: Blocks) -> None:
+        """Learn from the data whatever the parameters leave to it."""
+
     def _given_atoms(self) -> np.ndarray:
         atoms = check_array(self.init, accept_sparse=True, input_name="init")
         return np.ascontiguousarray(dense(atoms))
@@ -64,4 +85,4 @@ class AlternatingEstimator(CodingEstimator):
         )
 
     def _warn(self, message: str) -> None:
-        warnings.warn(message, ConvergenceWarning, stacklevel=4)
+        warnings.warn(message, ConvergenceWarning, stacklevel=7)

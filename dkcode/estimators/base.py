@@ -4,7 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
@@ -26,6 +26,17 @@ Data = Any
 #: A NumPy array for data in memory, and otherwise a lazy dask array.
 Result = Any
 Report = Callable[[int, float], None]
+
+
+class Job(NamedTuple):
+    """What a fit is given."""
+
+    rows: Source
+    weights: Source | None
+    rng: np.random.Generator
+    progress: Progress
+    #: Takes each iteration's number and mean loss.
+    report: Report
 
 
 class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator, ABC):
@@ -59,33 +70,42 @@ class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
         """
         before = dict(vars(self))
         try:
-            with Progress(type(self).__name__) as progress:
-
-                def report(iteration: int, loss: float) -> None:
-                    progress.note(f"loss {loss:.6g}")
-                    if self.verbose:
-                        progress.log(f"iteration {iteration}, loss {loss:.6g}")
-
-                rng = parameters.generator(self.random_state)
-                rows = inputs.open_rows(X)
-                inputs.match_columns(self, X, rows, reset=True)
-                weights = inputs.open_weights(sample_weight, rows.shape[0])
-                self._fit(rows, weights, rng, progress, report)
+            self._fit_beside([self], inputs.open_rows(X), sample_weight, X)
         except BaseException:
             self.__dict__ = before
             raise
         return self
 
+    def _fit_beside(self, models: list[Any], rows: Source, sample_weight: Data, X: Data) -> None:
+        """Fit models that differ only in K from the same reads. This is the last and largest."""
+        with Progress(type(self).__name__) as progress:
+
+            def report(iteration: int, loss: float) -> None:
+                progress.note(f"loss {loss:.6g}")
+                if self.verbose:
+                    progress.log(f"iteration {iteration}, loss {loss:.6g}")
+
+            rng = parameters.generator(self.random_state)
+            for model in models:
+                inputs.match_columns(model, X, rows, reset=True)
+            weights = inputs.open_weights(sample_weight, rows.shape[0])
+            self._fit(models, Job(rows, weights, rng, progress, report))
+
     @abstractmethod
-    def _fit(
-        self,
-        rows: Source,
-        weights: Source | None,
-        rng: np.random.Generator,
-        progress: Progress,
-        report: Report,
-    ) -> None:
-        """Check the parameters, fit, and set the fitted attributes."""
+    def _fit(self, models: list[Any], job: Job) -> None:
+        """Check the parameters, fit, and set the fitted attributes of each model."""
+
+    @abstractmethod
+    def _row_errors(self, sparse: bool) -> Callable[[Block], np.ndarray]:
+        """Return what gives a block's squared errors, as precisely as its rows' type allows."""
+
+    def _error_columns(self, rows: Source) -> int:
+        """The floats that a row takes on its way through `_row_errors`."""
+        return 0
+
+    def _preparation(self) -> Callable[[Block], Block] | None:
+        """Return what is applied to each block of a fit."""
+        return self._screen()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model to one file, replacing it atomically. `dkcode.load` reads it back.

@@ -59,7 +59,7 @@ def open_codes(data: Any, n_atoms: int) -> Source:
 
 def match_columns(estimator: BaseEstimator, data: Any, source: Source, reset: bool) -> None:
     """Record the width and column names of the data, or compare them with those recorded."""
-    described = source.array if source.lazy or not hasattr(data, "columns") else data
+    described = data if hasattr(data, "columns") else source.array
     validate_data(estimator, described, reset=reset, skip_check_array=True)
 
 

@@ -78,7 +78,7 @@ converged_ : bool"""
         space = KernelSettings(self._bare_kernel(), self.gamma, n_landmarks)
         if self.gamma is not None and not space.kernel.has_width:
             warnings.warn(
-                "gamma is ignored: only rbf, poly, laplacian and chi2 take it.", stacklevel=4
+                "gamma is ignored: only rbf, poly, laplacian and chi2 take it.", stacklevel=5
             )
         if space.is_stored and rows.shape[0] != rows.shape[1]:
             raise ValueError(f"A precomputed Gram matrix must be square, not {rows.shape}.")

@@ -1,6 +1,7 @@
 """Any scheme, in a kernel's Hilbert space."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,15 +9,15 @@ import numpy as np
 from sklearn import config_context
 from sklearn.base import clone
 
+from dkcode.core.kernels.calibration import in_float64
 from dkcode.core.kernels.features import Features
 from dkcode.core.operators import NonNegativeAtoms
 from dkcode.data.blas import one_blas_thread
 from dkcode.data.blocks import Block, Blocks
 from dkcode.data.plan import Demand
-from dkcode.data.progress import Progress
 from dkcode.data.sources import Source
 from dkcode.data.sources.mapped import MappedSource
-from dkcode.estimators.base import Data, Report, Result
+from dkcode.estimators.base import Data, Job, Result
 from dkcode.estimators.kernel_base import KernelEstimator
 from dkcode.estimators.pca import PCA
 from dkcode.estimators.scheme_base import SchemeEstimator
@@ -42,6 +43,8 @@ class KernelCoding(KernelEstimator):
     """
 
     _saved_as = "KernelCoding"
+    estimator_: Any
+    whitening_: np.ndarray
 
     def __init__(
         self,
@@ -82,15 +85,9 @@ class KernelCoding(KernelEstimator):
             )
         return inner
 
-    def _fit(
-        self,
-        rows: Source,
-        weights: Source | None,
-        rng: np.random.Generator,
-        progress: Progress,
-        report: Report,
-    ) -> None:
-        inner = self._cloned()
+    def _fit(self, models: list[Any], job: Job) -> None:
+        rows, weights, rng, progress, _ = job
+        *_, inner = inners = [model._cloned() for model in models]
         (n_rows, width), wanted = rows.shape, inner.n_components
         n_atoms = int(wanted) if isinstance(wanted, int | np.integer) else 0
         space, is_pca = self._space(rows, n_atoms), isinstance(inner, PCA)
@@ -104,20 +101,21 @@ class KernelCoding(KernelEstimator):
                 f"n_components={n_atoms} is more than the {len(features.landmarks)} dimensions "
                 f"that the landmarks span (n_samples={n_rows}, n_features={width})."
             )
-        self._remember(features.kernel, features.landmarks)
-        self.whitening_ = features.whitening
-        if not is_pca and np.ndim(inner.init) == 2:
-            inner.init = self._embedded(inner._given_atoms(), rows)
-        if inner.random_state is None:
-            inner.random_state = int(rng.integers(2**31))
-        inner.verbose = inner.verbose or self.verbose
         outside = blocks.reduce(partial(_sum_outside, features)) / blocks.total_weight
-        self.estimator_ = inner.fit(self._mapped(rows), sample_weight=weights)
-        self.loss_ = float(inner.loss_ + outside)
-        is_halved = not is_pca and inner._scheme().codebook.is_penalised
-        self.history_ = inner.history_ + outside / (1 + is_halved)
-        self.n_iter_, self.converged_ = inner.n_iter_, inner.converged_
-        self.n_passes_ = blocks.passes + inner.n_passes_
+        seed = int(rng.integers(2**31))
+        for model, own in zip(models, inners, strict=True):
+            model._remember(features.kernel, features.landmarks)
+            model.whitening_ = features.whitening
+            if not is_pca and np.ndim(own.init) == 2:
+                own.init = model._embedded(own._given_atoms(), rows)
+            own.random_state = seed if own.random_state is None else own.random_state
+            own.verbose = own.verbose or self.verbose
+        inner._fit_beside(inners, self._mapped(rows), weights, None)
+        for model, own in zip(models, inners, strict=True):
+            model.estimator_, model.loss_ = own, float(own.loss_ + outside)
+            model.history_ = own.history_ + outside * (1 if is_pca else own._objective_scale)
+            model.n_iter_, model.converged_ = own.n_iter_, own.converged_
+            model.n_passes_ = blocks.passes + own.n_passes_
 
     def _embedded(self, atoms: np.ndarray, rows: Source) -> np.ndarray:
         if atoms.shape[1] != rows.shape[1]:
@@ -137,14 +135,16 @@ class KernelCoding(KernelEstimator):
 
     def reconstruction_error(self, X: Data) -> Result:
         """Return each row's squared error in the Hilbert space, shape (n_rows,)."""
+        self._require_diagonal()
         rows = self._open(X)
         meta = np.empty(0, rows.dtype)
-        return self._map("error", rows, self._row_errors(), meta, 4 * len(self.whitening_))
+        return self._map("error", rows, self._row_errors(False), meta, self._error_columns(rows))
 
     def score(self, X: Data, y: Any = None, sample_weight: Data = None) -> float:
         """Return minus the weighted mean of the squared errors in the Hilbert space."""
+        self._require_diagonal()
         rows = self._open(X)
-        return -self._mean(rows, sample_weight, self._row_errors(), 4 * len(self.whitening_))
+        return -self._mean(rows, sample_weight, self._row_errors(False), self._error_columns(rows))
 
     def _features(self) -> Features:
         return Features(self._kernel(), self.landmarks_, self.whitening_)
@@ -154,9 +154,12 @@ class KernelCoding(KernelEstimator):
         scratch = KernelSettings(features.kernel, None, n_landmarks).scratch_bytes(rows.shape[1])
         return MappedSource(rows, partial(_embed, features, self._screen()), n_landmarks, scratch)
 
-    def _row_errors(self) -> Callable[[Block], np.ndarray]:
-        self._require_diagonal()
-        return partial(_errors, self._features(), self.estimator_._row_errors())
+    def _row_errors(self, sparse: bool) -> Callable[[Block], np.ndarray]:
+        features = replace(self._features(), kernel=in_float64(self._kernel()))
+        return partial(_errors, features, self.estimator_._row_errors(sparse))
+
+    def _error_columns(self, rows: Source) -> int:
+        return 4 * len(self.whitening_)
 
     @property
     def _n_features_out(self) -> int:

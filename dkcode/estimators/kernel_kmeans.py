@@ -1,5 +1,6 @@
 """The kernel k-means estimator."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,22 +9,24 @@ import numpy as np
 from sklearn.base import ClusterMixin
 
 from dkcode import parameters
+from dkcode.core.kernels.calibration import in_float64
 from dkcode.core.kernels.centres import Centres
+from dkcode.core.kernels.features import Features
 from dkcode.core.kernels.gram_sums import membership
 from dkcode.data.blas import one_blas_thread
 from dkcode.data.blocks import Block, Blocks
-from dkcode.data.plan import BudgetError
-from dkcode.data.progress import Progress
+from dkcode.data.plan import BudgetError, Demand
 from dkcode.data.sources import Source
 from dkcode.estimators.alternating import AlternatingEstimator
-from dkcode.estimators.base import Data, Report, Result
+from dkcode.estimators.base import Data, Job, Report, Result
 from dkcode.estimators.kernel_base import KernelEstimator
 from dkcode.matrices import dense
 from dkcode.solvers.exact import CHEAP_WORK, exact_demand, fit_exactly, warn_if_long
-from dkcode.solvers.fit import Settings
-from dkcode.solvers.gram import ComputedGram, StoredGram
-from dkcode.solvers.landmarks import KernelSettings, Pilot
-from dkcode.solvers.nystroem import NystroemSolver, nystroem_demand, score_centres
+from dkcode.solvers.fit import Fit, Settings
+from dkcode.solvers.gram import ComputedGram, Gram, StoredGram
+from dkcode.solvers.landmarks import KernelSettings
+from dkcode.solvers.nystroem import NystroemSolver, first_labels, nystroem_demand, score_centres
+from dkcode.solvers.together import fit_together
 
 _SOLVERS = ("auto", "exact", "nystroem", "minibatch", "full")
 _EXACT_ITERATIONS = 300
@@ -100,14 +103,8 @@ class KernelKMeans(KernelEstimator, ClusterMixin, AlternatingEstimator):
     def components_(self) -> np.ndarray:  # type: ignore[override]
         return dense(self._coefficients()).T
 
-    def _fit(
-        self,
-        rows: Source,
-        weights: Source | None,
-        rng: np.random.Generator,
-        progress: Progress,
-        report: Report,
-    ) -> None:
+    def _fit(self, models: list[Any], job: Job) -> None:
+        rows, rng = job.rows, job.rng
         n_clusters = parameters.integer("n_clusters", self.n_clusters, 1)
         space, labels = self._space(rows, n_clusters), self._given_labels(rows.shape[0])
         solver = parameters.choice("solver", self.solver, _SOLVERS)
@@ -121,33 +118,56 @@ class KernelKMeans(KernelEstimator, ClusterMixin, AlternatingEstimator):
         )
         if space.is_stored and not isinstance(settings.init, str):
             raise ValueError("With a precomputed kernel, init must be a name or labels.")
-        rough = replace(space, n_landmarks=min(self.n_landmarks or _ROUGH_LANDMARKS, rows.shape[0]))
-        exact = exact_demand(nystroem_demand(settings, rough, rows), rough, n_clusters, rows)
-        demand = nystroem_demand(settings, space, rows)
-        is_cheap = rows.shape[0] ** 2 * space.kernel.entry_work(rows.shape[1]) <= CHEAP_WORK
-        must_be_exact = solver == "exact" or labels is not None
-        is_exact = must_be_exact or (solver == "auto" and is_cheap)
-        plan = partial(Blocks.open, rows, weights, progress=progress, prepare=self._screen())
-        try:
-            blocks = plan(exact if is_exact else demand)
-        except BudgetError as error:
-            if must_be_exact:
-                raise BudgetError(
-                    f'{error} Or use solver="nystroem", which holds no row.'
-                ) from None
-            blocks, is_exact = plan(demand), False
+        if len(models) > 1 and not isinstance(self.init, str):
+            raise ValueError("To fit several K, init must be a name.")
+        each = [replace(settings, n_atoms=model.n_clusters) for model in models]
+        blocks, space, is_exact = self._plan(
+            each, space, solver == "exact" or labels is not None, job
+        )
         with one_blas_thread():
-            pilot = (rough if is_exact else space).pilot(blocks, rng, may_shift=True)
+            pilot = space.pilot(blocks, rng, may_shift=True)
             if is_exact:
                 warn_if_long(pilot, blocks)
-                if labels is None:
-                    labels = _first_labels(settings, rough, pilot, blocks, rng)
-                self._fit_exact(replace(space, kernel=pilot.kernel), blocks, labels, report)
-            else:
-                self._fit_nystroem(
-                    NystroemSolver.of(settings, space, pilot, rng), blocks, rng, report
+                starts = (
+                    first_labels(each, space, pilot, blocks, rng) if labels is None else [labels]
                 )
-        self.solver_ = "exact" if is_exact else "nystroem" if solver == "auto" else solver
+                gram = (StoredGram if space.is_stored else ComputedGram)(
+                    blocks, pilot.kernel, n_clusters
+                )
+                for model, start in zip(models, starts, strict=True):
+                    model._fit_exact(gram.for_clusters(model.n_clusters), start, job.report)
+            else:
+                shared = NystroemSolver.of(settings, space, pilot, rng)
+                fits = fit_together(
+                    [shared.with_atoms(s.n_atoms) for s in each], blocks, rng, job.report
+                )
+                for model, fit in zip(models, fits, strict=True):
+                    model._adopt_in_span(fit, shared.features, blocks)
+        for model in models:
+            model.solver_ = "exact" if is_exact else "nystroem" if solver == "auto" else solver
+
+    def _plan(
+        self, each: list[Settings], space: KernelSettings, must_be_exact: bool, job: Job
+    ) -> tuple[Blocks, KernelSettings, bool]:
+        """Return the blocks, the landmarks to use, and whether the fit is exact."""
+        rows, (n_rows, width) = job.rows, job.rows.shape
+        plan = partial(
+            Blocks.open, rows, job.weights, progress=job.progress, prepare=self._screen()
+        )
+
+        def demand(space: KernelSettings) -> Demand:
+            return Demand.together([nystroem_demand(settings, space, rows) for settings in each])
+
+        is_cheap = n_rows**2 * space.kernel.entry_work(width) <= CHEAP_WORK
+        if must_be_exact or (self.solver == "auto" and is_cheap):
+            rough = replace(space, n_landmarks=min(self.n_landmarks or _ROUGH_LANDMARKS, n_rows))
+            try:
+                return plan(exact_demand(demand(rough), rough, self.n_clusters, rows)), rough, True
+            except BudgetError as error:
+                if must_be_exact:
+                    advice = 'Or use solver="nystroem", which holds no row.'
+                    raise BudgetError(f"{error} {advice}") from None
+        return plan(demand(space)), space, False
 
     def _given_atoms(self) -> np.ndarray:
         return self._checked_init(super()._given_atoms())
@@ -164,16 +184,11 @@ class KernelKMeans(KernelEstimator, ClusterMixin, AlternatingEstimator):
             )
         return labels.astype(np.int32)
 
-    def _fit_exact(
-        self, space: KernelSettings, blocks: Blocks, labels: np.ndarray, report: Report
-    ) -> None:
-        gram = (StoredGram if space.is_stored else ComputedGram)(
-            blocks, space.kernel, self.n_clusters
-        )
+    def _fit_exact(self, gram: Gram, labels: np.ndarray, report: Report) -> None:
         max_iter = _EXACT_ITERATIONS if self.max_iter is None else self.max_iter
         found = fit_exactly(gram, labels, max_iter, self.tol or 0, report)
         counted = gram.weights > 0
-        self._remember(space.kernel, gram.points if counted.all() else gram.points[counted])
+        self._remember(gram.kernel, gram.points if counted.all() else gram.points[counted])
         self.landmark_labels_: np.ndarray | None = found.labels[counted]
         self.dual_coef_ = gram.weights[counted] / found.counts[self.landmark_labels_]
         self.center_norms_, self.labels_, self.inertia_ = found.norms, found.labels, found.objective
@@ -182,11 +197,8 @@ class KernelKMeans(KernelEstimator, ClusterMixin, AlternatingEstimator):
         self.n_passes_, self.converged_ = gram.blocks.passes, found.converged
         self._warn_of_empty(found.counts)
 
-    def _fit_nystroem(
-        self, solver: NystroemSolver, blocks: Blocks, rng: np.random.Generator, report: Report
-    ) -> None:
-        fit = solver.fit(blocks, rng, report)
-        centres, rows = Centres.of_atoms(solver.features, fit.atoms), blocks.source
+    def _adopt_in_span(self, fit: Fit, features: Features, blocks: Blocks) -> None:
+        centres, rows = Centres.of_atoms(features, fit.atoms), blocks.source
         self._record(fit, blocks.passes)
         self._remember(centres.kernel, centres.landmarks)
         self.dual_coef_, self.landmark_labels_ = centres.coefficients, None
@@ -248,23 +260,16 @@ class KernelKMeans(KernelEstimator, ClusterMixin, AlternatingEstimator):
         return dense(members) if self.kernel == "precomputed" else members
 
     def _bound(self, function: Any) -> Any:
-        centres = Centres(self._kernel(), self.landmarks_, self._coefficients(), self.center_norms_)
-        return partial(function, centres)
+        return partial(function, self._centres())
 
+    def _centres(self) -> Centres:
+        return Centres(self._kernel(), self.landmarks_, self._coefficients(), self.center_norms_)
 
-def _first_labels(
-    settings: Settings,
-    space: KernelSettings,
-    pilot: Pilot,
-    blocks: Blocks,
-    rng: np.random.Generator,
-) -> np.ndarray:
-    if isinstance(settings.init, str):
-        solver = NystroemSolver.of(replace(settings, max_iter=None), space, pilot, rng)
-        centres = solver.start(blocks, rng)
-    else:
-        centres = Centres.at_rows(pilot.kernel, settings.init)
-    return np.concatenate(blocks.reduce(partial(score_centres, centres, True)).labels)
+    def _row_errors(self, sparse: bool) -> Callable[[Block], np.ndarray]:
+        return partial(_errors, replace(self._centres(), kernel=in_float64(self._kernel())))
+
+    def _error_columns(self, rows: Source) -> int:
+        return self._scratch_columns
 
 
 def _labels(centres: Centres, block: Block) -> np.ndarray:

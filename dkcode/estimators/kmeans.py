@@ -1,7 +1,6 @@
 """The k-means estimator."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,14 +16,14 @@ from dkcode.core.nearest import Matcher
 from dkcode.core.operators import FreeAtoms, UnitAtoms
 from dkcode.core.products import product
 from dkcode.data.blas import one_blas_thread
-from dkcode.data.blocks import Block, Blocks
-from dkcode.data.progress import Progress
+from dkcode.data.blocks import Block
 from dkcode.data.sources import Source
 from dkcode.estimators import inputs
 from dkcode.estimators.alternating import AlternatingEstimator
-from dkcode.estimators.base import Data, Report, Result
+from dkcode.estimators.base import Data, Job, Result
 from dkcode.matrices import dense, recentred, squared_lengths
 from dkcode.solvers.alternation import Scheme
+from dkcode.solvers.fit import Fit
 from dkcode.solvers.kmeans import KMeansSolver, on_sphere
 
 
@@ -101,22 +100,20 @@ class KMeans(ClusterMixin, AlternatingEstimator):
     def components_(self) -> np.ndarray:  # type: ignore[override]
         return self.cluster_centers_
 
-    def _fit(
-        self,
-        rows: Source,
-        weights: Source | None,
-        rng: np.random.Generator,
-        progress: Progress,
-        report: Report,
-    ) -> None:
+    def _fit(self, models: list[Any], job: Job) -> None:
+        self._fit_together(models, job)
+
+    def _solver(self, rows: Source) -> KMeansSolver:
         n_clusters = parameters.integer("n_clusters", self.n_clusters, 1)
-        spherical = parameters.flag("spherical", self.spherical)
-        scheme = Scheme(OneHot(), UnitAtoms() if spherical else FreeAtoms())
-        solver = KMeansSolver(scheme, self._settings("n_clusters", n_clusters, rows))
-        demand = replace(solver.demand(rows), row_bytes=spherical * 8 * rows.row_entries)
-        blocks = Blocks.open(rows, weights, demand, progress, on_sphere if spherical else None)
-        fit = solver.fit(blocks, rng, report)
-        self._record(fit, blocks.passes)
+        operators = UnitAtoms() if parameters.flag("spherical", self.spherical) else FreeAtoms()
+        settings = self._settings("n_clusters", n_clusters, rows)
+        return KMeansSolver(Scheme(OneHot(), operators), settings)
+
+    def _preparation(self) -> Callable[[Block], Block] | None:
+        return on_sphere if self.spherical else None
+
+    def _adopt(self, fit: Fit, rows: Source) -> None:
+        n_clusters = len(fit.atoms)
         self.cluster_centers_, self.inertia_ = fit.atoms, float(fit.score.loss)
         self.labels_ = self._labels(rows) if rows.lazy else np.concatenate(fit.score.labels)
         n_used = np.count_nonzero(fit.score.usage)
@@ -166,6 +163,11 @@ class KMeans(ClusterMixin, AlternatingEstimator):
         rows = self._open(X)
         function = self._bound(rows, _inertia)
         return -float(self._total(rows, sample_weight, function, self._copied_columns(rows)))
+
+    def _row_errors(self, sparse: bool) -> Callable[[Block], np.ndarray]:
+        with one_blas_thread():
+            match = Matcher(self.cluster_centers_.astype(np.float64), sparse)
+        return partial(_with_centres, partial(_errors, np.dtype(float)), match, self.spherical)
 
     def _labels(self, rows: Source) -> Result:
         function, meta = self._bound(rows, _labels), np.empty(0, np.int32)

@@ -13,10 +13,9 @@ from sklearn.utils.validation import check_is_fitted
 from dkcode import parameters
 from dkcode.core.subspace import Subspace, fix_signs
 from dkcode.data.blocks import Block
-from dkcode.data.progress import Progress
 from dkcode.data.sources import Source
 from dkcode.estimators import inputs
-from dkcode.estimators.base import CodingEstimator, Data, Report, Result
+from dkcode.estimators.base import CodingEstimator, Data, Job, Result
 from dkcode.solvers.spectral import SpectralSolver, Spectrum
 
 OnRows = Callable[[np.ndarray], np.ndarray]
@@ -118,23 +117,22 @@ class PCA(CodingEstimator):
             parameters.non_negative("tol", self.tol),
         )
 
-    def _fit(
-        self,
-        rows: Source,
-        weights: Source | None,
-        rng: np.random.Generator,
-        progress: Progress,
-        report: Report,
-    ) -> None:
-        solver = self._solver(*rows.shape)
-        spectrum, self.solver_, self.n_passes_ = solver.fit(rows, weights, rng, progress, report)
-        self._describe(spectrum, rows)
+    def _fit(self, models: list[Any], job: Job) -> None:
+        spectrum, solver, n_passes = self._solver(*job.rows.shape).fit(*job)
+        for model in models:
+            model.solver_, model.n_passes_ = solver, n_passes
+            model._describe(
+                spectrum if model is self else spectrum.first(model.n_components), job.rows
+            )
+            model._warn_of_doubts()
+
+    def _warn_of_doubts(self) -> None:
         if not self.converged_:
             warnings.warn(
                 f"The components are not yet within tol={self.tol} after {self.n_iter_} passes. "
                 "Raise max_iter.",
                 ConvergenceWarning,
-                stacklevel=3,
+                stacklevel=5,
             )
         if self.whiten and len(lost := np.flatnonzero(self._subspace().deviations == 0)):
             names = (
@@ -143,7 +141,7 @@ class PCA(CodingEstimator):
             warnings.warn(
                 f"Whitening drops {names} (counting from 0): the variance there is too small to "
                 "tell from rounding, so the codes are 0.",
-                stacklevel=3,
+                stacklevel=5,
             )
 
     def _describe(self, spectrum: Spectrum, rows: Source) -> None:
@@ -187,7 +185,7 @@ class PCA(CodingEstimator):
         function = partial(_on_rows, self._subspace().log_likelihoods)
         return self._mean(rows, sample_weight, function, 2 * self._row_floats(rows))
 
-    def _row_errors(self) -> Callable[[Block], np.ndarray]:
+    def _row_errors(self, sparse: bool) -> Callable[[Block], np.ndarray]:
         return partial(_on_rows, self._subspace().errors)
 
     def _subspace(self) -> Subspace:
@@ -198,6 +196,9 @@ class PCA(CodingEstimator):
             self.noise_variance_,
             self.whiten,
         )
+
+    def _error_columns(self, rows: Source) -> int:
+        return 2 * self._row_floats(rows)
 
     def _row_floats(self, rows: Source) -> int:
         return self.n_components_ + (rows.row_entries if rows.is_sparse else len(self.mean_))

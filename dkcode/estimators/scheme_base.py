@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,13 +12,12 @@ from sklearn.utils.validation import check_is_fitted
 from dkcode.core.codebooks.base import Codebook
 from dkcode.core.codebooks.one_hot import OneHot
 from dkcode.core.products import compress
-from dkcode.data.blocks import Block, Blocks
+from dkcode.data.blocks import Block
 from dkcode.data.plan import Demand
-from dkcode.data.progress import Progress
 from dkcode.data.sources import Source
 from dkcode.estimators import inputs
 from dkcode.estimators.alternating import AlternatingEstimator
-from dkcode.estimators.base import Data, Report, Result
+from dkcode.estimators.base import Data, Job, Result
 from dkcode.matrices import Rows, stack
 from dkcode.solvers.alternation import Scheme
 from dkcode.solvers.fit import Fit, SchemeSolver
@@ -69,30 +67,26 @@ converged_ : bool"""
     def _scheme(self) -> Scheme:
         """Check the parameters that define the scheme, and return it."""
 
-    def _measure(self, blocks: Blocks) -> None:
-        """Learn from the data whatever `_scheme` leaves to it."""
-
     def _has_sparse_output(self) -> bool:
         return False
 
-    def _fit(
-        self,
-        rows: Source,
-        weights: Source | None,
-        rng: np.random.Generator,
-        progress: Progress,
-        report: Report,
-    ) -> None:
-        scheme, settings = self._scheme(), self._settings("n_components", self.n_components, rows)
+    def _fit(self, models: list[Any], job: Job) -> None:
         self._has_sparse_output()
-        kind = KMeansSolver if isinstance(scheme.codebook, OneHot) else SchemeSolver
-        solver = kind(scheme, settings)
-        blocks = Blocks.open(rows, weights, solver.demand(rows), progress, self._screen())
-        self._measure(blocks)
-        scale = 0.5 if scheme.codebook.is_penalised else 1.0
-        solver = replace(solver, scheme=self._scheme())
-        fit = solver.fit(blocks, rng, lambda iteration, loss: report(iteration, scale * loss))
-        self._record(fit, blocks.passes)
+        scale, report = self._objective_scale, job.report
+        self._fit_together(models, job._replace(report=lambda i, loss: report(i, scale * loss)))
+
+    @property
+    def _objective_scale(self) -> float:
+        return 0.5 if self._scheme().codebook.is_penalised else 1.0
+
+    def _solver(self, rows: Source) -> SchemeSolver:
+        scheme, settings = self._scheme(), self._settings("n_components", self.n_components, rows)
+        return (KMeansSolver if isinstance(scheme.codebook, OneHot) else SchemeSolver)(
+            scheme, settings
+        )
+
+    def _adopt(self, fit: Fit, rows: Source) -> None:
+        scale = self._objective_scale
         self.components_, self.n_components_ = fit.atoms, len(fit.atoms)
         self.objective_ = float(scale * fit.score.total / fit.score.weight)
         self.history_ *= scale
@@ -123,16 +117,16 @@ converged_ : bool"""
     def reconstruction_error(self, X: Data) -> Result:
         """Return each row's squared distance to its reconstruction, shape (n_rows,)."""
         rows = self._open(X)
-        return self._map("error", rows, self._row_errors(), np.empty(0, rows.dtype), 0)
+        return self._map("error", rows, self._bound(_errors), np.empty(0, rows.dtype), 0)
 
     def score(self, X: Data, y: Any = None, sample_weight: Data = None) -> float:
         """Return minus the weighted mean of the squared reconstruction errors."""
-        return -self._mean(self._open(X), sample_weight, self._row_errors(), 0)
+        return -self._mean(self._open(X), sample_weight, self._bound(_errors), 0)
 
     def _bound(self, function: Callable[..., Any]) -> Callable[[Block], Any]:
         return partial(function, self._scheme().codebook, self.components_)
 
-    def _row_errors(self) -> Callable[[Block], np.ndarray]:
+    def _row_errors(self, sparse: bool) -> Callable[[Block], np.ndarray]:
         return self._bound(_errors)
 
     def _demand(self, rows: Source, row_bytes: int) -> Demand:

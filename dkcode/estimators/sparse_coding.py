@@ -70,13 +70,15 @@ class SparseCoding(SchemeEstimator):
             raise ValueError(f'radius must be a number or "auto", not {radius!r}.')
         return Scheme(LpBall(self.p, radius), BoundedAtoms())
 
-    def _measure(self, blocks: Blocks) -> None:
-        if self._measures_radius:
-            self.radius_ = float(np.sqrt(blocks.reduce(_energy) / blocks.total_weight))
-        elif not self.radius:
+    def _measure(self, models: list[Any], blocks: Blocks) -> None:
+        if not self.radius:
             raise ValueError("radius must be above 0, or every code would be zero.")
-        else:
-            self.radius_ = float(self.radius)
+        is_auto = self._measures_radius
+        radius: Any = (
+            np.sqrt(blocks.reduce(_energy) / blocks.total_weight) if is_auto else self.radius
+        )
+        for model in models:
+            model.radius_ = float(radius)
 
     def _has_sparse_output(self) -> bool:
         return parameters.flag("sparse_output", self.sparse_output)

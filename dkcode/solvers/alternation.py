@@ -1,6 +1,6 @@
 """The one step: encode a batch, blend its statistics into the memory, update the atoms."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import add
@@ -69,19 +69,23 @@ class Alternation:
     #: Stands in for the codebook's own, where the atoms do not live in the space of the rows.
     summariser: Callable[[np.ndarray, int], Callable[[Block], Statistics]] | None = None
 
-    def run(
-        self, atoms: np.ndarray, max_rounds: int, observers: Iterable[Callable[[State], None]] = ()
-    ) -> State:
+    def run(self, atoms: np.ndarray, max_rounds: int) -> State:
         def stop(state: State) -> bool:
             return state.converged or len(state.losses) >= max_rounds
 
-        return iterate(partial(self.step, max_rounds), State(atoms, atoms), stop, observers)
+        return iterate(partial(self.step, max_rounds), State(atoms, atoms), stop)
 
     def step(self, max_rounds: int, state: State) -> State:
+        which = self.schedule.batch(state.n_steps).blocks
+        return self.advance(max_rounds, state, self.blocks.reduce(self.summariser_at(state), which))
+
+    def summariser_at(self, state: State) -> Callable[[Block], Statistics]:
+        return (self.summariser or self._own_summariser)(state.atoms, self.n_worst)
+
+    def advance(self, max_rounds: int, state: State, fresh: Statistics) -> State:
+        """Finish a step, given the statistics of its batch."""
         atoms, slots = state.atoms, dict(enumerate(state.memory))
         batch = self.schedule.batch(state.n_steps)
-        summarise = (self.summariser or self._own_summariser)(atoms, self.n_worst)
-        fresh = self.blocks.reduce(summarise, batch.blocks)
         if batch.rate < 1 and batch.slot in slots:
             fresh = slots[batch.slot].blended(fresh, batch.rate)
         slots[batch.slot] = fresh

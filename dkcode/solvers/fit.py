@@ -1,4 +1,4 @@
-"""A scheme's fit to the whole data: plan, sample, refine, score."""
+"""What a scheme's fit needs at each stage: plan, sample, refine, score."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +8,6 @@ from typing import ClassVar, NamedTuple, Self
 import numpy as np
 
 from dkcode.core.codebooks.base import Codebook
-from dkcode.data.blas import one_blas_thread
 from dkcode.data.blocks import Block, Blocks
 from dkcode.data.plan import TASK_WORK, Demand
 from dkcode.data.sampling import Sample, draw_sample
@@ -18,9 +17,6 @@ from dkcode.solvers.sample import SampleFit
 from dkcode.solvers.schedules import Schedule, shards
 
 _SAMPLE_ROWS_AN_ATOM = 2048
-# With the sampling pass and the scoring pass, a default fit reads the data at most 8 times.
-_REFINING_PASSES = 6
-_FULL_PASSES = 300
 
 
 @dataclass(frozen=True)
@@ -93,22 +89,16 @@ class SchemeSolver:
             rereads=True,
         )
 
-    def fit(
-        self, blocks: Blocks, rng: np.random.Generator, report: Callable[[int, float], None]
-    ) -> Fit:
-        """`report` is given each iteration's number and mean loss."""
-        with one_blas_thread():
-            fits = (self._refine(blocks, start, report) for start in self._starts(blocks, rng))
-            return min(fits, key=lambda fit: fit.score.total)
-
-    def _starts(self, blocks: Blocks, rng: np.random.Generator) -> list[State]:
+    def starts(
+        self, blocks: Blocks, draw: Callable[[], Sample], rng: np.random.Generator
+    ) -> list[State]:
         """Return the states from which to refine on all rows."""
         settings, given = self.settings, None
         if not isinstance(settings.init, str):
             given = self._from_given(settings.init, blocks.source.dtype)
             if not settings.trains_on_sample:
                 return [State(given, given)]
-        sample = self._draw(blocks, rng)
+        sample = draw()
         fit = self._sample_fit(self.scheme, sample, settings.n_atoms, rng)
         effort = 1 if settings.trains_on_sample else 4
         starts = [
@@ -121,9 +111,10 @@ class SchemeSolver:
         trained = [fit.train(atoms, batch_size, search) for atoms in starts]
         if len(trained) == 1:
             return trained
-        return [min(trained, key=lambda state: self._score(sample.blocks(8), state.atoms).total)]
+        rows = sample.blocks(8)
+        return [min(trained, key=lambda state: rows.reduce(self.scorer(rows, state.atoms)).total)]
 
-    def _draw(self, blocks: Blocks, rng: np.random.Generator) -> Sample:
+    def draw(self, blocks: Blocks, rng: np.random.Generator) -> Sample:
         return draw_sample(blocks, rng)
 
     def _shape(self, rows: Source) -> tuple[int, int]:
@@ -138,43 +129,16 @@ class SchemeSolver:
             np.result_type(atoms, dtype) if self.scheme.codebook.mixes_atoms else dtype
         )
 
-    def _refine(self, blocks: Blocks, start: State, report: Callable[[int, float], None]) -> Fit:
-        alternation, best = self._alternation(blocks), start.atoms
-        if start.losses and self.settings.max_iter is None and self._is_done_on_sample(blocks):
-            for iteration, loss in enumerate(start.losses, 1):
-                report(iteration, loss)
-            converged = start.converged or stopped_falling(self.settings.tol, 1, start)
-            return Fit(start.atoms, self._score(blocks, start.atoms), start.losses, converged)
+    def scorer(self, blocks: Blocks, atoms: np.ndarray) -> Callable[[Block], Score]:
+        return partial(score_block, self.scheme.codebook, atoms)
 
-        def observe(state: State) -> None:
-            nonlocal best
-            if state.n_steps % alternation.schedule.n_steps == 0:
-                report(len(state.losses), state.losses[-1])
-                if state.losses[-1] == min(state.losses):
-                    best = state.earlier_atoms
-
-        state = alternation.run(start.atoms, self._max_passes(blocks), [observe])
-        atoms, score = state.atoms, self._score(blocks, state.atoms)
-        has_risen = score.total / score.weight > min(state.losses, default=np.inf)
-        if has_risen and not self.scheme.codebook.is_exact:
-            atoms, score = best, self._score(blocks, best)
-        return Fit(atoms, score, state.losses, state.converged)
-
-    def _score(self, blocks: Blocks, atoms: np.ndarray) -> Score:
-        return blocks.reduce(partial(score_block, self.scheme.codebook, atoms))
-
-    def _alternation(self, blocks: Blocks) -> Alternation:
+    def alternation(self, blocks: Blocks) -> Alternation:
         patience = 1 if self.scheme.codebook.is_exact else 5
         settled = partial(stopped_falling, self.settings.tol, patience)
         n_worst = self._n_worst(self._shape(blocks.source)[0])
         return Alternation(self.scheme, blocks, self._shards(blocks), settled, n_worst)
 
-    def _max_passes(self, blocks: Blocks) -> int:
-        if self.settings.max_iter is not None:
-            return self.settings.max_iter
-        return _FULL_PASSES if self.settings.solver == "full" else _REFINING_PASSES
-
-    def _is_done_on_sample(self, blocks: Blocks) -> bool:
+    def is_done_on_sample(self, blocks: Blocks) -> bool:
         # Training on a sample that holds every row leaves little for further passes to gain.
         return blocks.plan.sample_rows >= blocks.n_weighted
 

@@ -1,9 +1,11 @@
 """Each row's sums of Gram entries by cluster, kept on the workers in bands of rows."""
 
 from abc import ABC, abstractmethod
+from copy import copy
 from functools import partial
 from itertools import pairwise
 from math import ceil, sqrt
+from typing import Self
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -43,6 +45,12 @@ class Gram(ABC):
     def update(self, sums: list[Kept], before: np.ndarray, after: np.ndarray) -> list[Kept]:
         """Return the sums after some labels have changed."""
         return self.sweep(after)
+
+    def for_clusters(self, n_clusters: int) -> Self:
+        """The same rows, without reading them again."""
+        other = copy(self)
+        other.n_clusters = n_clusters
+        return other
 
     def members(self, labels: np.ndarray, which: slice | np.ndarray = slice(None)) -> csr_array:
         return membership(labels[which], self.weights[which], self.n_clusters)

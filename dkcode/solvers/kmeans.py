@@ -1,5 +1,6 @@
 """What k-means does differently on the whole data."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -19,17 +20,17 @@ class KMeansSolver(SchemeSolver):
 
     _sample_fit = KMeansSampleFit
 
-    def _score(self, blocks: Blocks, atoms: np.ndarray) -> Score:
+    def scorer(self, blocks: Blocks, atoms: np.ndarray) -> Callable[[Block], Score]:
         match = Matcher(atoms, blocks.source.is_sparse)
-        return blocks.reduce(partial(_score_block, match, not blocks.source.lazy))
+        return partial(_score_block, match, not blocks.source.lazy)
 
-    def _alternation(self, blocks: Blocks) -> Alternation:
-        alternation, tol = super()._alternation(blocks), self.settings.tol
+    def alternation(self, blocks: Blocks) -> Alternation:
+        alternation, tol = super().alternation(blocks), self.settings.tol
         if self.settings.solver == "full":
             return replace(alternation, settled=partial(_barely_moved, tol))
         return replace(alternation, settled=partial(levelled_off, tol), escape=_claim_rare_clusters)
 
-    def _is_done_on_sample(self, blocks: Blocks) -> bool:
+    def is_done_on_sample(self, blocks: Blocks) -> bool:
         return False
 
 

@@ -125,7 +125,7 @@ def diagonal_of(kernel: Kernel, block: Block) -> tuple[np.ndarray]:
 
 def _draw_by_error(features: Features, seed: int, block: Block) -> WorstRows:
     errors = features.outside(block.rows, block.start, features(block.rows))
-    priorities = block.weights * errors / (1 - luck_of(block, seed))
+    priorities = block.weights * errors / (1 - luck_of(block.start, len(errors), seed))
     return WorstRows.among(block.rows, block.weights, priorities, _RARE_ROWS)
 
 

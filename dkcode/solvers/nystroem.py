@@ -50,28 +50,50 @@ class NystroemSolver(KMeansSolver):
             _SCHEME, settings, features, pilot.sample.mapped(for_sample, len(features.landmarks))
         )
 
+    def with_atoms(self, n_atoms: int) -> "NystroemSolver":
+        return replace(self, settings=replace(self.settings, n_atoms=n_atoms))
+
     def start(self, blocks: Blocks, rng: np.random.Generator) -> Centres:
         """Return centres that are trained on the sample alone."""
-        return Centres.of_atoms(self.features, self._starts(blocks, rng)[0].atoms)
+        return Centres.of_atoms(
+            self.features, self.starts(blocks, lambda: self.sample, rng)[0].atoms
+        )
 
-    def _draw(self, blocks: Blocks, rng: np.random.Generator) -> Sample:
+    def draw(self, blocks: Blocks, rng: np.random.Generator) -> Sample:
         return self.sample
 
     def _shape(self, rows: Source) -> tuple[int, int]:
         return self.features.whitening.shape
 
-    def _alternation(self, blocks: Blocks) -> Alternation:
-        return replace(super()._alternation(blocks), summariser=self._summariser)
+    def alternation(self, blocks: Blocks) -> Alternation:
+        return replace(super().alternation(blocks), summariser=self._summariser)
 
     def _summariser(self, atoms: np.ndarray, n_worst: int) -> Callable[[Block], Statistics]:
         centres = Centres.of_atoms(self.features, atoms)
         return partial(_summarise, self.features, atoms, centres, n_worst)
 
-    def _score(self, blocks: Blocks, atoms: np.ndarray) -> Score:
+    def scorer(self, blocks: Blocks, atoms: np.ndarray) -> Callable[[Block], Score]:
         if blocks.source.array is self.sample.rows:
-            return super()._score(blocks, atoms)
+            return super().scorer(blocks, atoms)
         centres = Centres.of_atoms(self.features, atoms)
-        return blocks.reduce(partial(score_centres, centres, not blocks.source.lazy))
+        return partial(score_centres, centres, not blocks.source.lazy)
+
+
+def first_labels(
+    each: list[Settings],
+    space: KernelSettings,
+    pilot: Pilot,
+    blocks: Blocks,
+    rng: np.random.Generator,
+) -> list[np.ndarray]:
+    """Label all rows for the start of exact fits that differ only in K."""
+    if isinstance(init := each[-1].init, str):
+        solver = NystroemSolver.of(replace(each[-1], max_iter=None), space, pilot, rng)
+        starts = [solver.with_atoms(settings.n_atoms).start(blocks, rng) for settings in each]
+    else:
+        starts = [Centres.at_rows(pilot.kernel, init)]
+    scores = blocks.reduce_each([partial(score_centres, centres, True) for centres in starts])
+    return [np.concatenate(score.labels) for score in scores]
 
 
 def score_centres(centres: Centres, with_labels: bool, block: Block) -> Score:

@@ -1,9 +1,9 @@
 """PCA: the leading eigenvectors of the scatter matrix, exactly or by block Krylov."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import scipy.linalg
@@ -35,6 +35,13 @@ class Spectrum:
     vectors: np.ndarray  # (d, K)
     losses: tuple[float, ...]  # the mean loss after each pass
     converged: bool
+
+    def first(self, count: int) -> Self:
+        dropped = float(self.values[count:].sum() / self.moments.weight)
+        losses = tuple(loss + dropped for loss in self.losses)
+        return replace(
+            self, values=self.values[:count], vectors=self.vectors[:, :count], losses=losses
+        )
 
 
 class Decomposition(NamedTuple):

@@ -1,0 +1,48 @@
+"""Training and held-out rows, picked by row number and never copied."""
+
+from functools import partial
+from itertools import pairwise
+
+import dask.array as da
+import numpy as np
+from scipy.sparse import csr_array
+
+from dkcode import parameters
+from dkcode.data.blocks import Block, Blocks
+from dkcode.data.plan import Demand
+from dkcode.data.progress import Progress
+from dkcode.data.sampling import luck_of
+from dkcode.estimators.base import Data
+from dkcode.estimators.inputs import open_rows
+from dkcode.matrices import Rows
+
+
+def split(X: Data, held_out: float = 0.2, seed: int = 0) -> tuple[da.Array, da.Array]:
+    """Return the training rows and the held-out rows, as lazy dask arrays of floats.
+
+    Each row is held out with probability `held_out`, by a hash of its number and `seed`. So the
+    split is the same for any chunks, and a row keeps its side when the store grows.
+    """
+    share, seed = parameters.fraction("held_out", held_out), parameters.integer("seed", seed, 0)
+    rows = open_rows(X)
+    blocks = Blocks.open(rows, None, Demand(1, row_bytes=rows.bytes_a_row(8)), Progress("split"))
+    spans = list(pairwise(blocks.plan.edges))
+    held = np.array([np.count_nonzero(luck_of(a, b - a, seed) < share) for a, b in spans])
+    meta = np.empty((0, rows.shape[1]), rows.dtype)
+    training, unseen = (
+        blocks.lazily(
+            partial(_side, share, seed, is_held),
+            name,
+            csr_array(meta) if rows.is_sparse else meta,
+            sizes.tolist(),
+        )
+        for is_held, name, sizes in (
+            (False, "training", np.diff(blocks.plan.edges) - held),
+            (True, "held-out", held),
+        )
+    )
+    return training, unseen
+
+
+def _side(share: float, seed: int, is_held: bool, block: Block) -> Rows:
+    return block.rows[(luck_of(block.start, len(block.weights), seed) < share) == is_held]

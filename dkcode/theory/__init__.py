@@ -1,0 +1,1 @@
+"""What a fitted model promises on unseen rows, and the choice of K."""

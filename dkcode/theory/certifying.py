@@ -1,0 +1,222 @@
+"""Certificates from the paper's uniform bounds, and from held-out rows."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from math import log
+from typing import Any
+
+import numpy as np
+
+from dkcode import bounds, parameters
+from dkcode.data.progress import Progress
+from dkcode.data.sources import Source
+from dkcode.estimators.base import Data
+from dkcode.theory.certificate import Certificate
+from dkcode.theory.geometry import SLACK, Geometry, geometry_of
+from dkcode.theory.measuring import Pilot, Tally, draw_pilot, open_blocks, tallier
+
+_INDEPENDENT = "The rows are independent draws from the distribution that new rows come from."
+_HINT = "Certify it on rows that it was not fitted to, with held_out=True; dkcode.split makes some."
+
+
+def certify(
+    model: Any,
+    X: Data,
+    delta: float = 0.05,
+    held_out: bool = False,
+    radius: float | None = None,
+    *,
+    two_sided: bool = False,
+    cap: float | None = None,
+) -> Certificate:
+    """Bound a fitted model's expected squared error on new rows, with probability 1 − delta.
+
+    Parameters
+    ----------
+    model : fitted dkcode estimator
+    X : path or array of shape (n_rows, n_features)
+    delta : float, default=0.05
+    held_out : bool, default=False
+        Say True only if X had no part in fitting or choosing the model. The bound is then far
+        tighter, and holds for every scheme. Otherwise X may be the training rows.
+    radius : float, optional
+        A length that no row can exceed, known without looking at X; with a kernel, a bound on
+        √k(x, x). Without one, the bound is in general on a clipped error.
+    two_sided : bool, default=False
+        Give a lower bound too. Each side has half of delta.
+    cap : float, optional
+        For held-out rows: the error at which to clip, chosen without looking at them.
+    """
+    if not hasattr(model, "_row_errors"):
+        raise TypeError(f"Give a fitted dkcode estimator, not a {type(model).__name__}.")
+    rows = model._open(X)
+    delta = parameters.fraction("delta", delta)
+    two_sided = parameters.flag("two_sided", two_sided)
+    for name, value in (("radius", radius), ("cap", cap)):
+        if value is not None and not parameters.non_negative(name, value):
+            raise ValueError(f"{name} must be above 0.")
+    if not parameters.flag("held_out", held_out):
+        if cap is not None:
+            raise ValueError("cap applies only with held_out=True.")
+        return _uniform(model, rows, delta, radius, two_sided)
+    ((certificate, tally),) = on_held_out([model], rows, delta, radius, two_sided, cap)
+    is_same = abs(tally.unclipped_total / tally.n_rows - model.loss_) < 1e-7 * model.loss_
+    if is_same and tally.variance > 1e-3 * tally.mean**2:
+        raise ValueError(
+            "These rows have the model's training loss to seven digits, so they seem to be its "
+            "training rows. Leave out held_out=True, or make held-out rows with dkcode.split."
+        )
+    return certificate
+
+
+def on_held_out(
+    models: Sequence[Any],
+    rows: Source,
+    delta: float,
+    radius: float | None,
+    two_sided: bool,
+    cap: float | None,
+) -> list[tuple[Certificate, Tally]]:
+    """Certify models that differ only in K, in one pass. They share `delta`."""
+    if getattr(models[0], "kernel", None) == "precomputed":
+        raise ValueError(
+            "Held-out errors need each row's k(x, x), which a precomputed kernel lacks."
+        )
+    geometries = [geometry_of(model) for model in models]
+    known, notes = _known_radius(geometries[0], radius)
+    delta = delta / len(models)
+    limits = [geometry.largest_error(known) if known else None for geometry in geometries]
+    # A cap that adds half a percent of the loss to the gap clips only very rare rows.
+    factor = max(0.005 * rows.shape[0] / (7 / 3 * log(2 / delta)), 20)
+    caps = [
+        min(cap or limit or factor * model.loss_, limit or np.inf)
+        for model, limit in zip(models, limits, strict=True)
+    ]
+    with Progress("certify") as progress:
+        blocks = open_blocks(models, rows, progress)
+        tallies = blocks.reduce_each(
+            [
+                tallier(model, rows, geometry.kernel, level, Pilot())
+                for model, geometry, level in zip(models, geometries, caps, strict=True)
+            ]
+        )
+    _check(tallies[0], known)
+    unseen = "These rows had no part in fitting or choosing the model."
+    assumptions = (_INDEPENDENT, unseen, *notes, *geometries[0].assumptions)
+
+    def certificate(tally: Tally, level: float, limit: float | None) -> Certificate:
+        def gap(n_rows: int) -> float:
+            return bounds.empirical_bernstein(
+                n_rows, tally.variance, delta / (1 + two_sided), level
+            )
+
+        return Certificate(
+            upper=tally.mean + gap(tally.n_rows),
+            lower=max(tally.mean - gap(tally.n_rows), 0.0) if two_sided else None,
+            empirical=tally.mean,
+            theorem="the empirical Bernstein bound",
+            clipped=level != limit,
+            cap=level,
+            n_clipped=tally.n_clipped,
+            delta=delta,
+            n_rows=tally.n_rows,
+            n_passes=blocks.passes,
+            radius=known,
+            rows_needed=_rows_to_beat(level, tally, gap),
+            assumptions=assumptions,
+        )
+
+    return list(zip(map(certificate, tallies, caps, limits), tallies, strict=True))
+
+
+def _uniform(
+    model: Any, rows: Source, delta: float, radius: float | None, two_sided: bool
+) -> Certificate:
+    geometry = geometry_of(model)
+    if geometry.scheme is None:
+        raise ValueError(f"No theorem applies to this model: {geometry.obstacle}. {_HINT}")
+    if getattr(model, "kernel", None) == "precomputed" and rows.shape[0] != rows.shape[1]:
+        raise ValueError("With a precomputed kernel, X must be the training rows' Gram matrix.")
+    known, notes = _known_radius(geometry, radius)
+    with Progress("certify") as progress:
+        blocks = open_blocks([model], rows, progress)
+        may_shift = geometry.anchors is not None and not (known or geometry.kernel)
+        pilot = draw_pilot(blocks) if may_shift else Pilot()
+        tally = blocks.reduce(tallier(model, rows, geometry.kernel, np.inf, pilot))
+    _check(tally, known)
+    reach = known or max(tally.farthest[0], pilot.reach) * (1 + SLACK)
+    _require_in_class(geometry, reach, pilot)
+    gaps, cap = geometry.gaps(reach), geometry.b * reach**2
+    if known:  # this model's own largest error is what the bound has to beat
+        cap = min(cap, geometry.largest_error(known) or cap)
+    # A radius from the sample spends half of delta on the chance of rows beyond it, and one row.
+    side = delta / (1 + two_sided) / (1 if known else 2)
+    share = side / geometry.n_choices
+
+    def least(n_rows: int) -> tuple[float, str]:
+        return min((gap(n_rows - (not known), delta=share), name) for name, gap in gaps.items())
+
+    def gap(n_rows: int) -> float:
+        unseen = 0 if known else tally.mean / (n_rows - 1) + cap * -log(side) / n_rows
+        return reach**2 * least(n_rows)[0] + unseen
+
+    m = tally.n_rows
+    if not known:
+        where = f"the mean of {len(pilot.numbers)} other rows" if pilot.numbers else "zero"
+        notes = (
+            f"Only the rows seen are known to lie within {reach:.4g} of {where}. With the same "
+            f"probability, at most a share {min(-log(side) / m, 1):.2g} of new rows lies beyond.",
+        )
+    fixed = "K and the other parameters were chosen without looking at these rows."
+    return Certificate(
+        upper=tally.mean + gap(m),
+        lower=max(tally.mean - gap(m) - (0 if known else cap / (m - 1)), 0.0)
+        if two_sided
+        else None,
+        empirical=tally.mean,
+        theorem=least(m)[1],
+        clipped=not known,
+        cap=cap,
+        n_clipped=0,
+        delta=delta,
+        n_rows=m,
+        n_passes=blocks.passes,
+        radius=reach,
+        rows_needed=_rows_to_beat(cap, tally, gap),
+        assumptions=(_INDEPENDENT, fixed, *notes, *geometry.assumptions),
+    )
+
+
+def _known_radius(geometry: Geometry, stated: float | None) -> tuple[float | None, tuple[str, ...]]:
+    """Return a radius that does not depend on the rows, and what stating it assumes."""
+    if stated is not None and stated < (geometry.known_radius or np.inf):
+        return stated * (1 + SLACK), (f"No row, seen or unseen, is longer than {stated:g}.",)
+    return geometry.known_radius and geometry.known_radius * (1 + SLACK), ()
+
+
+def _check(tally: Tally, radius: float | None) -> None:
+    if tally.n_rows < 2:
+        raise ValueError(f"A certificate needs at least 2 rows, not {tally.n_rows}.")
+    length, row = tally.farthest
+    if radius and length > radius:
+        raise ValueError(
+            f"Row {row} has length {length:.7g}, beyond radius={radius / (1 + SLACK):g}. "
+            "The radius must hold for every possible row. If none is known, leave it out."
+        )
+
+
+def _require_in_class(geometry: Geometry, radius: float, pilot: Pilot) -> None:
+    if geometry.anchors is not None and geometry.anchor_lengths(pilot.origin).max() > radius:
+        fault = "its centres or its mean lie"
+    elif geometry.is_radius_measured and geometry.code_radius > radius:
+        fault = "the radius of its codes reaches"
+    else:
+        return
+    raise ValueError(f"No theorem applies to this model: {fault} outside the rows' ball. {_HINT}")
+
+
+def _rows_to_beat(cap: float, tally: Tally, gap: Callable[[int], float]) -> int | None:
+    if tally.mean + gap(tally.n_rows) >= cap:
+        with suppress(ValueError):  # no number of rows is enough
+            return bounds.rows_needed(gap, cap - tally.mean)
+    return None

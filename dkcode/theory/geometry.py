@@ -1,0 +1,161 @@
+"""Which of the paper's classes a model belongs to, and in which space."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dkcode import bounds, codebooks
+from dkcode.core.kernels.functions import Cosine, Decaying, Kernel, Linear
+from dkcode.estimators.kernel_base import KernelEstimator
+from dkcode.estimators.kernel_coding import KernelCoding
+from dkcode.estimators.kmeans import KMeans
+from dkcode.estimators.pca import PCA
+from dkcode.estimators.scheme_base import SchemeEstimator
+from dkcode.matrices import squared_lengths, unit_rows
+
+#: The share by which rounding may push a row or an atom out of its set. Bounds allow for it.
+SLACK = 1e-6
+# A number that a fit measured is one of at most this many positive floats.
+_FLOATS = 2.0**63
+
+#: From the number of rows and delta to the gap in the unit ball.
+Gap = Callable[..., float]
+
+
+@dataclass(frozen=True)
+class Geometry:
+    #: "kmeans", "pca", "centred pca", "nmf" or "sparse"; None outside the theorems.
+    scheme: str | None
+    k: int
+    #: Why no theorem applies.
+    obstacle: str = ""
+    #: Whether the code zero is allowed, so that no error exceeds the row's squared length.
+    has_zero: bool = True
+    #: Centres or a mean, which must lie in the ball: as rows, or with a kernel as lengths.
+    anchors: np.ndarray | None = None
+    p: float = 1
+    code_radius: float = 1
+    #: Whether `code_radius` was measured on rows, so that the class must allow any up to theirs.
+    is_radius_measured: bool = False
+    width: int | None = None  # None in a kernel's space
+    kernel: Kernel | None = None
+    known_radius: float | None = None
+    #: How many classes the fit could have picked from. Each gets its share of delta.
+    n_choices: float = 1
+    assumptions: tuple[str, ...] = ()
+
+    @property
+    def b(self) -> float:
+        return 1.0 if self.anchors is None else 4.0
+
+    def anchor_lengths(self, origin: np.ndarray | float) -> np.ndarray:
+        assert self.anchors is not None
+        return self.anchors if self.kernel else np.sqrt(squared_lengths(self.anchors - origin))
+
+    def largest_error(self, radius: float) -> float | None:
+        """Of this very model, on any row within `radius` of zero."""
+        if self.anchors is not None:
+            return float(radius + self.anchor_lengths(0.0).min()) ** 2
+        return radius**2 if self.has_zero else None
+
+    def gaps(self, radius: float) -> dict[str, Gap]:
+        """Every result that applies to rows within `radius`, by name."""
+        k = self.k
+        if self.scheme == "centred pca":
+            return {"the bound for centred PCA": partial(bounds.centred_pca, k=k)}
+        assert self.scheme
+        relative = 1 if self.is_radius_measured else self.code_radius / (radius or 1)
+        relative = relative * (1 + SLACK) if self.scheme == "sparse" else 1
+        tau, b = bounds.constants(self.scheme, k, self.p, relative)
+        c = max(relative * k ** max(0.5 - 1 / self.p, 0), 1)
+        gaps: dict[str, Gap] = {
+            "Theorem 1.1": partial(bounds.compact_codebook, k=k, c=c),
+            "Lemmas 4 and 5": partial(bounds.general_refined, k=k, tau=tau, b=b),
+        }
+        if self.width:
+            gaps["Remark 1"] = partial(bounds.finite_dimensional, k=k, d=self.width, tau=tau, b=b)
+        if self.scheme == "kmeans":
+            gaps["Theorem 3.4"] = partial(bounds.kmeans, k=k)
+        if self.scheme == "pca":
+            gaps["Lemma 6"] = partial(bounds.pca, k=k)
+        return {f"Maurer and Pontil's {name}": gap for name, gap in gaps.items()}
+
+
+def geometry_of(model: Any) -> Geometry:
+    if isinstance(model, KernelEstimator):
+        return _in_kernel_space(model)
+    if not isinstance(model, KMeans | PCA | SchemeEstimator):
+        raise TypeError(f"Give a fitted dkcode estimator, not a {type(model).__name__}.")
+    geometry = replace(_of_plain(model), width=model.components_.shape[1])
+    if isinstance(model, KMeans) and model.spherical:
+        note = "Rows are scaled to length one, and rows of zeros do not count."
+        return replace(geometry, known_radius=1.0, assumptions=(note,))
+    return geometry
+
+
+def _of_plain(model: Any) -> Geometry:
+    atoms = model.components_.astype(np.float64)
+    k, width = atoms.shape
+    if isinstance(model, KMeans):
+        return Geometry("kmeans", k, anchors=atoms)
+    if isinstance(model, PCA):
+        mean = model.mean_[None].astype(np.float64) if model.center else None
+        n_choices = 1 if isinstance(model.n_components, int | np.integer | None) else width
+        return Geometry(
+            "centred pca" if model.center else "pca", k, anchors=mean, n_choices=n_choices
+        )
+    codebook = model._scheme().codebook
+    kind = type(codebook)  # a subclass may encode in any way
+    if kind is codebooks.OneHot:
+        return Geometry("kmeans", k, anchors=atoms)
+    if kind is codebooks.Linear:
+        return Geometry("pca", k)
+    if kind is codebooks.NonNegative:
+        units = unit_rows(atoms)[0]
+        if (units @ units.T).min() < -SLACK:
+            return Geometry(None, k, "some of its atoms have a negative inner product")
+        return Geometry("nmf", k)
+    if kind is codebooks.LpBall:
+        if squared_lengths(atoms).max() > (1 + SLACK) ** 2:
+            return Geometry(None, k, "some of its atoms are longer than one")
+        is_measured = getattr(model, "radius", None) == "auto"
+        return Geometry(
+            "sparse", k, p=codebook.p, code_radius=codebook.radius, is_radius_measured=is_measured
+        )
+    obstacle = f"the paper does not cover the codebook {kind.__name__}"
+    return Geometry(None, k, obstacle, has_zero=kind in (codebooks.Lasso, codebooks.OMP))
+
+
+def _in_kernel_space(model: Any) -> Geometry:
+    kernel = model._kernel()
+    if isinstance(model, KernelCoding):
+        geometry = _of_plain(model.estimator_)
+        anchors = geometry.anchors
+        mixes = None if anchors is None else anchors @ model.whitening_.T
+        lengths = None if anchors is None else np.sqrt(squared_lengths(anchors))
+        if not isinstance(model.estimator_.n_components, int | np.integer):
+            geometry = replace(geometry, n_choices=_FLOATS)  # K followed the data
+    else:
+        used = np.isfinite(model.center_norms_)
+        geometry, lengths = (
+            Geometry("kmeans", len(used)),
+            np.sqrt(np.abs(model.center_norms_[used])),
+        )
+        mixes = model.components_[used] if type(kernel) is Linear else None
+    if type(kernel) is Linear:  # its space is that of the rows, about the model's own origin
+        points = (
+            None if mixes is None else kernel.origin + mixes @ (model.landmarks_ - kernel.origin)
+        )
+        return replace(geometry, anchors=points, width=model.n_features_in_)
+    is_measured = kernel.has_width and model.gamma is None
+    return replace(
+        geometry,
+        anchors=lengths,
+        kernel=kernel,
+        known_radius=1.0 if isinstance(kernel, Decaying | Cosine) else None,
+        n_choices=geometry.n_choices * (_FLOATS if is_measured else 1),
+        assumptions=("The error is measured in the kernel's Hilbert space.",),
+    )

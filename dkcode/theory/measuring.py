@@ -1,0 +1,103 @@
+"""Measure models' errors on rows, in float64 and in one pass."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from dkcode.core.kernels.functions import Kernel
+from dkcode.data.blocks import Block, Blocks
+from dkcode.data.plan import Demand
+from dkcode.data.progress import Progress
+from dkcode.data.sources import Source
+from dkcode.matrices import squared_lengths
+
+_PILOT_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Tally:
+    n_rows: int
+    total: float  # of the errors, clipped
+    squares: float
+    unclipped_total: float
+    n_clipped: int
+    #: The largest length, and its row.
+    farthest: tuple[float, int]
+
+    def __add__(self, other: Self) -> Self:
+        *sums, _ = (value + vars(other)[name] for name, value in vars(self).items())
+        return type(self)(*sums, max(self.farthest, other.farthest))  # type: ignore[call-arg]
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.n_rows
+
+    @property
+    def variance(self) -> float:
+        return max(self.squares - self.total * self.mean, 0) / (self.n_rows - 1)
+
+
+class Pilot(NamedTuple):
+    """The mean of a few rows, which are then left out of everything else."""
+
+    origin: np.ndarray | float = 0.0
+    numbers: tuple[int, ...] = ()
+    reach: float = 0.0  # of these rows, from the origin
+
+
+def open_blocks(models: Sequence[Any], rows: Source, progress: Progress) -> Blocks:
+    """The models may differ only in K."""
+    demands = [m._demand(rows, 8 * m._error_columns(rows) + 16 * rows.row_entries) for m in models]
+    return Blocks.open(rows, None, Demand.together(demands), progress, models[0]._preparation())
+
+
+def draw_pilot(blocks: Blocks) -> Pilot:
+    """Pick rows by number alone, and read only the blocks that hold them."""
+    size = min(_PILOT_ROWS, blocks.n_rows // 20)
+    if not size or blocks.source.is_sparse:
+        return Pilot()
+    numbers = np.sort(np.random.default_rng(0).choice(blocks.n_rows, size, replace=False))
+    which = np.unique(np.searchsorted(blocks.plan.edges, numbers, "right") - 1).tolist()
+    rows = np.concatenate(blocks.reduce(partial(_pick, numbers), which), dtype=np.float64)
+    origin = rows.mean(axis=0)
+    return Pilot(
+        origin, tuple(numbers.tolist()), float(squared_lengths(rows - origin).max() ** 0.5)
+    )
+
+
+def tallier(
+    model: Any, rows: Source, kernel: Kernel | None, cap: float, pilot: Pilot
+) -> Callable[[Block], Tally]:
+    return partial(_tally, model._row_errors(rows.is_sparse), kernel, cap, pilot)
+
+
+def _places(numbers: Any, block: Block) -> np.ndarray:
+    places = np.asarray(numbers, int) - block.start
+    return places[(places >= 0) & (places < len(block.weights))]
+
+
+def _pick(numbers: np.ndarray, block: Block) -> tuple[np.ndarray]:
+    return (block.rows[_places(numbers, block)],)
+
+
+def _tally(
+    errors_of: Callable[[Block], np.ndarray],
+    kernel: Kernel | None,
+    cap: float,
+    pilot: Pilot,
+    block: Block,
+) -> Tally:
+    rows, counted = block.rows.astype(np.float64, copy=False), block.weights > 0
+    counted[_places(pilot.numbers, block)] = False
+    errors = errors_of(block._replace(rows=rows))[counted]
+    if kernel:
+        squares = kernel.diagonal(rows, block.start)
+    else:
+        squares = squared_lengths(rows - pilot.origin if pilot.numbers else rows)
+    row, clipped = int(np.argmax(squares * counted)), np.minimum(errors, cap)
+    farthest = float(np.sqrt(max(squares[row] * counted[row], 0))), block.start + row
+    sums = float(clipped.sum()), float(clipped @ clipped), float(errors.sum())
+    return Tally(len(errors), *sums, int(np.sum(errors > cap)), farthest)
