@@ -1,11 +1,8 @@
-# Settings for dask, which dkcode reads too. Copy this file to ~/.config/dask/, or name it:
-#   DASK_CONFIG=cluster_configs/laptop.yaml dkcode fit kmeans data.zarr -k 256 -o model.npz
-
-dkcode:
-  # For the whole process. Leaves the rest of the machine to other programs.
-  memory-limit: 4GB
-  # Show the bar even when stderr is not a terminal, as in a notebook.
-  progress: true
-
-# The most threads that read and encode at once.
-num_workers: 4
+# Worker processes on this machine, listening on loopback only.
+#   dkcode fit kmeans data.zarr -k 256 -o model.npz --cluster cluster_configs/laptop.yaml
+# Without --cluster, dkcode uses threads: as fast, but with no dashboard.
+kind: local
+workers: 2
+threads: 1            # of each worker
+memory: 2GB           # of each worker
+dashboard_port: 8787  # or 0 for any free one

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 from dkcode._version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from dkcode import bounds, codebooks, operators
+    from dkcode import bounds, codebooks, operators, plot
+    from dkcode.cluster.starting import connect
+    from dkcode.data.table import open_data
     from dkcode.data.writing import write_zarr
     from dkcode.estimators.coding_scheme import CodingScheme
     from dkcode.estimators.kernel_coding import KernelCoding
@@ -32,8 +34,11 @@ __all__ = [
     "bounds",
     "certify",
     "codebooks",
+    "connect",
     "load",
+    "open_data",
     "operators",
+    "plot",
     "select_k",
     "split",
     "write_zarr",
@@ -50,6 +55,8 @@ _HOMES = {
     "PCA": "dkcode.estimators.pca",
     "SparseCoding": "dkcode.estimators.sparse_coding",
     "certify": "dkcode.theory.certifying",
+    "connect": "dkcode.cluster.starting",
+    "open_data": "dkcode.data.table",
     "load": "dkcode.estimators.loading",
     "select_k": "dkcode.theory.selection",
     "split": "dkcode.estimators.splitting",

@@ -24,6 +24,21 @@ def non_negative(name: str, value: Any) -> float:
     return float(value)
 
 
+def optional_positive(name: str, value: Any) -> float | None:
+    if value is not None and not non_negative(name, value):
+        raise ValueError(f"{name} must be above 0.")
+    return value and float(value)
+
+
+def passes(value: Any, solver: str, least: int) -> float:
+    """Check `max_iter`."""
+    if solver != "minibatch":
+        if isinstance(value, float) and value % 1:
+            raise ValueError(f'max_iter={value} is not a whole number; use solver="minibatch".')
+        return integer("max_iter", value, least)
+    return (optional_positive if least else non_negative)("max_iter", value) or 0
+
+
 def fraction(name: str, value: Any) -> float:
     if not isinstance(value, Real) or not 0 < float(value) < 1:
         raise ValueError(f"{name} must be a number above 0 and below 1, not {value!r}.")

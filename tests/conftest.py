@@ -13,6 +13,11 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+@pytest.fixture(autouse=True)
+def quick_retries(monkeypatch):
+    monkeypatch.setattr("dkcode.data.sources.stored.PAUSES", (0.001,) * 3)
+
+
 @pytest.fixture(scope="session")
 def two_workers():
     with local_cluster(2) as client:
@@ -31,4 +36,4 @@ def cluster(two_workers):
 @pytest.fixture
 def lazy_memmaps(monkeypatch):
     """Treat small memmaps as large ones are treated."""
-    monkeypatch.setattr("dkcode.data.sources._SMALL_MEMMAP_BYTES", 0)
+    monkeypatch.setattr("dkcode.data.formats.arrays.SMALL_MEMMAP_BYTES", 0)

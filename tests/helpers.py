@@ -4,6 +4,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import dask
+import dask.array
 import numpy as np
 import zarr
 from distributed import Client, LocalCluster
@@ -105,3 +106,15 @@ def schemes(n_components=3, **settings):
         dkcode.DictionaryLearning(n_components, alpha=0.1, **settings),
         dkcode.DictionaryLearning(n_components, n_nonzero_coefs=2, **settings),
     ]
+
+
+def assert_same_model(found, expected):
+    """Every fitted attribute is equal, to the bit."""
+    names = [name for name in vars(expected) if name.endswith("_")]
+    assert sorted(names) == sorted(name for name in vars(found) if name.endswith("_"))
+    for name in names:
+        ours, theirs = getattr(found, name), getattr(expected, name)
+        if name == "estimator_":
+            assert_same_model(ours, theirs)
+        elif not isinstance(ours, dask.array.Array):
+            np.testing.assert_array_equal(ours, theirs, name, strict=True)

@@ -14,6 +14,7 @@ from threadpoolctl import threadpool_info
 
 from dkcode import PCA, KMeans
 from dkcode.data.blocks import Blocks
+from dkcode.data.journal import Journal
 from dkcode.data.plan import Plan
 from dkcode.data.progress import Progress
 from dkcode.data.scheduler import LocalScheduler
@@ -25,7 +26,9 @@ pytestmark = pytest.mark.usefixtures("lazy_memmaps")
 
 def read_back(data, weights, edges, keep):
     plan = Plan(edges, 0, keep, max_tasks=2)
-    blocks = Blocks(open_array(data), open_array(weights), plan, LocalScheduler(), Progress("test"))
+    blocks = Blocks(
+        open_array(data), open_array(weights), plan, LocalScheduler(), Progress("test"), Journal()
+    )
     read = blocks.reduce(lambda block: (block,))
     assert [block.start for block in read] == edges[:-1]
     return np.vstack([block.rows for block in read]), np.hstack([block.weights for block in read])

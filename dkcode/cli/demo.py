@@ -11,6 +11,7 @@ from sklearn.datasets import load_sample_images
 import dkcode
 from dkcode.cli.encode import codes_of
 from dkcode.cli.job import refuse_existing
+from dkcode.plot.report import write_report
 
 _SIDE = 8
 
@@ -27,7 +28,8 @@ def run(options: Namespace) -> None:
     }
     data = folder / "patches.zarr"
     files = {name: (folder / f"{name}.npz", folder / f"{name}-codes.zarr") for name in models}
-    for path in (data, *(path for pair in files.values() for path in pair)):
+    report = folder / "report.html"
+    for path in (data, report, *(path for pair in files.values() for path in pair)):
         refuse_existing(path, options.overwrite)
 
     patches = photograph_patches()
@@ -45,6 +47,8 @@ def run(options: Namespace) -> None:
         passes = f"{model.n_passes_} pass{'es' * (model.n_passes_ > 1)}"
         print(f"\n{model}: loss {model.loss_:.4f}, {passes}, {seconds:.1f} s")
         print(f"  model  {model_path}\n  codes  {codes_path}", flush=True)
+    write_report(report, list(models.items()), dkcode.open_data(data), held_out=False)
+    print(f"\nPictures and certificates: {report}")
 
 
 def photograph_patches() -> np.ndarray:

@@ -1,32 +1,30 @@
 """dkcode encode"""
 
-import time
+import hashlib
+import json
 from argparse import Namespace
-from pathlib import Path
 from typing import Any
 
 from sklearn.base import is_clusterer
 
-from dkcode.cli.job import resources, show
-from dkcode.data.writing import write_zarr
+from dkcode import places
+from dkcode.cli.job import describe_table, open_table, resources, show
+from dkcode.data.fingerprint import fingerprint
+from dkcode.data.writing import write_store
 from dkcode.estimators.loading import load
 
 
 def run(options: Namespace) -> None:
     model = load(options.model)
-    with resources(options):
-        start = time.perf_counter()
-        codes = write_zarr(
-            codes_of(model, options.data), options.output, overwrite=options.overwrite
-        )
-    facts = {
-        "shape": codes.shape,
-        "type": str(codes.dtype),
-        "seconds": round(time.perf_counter() - start, 2),
-        "output": str(Path(options.output).expanduser().resolve()),
-    }
-    show(facts, options.json)
+    with resources(options) as meter:
+        table = open_table(options, model)
+        system, path = places.file_system(options.model)
+        job = hashlib.sha256(system.cat_file(path) + json.dumps(fingerprint(table.source)).encode())
+        codes = codes_of(model, table)
+        store = write_store(codes, options.output, options.overwrite, job=job.hexdigest())
+        facts = {"shape": store.shape, "type": str(store.dtype)} | meter.facts(len(table))
+    show(describe_table(table) | facts | {"output": places.resolved(options.output)}, options.json)
 
 
-def codes_of(model: Any, data: str | Path) -> Any:
+def codes_of(model: Any, data: Any) -> Any:
     return model.predict(data) if is_clusterer(model) else model.transform(data)

@@ -1,17 +1,17 @@
 """dkcode fit"""
 
-import time
+import sys
 from argparse import Namespace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import dkcode
-from dkcode.cli.info import describe_model
-from dkcode.cli.job import refuse_existing, resources, show
-from dkcode.data.stores import open_store
-from dkcode.storage.atomic import require_file_destination
+from dkcode import places
+from dkcode.cli.dry_run import rehearse
+from dkcode.cli.job import checked_output, describe_table, open_table, resources, show
+from dkcode.data.formats import is_data
+from dkcode.estimators.summary import describe_model
 
 _SCHEMES: dict[str, Any] = {
     "kmeans": dkcode.KMeans,
@@ -22,7 +22,7 @@ _SCHEMES: dict[str, Any] = {
     "kernel-kmeans": dkcode.KernelKMeans,
 }
 _OPTIONS = (
-    *("solver", "init", "max_iter", "tol"),
+    *("solver", "init", "max_iter", "tol", "batch_size", "max_time", "half_life"),
     *("spherical", "whiten", "center", "atoms", "p", "radius", "alpha", "n_nonzero_coefs"),
     *("kernel", "gamma", "degree", "coef0", "n_landmarks"),
 )
@@ -33,27 +33,26 @@ def run(options: Namespace) -> None:
     if atoms is None and options.k is None:
         raise ValueError("Give -k, the number of clusters, components or atoms.")
     count = options.k if atoms is None or options.k is not None else len(atoms)
-    model, output = estimator_for(options, count), checked_output(options)
+    model = estimator_for(options, count)
     if atoms is not None:
         model.set_params(init=atoms)
-    with resources(options):
-        start = time.perf_counter()
-        model.fit(options.data, sample_weight=options.weights)
-        seconds = round(time.perf_counter() - start, 2)
+    output = checked_output(options)
+    if options.dry_run:
+        return show(rehearse(model, options), options.json)
+    checkpoint = None if options.no_checkpoint else options.checkpoint or f"{output}.checkpoint"
+    if checkpoint and places.resolved(checkpoint) == output:
+        raise ValueError("The checkpoint and the output must be different files.")
+    if checkpoint and places.exists(checkpoint):
+        print(f"dkcode: found the checkpoint {places.shown(checkpoint)}", file=sys.stderr)
+    with resources(options) as meter:
+        table = open_table(options)
+        model.fit(table, sample_weight=options.weights, checkpoint=checkpoint)
         model.save(output)
-    show({**describe_model(model), "seconds": seconds, "output": str(output)}, options.json)
-
-
-def checked_output(options: Namespace) -> Path:
-    """A bad destination must not come to light only after hours of fitting."""
-    output = Path(options.output).expanduser().resolve()
-    for source in filter(None, map(vars(options).get, ("data", "weights", "init"))):
-        place = Path(source).expanduser().resolve()
-        if output.is_relative_to(place) and not place.is_file():
-            raise ValueError(f"The output {output} would overwrite part of the input {source}.")
-    require_file_destination(output)
-    refuse_existing(output, options.overwrite)
-    return output
+        if checkpoint and places.exists(checkpoint):
+            system, path = places.file_system(checkpoint)
+            system.rm_file(path)
+        facts = meter.facts(len(table) * model.n_passes_)
+    show(describe_table(table) | describe_model(model) | facts | {"output": output}, options.json)
 
 
 def estimator_for(options: Namespace, count: Any) -> Any:
@@ -68,15 +67,15 @@ def estimator_for(options: Namespace, count: Any) -> Any:
 
 
 def _read_atoms(path: str, n_atoms: int | None) -> np.ndarray:
-    if Path(path).expanduser().is_file():
+    if places.exists(path) and not is_data(path):
         if hasattr(model := dkcode.load(path), "landmarks_"):
             raise ValueError(
                 f"The atoms of {path} lie in a kernel's space, so --init cannot use them."
             )
         return model.components_
-    store = open_store(path)
+    store = dkcode.open_data(path)
     if store.shape[:1] != (n_atoms,):  # it may be the data, given by mistake
         raise ValueError(
             f"--init needs {n_atoms or 'K'} rows (-k), but {path} has shape {store.shape}."
         )
-    return np.asarray(store[...])
+    return np.asarray(store)

@@ -1,71 +1,37 @@
 """dkcode info"""
 
 from argparse import Namespace
-from inspect import signature
-from pathlib import Path
 from typing import Any
 
-import numpy as np
+import zarr
 
 import dkcode
-from dkcode.cli.job import show
-from dkcode.data.stores import open_store
-from dkcode.estimators.parts import describe_part, part_text
+from dkcode import places
+from dkcode.cli.job import describe_table, open_table, show
+from dkcode.data.formats import is_data
+from dkcode.data.stores import arrays_behind
+from dkcode.estimators.summary import describe_model
 
 
 def run(options: Namespace) -> None:
-    if Path(options.path).expanduser().is_file():
-        show(describe_model(dkcode.load(options.path)), options.json)
+    if places.exists(options.data) and not is_data(options.data):
+        show(describe_model(dkcode.load(options.data)), options.json)
     else:
-        show(_describe_store(options.path), options.json)
+        show(_describe_data(options), options.json)
 
 
-def describe_model(model: Any) -> dict[str, Any]:
-    facts = {
-        "model": type(model).__name__,
-        "parameters": _changed_parameters(model),
-        "atoms": model.components_.shape,
-        "type": str(model.components_.dtype),
-        "loss": model.loss_,
-        "iterations": model.n_iter_,
-        "passes": model.n_passes_,
-        "converged": model.converged_,
-    }
-    if hasattr(model, "explained_variance_ratio_"):
-        facts["variance_explained"] = float(model.explained_variance_ratio_.sum())
-    for name in ("solver", "radius", "gamma"):
-        if (value := getattr(model, f"{name}_", None)) is not None:
-            facts[name] = value
-    if getattr(model, "objective_", model.loss_) != model.loss_:
-        facts["objective"] = model.objective_
+def _describe_data(options: Namespace) -> dict[str, Any]:
+    table = open_table(options)
+    source, layout = table.opened.source, table.layout
+    facts = describe_table(table) | {"bytes_in_memory": source.shape[0] * source.row_bytes}
+    if layout.dims or len(layout.sample_shape + layout.feature_shape) > 2:
+        names = layout.dims or range(len(layout.sample_shape + layout.feature_shape))
+        facts["dimensions"] = dict(
+            zip(names, layout.sample_shape + layout.feature_shape, strict=True)
+        )
+    if len(stores := list(arrays_behind(source, zarr.Array))) == 1:
+        facts |= {"zarr_format": stores[0].metadata.zarr_format, "chunks": stores[0].chunks}
+        facts |= {"shards": stores[0].shards} if stores[0].shards else {}
+    if reason := source.slowness():
+        facts["slow"] = f"{reason} dkcode convert writes a faster store."
     return facts
-
-
-def _changed_parameters(model: Any) -> dict[str, Any]:
-    defaults = signature(type(model)).parameters
-    settings = {name: _plain(name, value) for name, value in model.get_params(deep=False).items()}
-    return {name: value for name, value in settings.items() if value != defaults[name].default}
-
-
-def _plain(name: str, value: Any) -> Any:
-    """A parameter, as JSON can hold it."""
-    if isinstance(value, np.ndarray):
-        return "array"
-    if name == "estimator":
-        inner = ", ".join(f"{key}={setting}" for key, setting in _changed_parameters(value).items())
-        return f"{type(value).__name__}({inner})"
-    if not (value is None or np.isscalar(value)):
-        return part_text(name, describe_part(name, value))
-    return "inf" if value == np.inf else value
-
-
-def _describe_store(path: str) -> dict[str, Any]:
-    array = open_store(path)
-    facts = {
-        "zarr_format": array.metadata.zarr_format,
-        "shape": array.shape,
-        "type": str(array.dtype),
-        "bytes_in_memory": int(array.nbytes),
-        "chunks": array.chunks,
-    }
-    return facts | ({"shards": array.shards} if array.shards else {})

@@ -1,58 +1,111 @@
-"""What the commands share: where work runs, where it may write, and how results print."""
+"""What the commands share: where work runs, what it reads and writes, and how results print."""
 
 import json
+import resource
+import sys
+import time
 import warnings
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 
 import dask
 
+import dkcode
+from dkcode import facts, places
 from dkcode.data.budget import INTERPRETER_BYTES, configured_limit, format_size
+from dkcode.data.table import Table
+from dkcode.estimators.inputs import open_as_trained
+from dkcode.storage.atomic import require_file_destination
+
+_READING = ("key", "columns", "sample_dims", "header")
+
+
+class Meter:
+    """Measures a job from now on."""
+
+    def __init__(self, client: Any) -> None:
+        self._client, self._start = client, time.perf_counter()
+
+    def facts(self, n_rows: int) -> dict[str, Any]:
+        """`n_rows` counts a row once for each pass."""
+        seconds, unit = time.perf_counter() - self._start, 1 if sys.platform == "darwin" else 1024
+        found = {
+            "seconds": round(seconds, 2),
+            "rows_per_second": round(n_rows / seconds),
+            "peak_memory": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit,
+        }
+        if self._client:
+            usage = self._client.run(resource.getrusage, resource.RUSAGE_SELF, on_error="ignore")
+            found["worker_peak_memory"] = unit * max(
+                (u.ru_maxrss for u in usage.values()), default=0
+            )
+        return found
 
 
 @contextmanager
-def resources(options: Namespace) -> Iterator[None]:
+def resources(options: Namespace) -> Iterator[Meter]:
     """Apply --memory-limit and --cluster."""
     with ExitStack() as stack:
         if options.memory_limit is not None:
             stack.enter_context(dask.config.set({"dkcode.memory-limit": options.memory_limit}))
+        if dask.config.get("dkcode.progress", None) is None and not sys.stderr.isatty():
+            stack.enter_context(dask.config.set({"dkcode.progress": "log"}))
         if (limit := configured_limit()) and limit < 2 * INTERPRETER_BYTES:
             warnings.warn(
                 f"Arrays will stay within {format_size(limit / 2)}, but Python and its libraries "
                 f"take about 300MB more, so the process may exceed {format_size(limit)}.",
                 stacklevel=1,
             )
-        if options.cluster is not None:
-            from distributed import Client
-
-            stack.enter_context(Client(options.cluster))
-        yield
+        yield Meter(options.cluster and stack.enter_context(dkcode.connect(options.cluster)))
 
 
-def refuse_existing(path: Path, overwrite: bool) -> None:
-    if path.exists() and not overwrite:
-        raise FileExistsError(f"{path} already exists. Choose another path, or add --overwrite.")
+def open_table(options: Namespace, model: Any = None) -> Table:
+    """With a model, options that are not given are those of its training data."""
+    given = {name: value for name in _READING if (value := getattr(options, name)) is not None}
+    if model is None:
+        return dkcode.open_data(
+            options.data, **given, drop_missing=options.drop_missing, scale=options.scale
+        )
+    reading = model._recipe.reading._replace(**given)
+    reading = reading._replace(feature_dims=None) if "sample_dims" in given else reading
+    cleaning = model._recipe.cleaning
+    cleaning = cleaning._replace(skips_rows=cleaning.skips_rows or bool(options.drop_missing))
+    return open_as_trained(
+        model, options.data, model._recipe._replace(reading=reading, cleaning=cleaning)
+    )
 
 
-def show(facts: dict[str, Any], as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(facts))
-        return
-    width = max(map(len, facts))
-    for name, value in facts.items():
-        print(f"{name.replace('_', ' '):{width}}  {_readable(value)}")
+def describe_table(table: Table) -> dict[str, Any]:
+    stored = table.opened.source
+    found: dict[str, Any] = {
+        "data": table.shape,
+        "data_type": f"{'sparse ' * stored.is_sparse}{stored.array.dtype}",
+    }
+    if dropped := stored.shape[1] - table.shape[1]:
+        found["columns_dropped"] = dropped
+    names = table.feature_names or table.opened.reading.columns
+    return found | ({"columns": names} if names else {})
 
 
-def _readable(value: Any) -> str:
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    if isinstance(value, tuple):
-        return " × ".join(map(_readable, value))
-    if isinstance(value, dict):
-        return ", ".join(f"{name}={setting}" for name, setting in value.items())
-    if isinstance(value, int | float):
-        return f"{value:,}" if isinstance(value, int) else f"{value:.6g}"
-    return str(value)
+def checked_output(options: Namespace) -> str:
+    """A bad destination must not come to light only after hours of fitting."""
+    output = places.resolved(options.output)
+    for source in filter(None, map(vars(options).get, ("data", "weights"))):
+        if places.is_within(output, source):
+            raise ValueError(f"The output {output} would overwrite part of the input {source}.")
+    require_file_destination(output)
+    refuse_existing(output, options.overwrite)
+    return output
+
+
+def refuse_existing(place: places.Place, overwrite: bool) -> None:
+    if places.exists(place) and not overwrite:
+        raise FileExistsError(f"{place} already exists. Choose another path, or add --overwrite.")
+
+
+def show(found: dict[str, Any], as_json: bool) -> None:
+    found = found | {name: places.shown(found[name]) for name in found.keys() & {"output"}}
+    sizes = {name: format_size(size) for name, size in found.items() if "memory" in name}
+    print(json.dumps(found) if as_json else facts.as_text(found | sizes))

@@ -4,8 +4,8 @@ import json
 from argparse import Namespace
 
 import dkcode
-from dkcode.cli.fit import checked_output, estimator_for
-from dkcode.cli.job import resources
+from dkcode.cli.fit import estimator_for
+from dkcode.cli.job import checked_output, describe_table, open_table, resources
 
 
 def run(options: Namespace) -> None:
@@ -13,10 +13,11 @@ def run(options: Namespace) -> None:
     output = options.output and checked_output(options)
     settings = {name: getattr(options, name) for name in ("target", "held_out", "delta", "seed")}
     with resources(options):
-        found = dkcode.select_k(estimator, options.data, options.k, **settings)
+        data = open_table(options)
+        found = dkcode.select_k(estimator, data, options.k, **settings)
     table = [row._asdict() for row in found.table]
     facts = {"k": found.k, "reason": found.reason, "passes": found.n_passes, "table": table}
-    print(json.dumps(facts) if options.json else found)
+    print(json.dumps(describe_table(data) | facts) if options.json else f"Read {data}\n{found}")
     if output and found.k is None:
         raise ValueError(f"No K is recommended, so {output} was not written.")
     if output and found.k:

@@ -1,6 +1,6 @@
 """Weighted means and centred second moments that merge without cancellation."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -10,8 +10,10 @@ from scipy.sparse import csr_array, issparse
 from dkcode.core.compiled import compiled
 from dkcode.core.products import product, transposed_product
 from dkcode.matrices import Rows, dense, recentred, scaled, squared_lengths
+from dkcode.records import recorded
 
 
+@recorded
 @dataclass(frozen=True)
 class Moments:
     """With C the scatter matrix about the mean, holds C·P for a probe P, or C itself."""
@@ -55,6 +57,11 @@ class Moments:
             _add_outer(self.scatter + other.scatter, coupling * gap, probed_gap),
             self.trace + other.trace + coupling * (gap @ gap),
         )
+
+    def scaled(self, factor: float) -> Self:
+        """As if every weight were multiplied by `factor`."""
+        sums = {name: factor * getattr(self, name) for name in ("weight", "scatter", "trace")}
+        return self if factor == 1 else replace(self, **sums)
 
     def about_zero(self) -> Self:
         """Return the moments about the origin, for uncentred PCA."""

@@ -1,13 +1,15 @@
 """The small sums from which atoms are updated."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from dkcode.matrices import Rows, dense
+from dkcode.records import recorded
 
 
+@recorded
 @dataclass(frozen=True)
 class WorstRows:
     """The `limit` worst-fitted rows, worst first. Sums alone cannot replace a dead atom."""
@@ -32,6 +34,8 @@ class WorstRows:
     def __add__(self, other: Self) -> Self:
         if not len(self.rows):
             return other
+        if not len(other.rows):
+            return self
         return self.among(
             np.concatenate([self.rows, other.rows]),
             np.concatenate([self.weights, other.weights]),
@@ -45,6 +49,7 @@ class WorstRows:
         )
 
 
+@recorded
 @dataclass(frozen=True)
 class Statistics:
     """Weighted float64 sums over rows X with codes Y, for the atoms T that gave the codes.
@@ -57,6 +62,7 @@ class Statistics:
     loss: float  # squared errors, and twice the penalties if the codebook has any
     weight: float
     worst: WorstRows
+    penalty: float = 0.0
 
     @property
     def usage(self) -> np.ndarray:
@@ -73,17 +79,17 @@ class Statistics:
             self.loss + other.loss,
             self.weight + other.weight,
             self.worst + other.worst,
+            self.penalty + other.penalty,
         )
+
+    def scaled(self, factor: float) -> Self:
+        """As if every weight were multiplied by `factor`. The worst rows are left out."""
+        sums = ("code_gram", "residuals", "loss", "weight", "penalty")
+        return replace(_times(factor, self, sums), worst=self.worst.first(0))
 
     def blended(self, new: Self, rate: float) -> Self:
         """Return (1 − rate)·self + rate·new, with the new worst rows."""
-        return type(self)(
-            (1 - rate) * self.code_gram + rate * new.code_gram,
-            (1 - rate) * self.residuals + rate * new.residuals,
-            (1 - rate) * self.loss + rate * new.loss,
-            (1 - rate) * self.weight + rate * new.weight,
-            new.worst,
-        )
+        return replace(self.scaled(1 - rate) + new.scaled(rate), worst=new.worst)
 
     def of_atoms(self, chosen: np.ndarray) -> Self:
         """Leave out the atoms that are not `chosen`, which no code may use."""
@@ -99,3 +105,29 @@ class Statistics:
     def after(self, shift: np.ndarray) -> Self:
         """Restate the residuals for moved atoms. The loss stays as it was measured."""
         return replace(self, residuals=self.residuals - self.absorbed(shift))
+
+
+@recorded
+@dataclass(frozen=True)
+class Anchor:
+    """Rows that are gone, as the loss of their old codes. New codes could only lower it."""
+
+    atoms: np.ndarray  # which were the best for those codes
+    code_gram: np.ndarray
+    loss: float
+    weight: float
+    penalty: float
+
+    def scaled(self, factor: float) -> Self:
+        return _times(factor, self, ("code_gram", "loss", "weight", "penalty"))
+
+    def at(self, atoms: np.ndarray) -> Statistics:
+        shift = np.subtract(atoms, self.atoms, dtype=np.float64)
+        none = WorstRows(atoms[:0], np.empty(0), np.empty(0), 0)
+        still = Statistics(self.code_gram, 0 * shift, self.loss, self.weight, none, self.penalty)
+        moved = still.after(shift)
+        return replace(moved, loss=self.loss - np.vdot(moved.residuals, shift))
+
+
+def _times(factor: float, sums: Any, names: tuple[str, ...]) -> Any:
+    return replace(sums, **{name: factor * getattr(sums, name) for name in names})

@@ -1,10 +1,10 @@
 """Rows as blocks: one task reads and summarises each, and the results add up along a tree."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import partial
 from operator import add
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import dask.array as da
 import numpy as np
@@ -12,14 +12,18 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.optimization import cull
 from dask.task_spec import DataNode, Task, TaskRef
 
-from dkcode.data.blas import on_one_blas_thread, one_blas_thread
-from dkcode.data.checks import check_rows, check_weights
-from dkcode.data.plan import FAN_IN, Demand, Plan, make_plan
+from dkcode.data import tree
+from dkcode.data.blas import on_one_blas_thread
+from dkcode.data.checks import check_weights
+from dkcode.data.journal import Journal
+from dkcode.data.plan import FAN_IN, Demand, Plan
 from dkcode.data.progress import Progress
-from dkcode.data.scheduler import Graph, Scheduler, active_scheduler, unique_name
+from dkcode.data.scheduler import Graph, Scheduler, Work, active_scheduler, unique_name
 from dkcode.data.shelf import Kept, Shelf
 from dkcode.data.sources import Reads, Source
+from dkcode.data.tasks import Block, BlockJob, reading_ahead
 from dkcode.matrices import Rows, stack, standard
+from dkcode.records import recorded
 
 Summary = TypeVar("Summary")
 
@@ -27,16 +31,9 @@ Summary = TypeVar("Summary")
 MAX_TASKS = "dkcode_max_tasks"
 
 
-class Block(NamedTuple):
-    """Consecutive rows. Tasks share these arrays, so nothing may write to them."""
-
-    rows: Rows  # float32 or float64
-    weights: np.ndarray  # float64
-    start: int
-
-
+@recorded
 @dataclass(frozen=True)
-class _Several:
+class Several:
     summaries: tuple[Any, ...]
 
     def __add__(self, other: Self) -> Self:
@@ -53,18 +50,22 @@ class Blocks:
         plan: Plan,
         scheduler: Scheduler,
         progress: Progress,
+        journal: Journal,
         prepare: Callable[[Block], Block] | None = None,
-        label: str = "pass",
-        is_checked: bool = False,
+        is_sample: bool = False,
     ) -> None:
-        self.source, self.plan, self.progress = rows, plan, progress
+        self.source, self.plan, self.progress, self.journal = rows, plan, progress, journal
         self.n_rows, self.width = rows.shape
-        self._scheduler, self._prepare, self._label = scheduler, prepare, label
+        self.scheduler, self._prepare, self.is_sample = scheduler, prepare, is_sample
         self._rows = rows.reads(plan.edges)
         self._weights = weights.reads(plan.edges) if weights else Reads([None] * len(self), {})
         self._weight_source, self._to_keep = weights, plan.keep
-        self._earlier_passes = rows.passes_spent
-        self._blocks_read, self._unchecked = 0, set(() if is_checked else range(len(self)))
+        self._unchecked = set(() if is_sample else range(len(self)))
+        self._shown = 0, ""
+        #: Says what the reads are for, on the progress bar and the dashboard.
+        self.stage = "pass"
+        #: The blocks in the order of their use, if a step reads only some of them.
+        self.turns: Sequence[int] = ()
         #: The sum of the weights, and how many rows have any.
         self.total_weight, self.n_weighted = float(self.n_rows), self.n_rows
 
@@ -76,11 +77,13 @@ class Blocks:
         demand: Demand,
         progress: Progress,
         prepare: Callable[[Block], Block] | None = None,
+        journal: Journal | None = None,
     ) -> Self:
         """Plan a job on the active scheduler. `prepare` is applied to every block read."""
-        scheduler = active_scheduler()
-        plan = make_plan(rows, weights, demand, scheduler.budget())
-        blocks = cls(rows, weights, plan, scheduler, progress, prepare)
+        scheduler, journal = active_scheduler(), journal or Journal()
+        plan = journal.plan(rows, weights, demand, scheduler.budget())
+        progress.link = scheduler.dashboard_link
+        blocks = cls(rows, weights, plan, scheduler, progress, journal, prepare)
         if weights:
             blocks._weigh()
         return blocks
@@ -90,23 +93,22 @@ class Blocks:
 
     @property
     def passes(self) -> int:
-        """Reads of the data so far."""
-        return self._earlier_passes + -(-self._blocks_read // len(self))
+        """The fit's reads of the data so far, rounded up."""
+        return self.source.passes_spent + -(-self.journal.rows_read // self.n_rows)
+
+    def rows_in(self, which: Iterable[int]) -> int:
+        return sum(self.plan.edges[index + 1] - self.plan.edges[index] for index in which)
+
+    def spread(self, share: float) -> Sequence[int]:
+        """List about that share of the blocks, at least one, evenly spaced."""
+        count = min(max(round(share * len(self)), 1), len(self))
+        return [(2 * place + 1) * len(self) // (2 * count) for place in range(count)]
 
     def reduce(
         self, summarise: Callable[[Block], Summary], which: Sequence[int] | None = None
     ) -> Summary:
         """Add up the summaries of all blocks, or of those listed, always in the same order."""
-        if self._to_keep:
-            self._keep()
-        which = range(len(self)) if which is None else which
-        if self._blocks_read % len(self) == 0:
-            self.progress.begin(f"{self._label} {self.passes + 1}", len(self))
-        job = self._job(summarise, check=not self._unchecked.isdisjoint(which))
-        summary = self._add_up(self._label, job, which, self._rows, self._weights)
-        self._blocks_read += len(which)
-        self._unchecked.difference_update(which)
-        return summary
+        return self._reduce(partial(self._job, summarise), which)
 
     def reduce_each(
         self, functions: Sequence[Callable[[Block], Summary]], which: Sequence[int] | None = None
@@ -119,9 +121,10 @@ class Blocks:
 
         `meta` is a result for no rows.
         """
-        if not self.source.lazy:
-            return stack(self.reduce(partial(_alone, function)))
-        return self.lazily(function, name, meta, np.diff(self.plan.edges).tolist())
+        if self.source.lazy:
+            return self.lazily(function, name, meta, np.diff(self.plan.edges).tolist())
+        job = self._job(function, check=True, is_map=True)
+        return stack(self._reduce(lambda check: partial(_alone, job), None))
 
     def lazily(
         self, function: Callable[[Block], Rows], name: str, meta: Rows, sizes: Sequence[int]
@@ -129,100 +132,150 @@ class Blocks:
         """`sizes` says how many rows `function` gives for each block."""
         name, zeros = unique_name(name), (0,) * (meta.ndim - 1)
         keys: dict[int, Hashable] = {index: (name, index, *zeros) for index in range(len(self))}
-        graph = self._graph(self._job(function, check=True), keys, self._rows, self._weights)
-        layer = MaterializedLayer(graph, annotations={MAX_TASKS: self.plan.max_tasks})
+        job = self._job(function, check=True, is_map=True)
+        layer = MaterializedLayer(
+            self._graph(job, keys, self._rows, self._weights),
+            annotations={MAX_TASKS: self.plan.max_tasks},
+        )
         chunks = (tuple(sizes), *((size,) for size in meta.shape[1:]))
         return da.Array(HighLevelGraph({name: layer}, {name: set()}), name, chunks, meta=meta)
 
-    def keep(self, function: Callable[[Block], Any]) -> list[Kept]:
+    def keep(
+        self, function: Callable[[Block], Any], which: Sequence[int] | None = None
+    ) -> list[Kept]:
         """Apply `function` to each block, and leave the results where tasks run."""
-        if self._to_keep:
-            self._keep()
-        name = unique_name(f"{self.progress.title}-{self._label}")
-        keys: dict[int, Hashable] = {index: (name, index) for index in range(len(self))}
+        which, name = self._begin(which), unique_name(self._prefix)
+        keys: dict[int, Hashable] = {index: (name, index) for index in which}
         job = self._job(function, check=bool(self._unchecked))
-        self.progress.begin(f"{self._label} {self.passes + 1}", len(self))
-        self._blocks_read += len(self)
+        self.journal.rows_read += self.rows_in(which)
         graph = self._graph(job, keys, self._rows, self._weights)
-        return self._scheduler.keep(graph, list(keys.values()), self.progress, self.plan.max_tasks)
+        return self.scheduler.keep(self._work(graph, list(keys.values())))
 
     def shelf(self) -> Shelf:
-        return Shelf(self._scheduler, self.plan.max_tasks, self.progress.title)
+        return Shelf(self.scheduler, self.plan.max_tasks, self.progress.title, self.journal.clock)
 
     def recut(self, n_blocks: int) -> Self:
         """Return the same rows in even blocks. The job's demand must allow for their size."""
         edges = sorted({self.n_rows * index // n_blocks for index in range(n_blocks + 1)})
         plan, sources = replace(self.plan, edges=edges), (self.source, self._weight_source)
-        blocks = type(self)(*sources, plan, self._scheduler, self.progress, self._prepare)
-        blocks._earlier_passes = self.passes
-        return blocks
+        return type(self)(
+            *sources, plan, self.scheduler, self.progress, self.journal, self._prepare
+        )
 
     def all_weights(self) -> np.ndarray:
         """Gather every row's weight, without reading the rows."""
         if not self._weight_source:
             return np.ones(self.n_rows)
-        return np.concatenate(self._add_up("weigh", _listed, range(len(self)), self._weights))
+        return np.concatenate(self._add_up(_listed, range(len(self)), Journal(), self._weights))
 
     def n_threads(self) -> int:
-        workers = self._scheduler.budget().workers
-        local = min(getattr(self._scheduler, "threads", 1), self.plan.max_tasks)
-        return sum(threads for _, threads in workers) or local
+        return self.scheduler.n_threads(self.plan.max_tasks)
 
-    def _job(self, function: Callable[[Block], Any], check: bool) -> Callable[..., Any]:
-        return partial(_apply, function, self._prepare, self.source.dtype, check)
+    @property
+    def _prefix(self) -> str:
+        return f"{self.progress.title}-{self.stage.replace(' ', '-')}"
 
-    def _graph(self, job: Callable[..., Any], keys: dict[int, Hashable], *inputs: Reads) -> Graph:
+    def _begin(self, which: Sequence[int] | None) -> Sequence[int]:
+        self.journal.clock.check()
+        if self._to_keep:
+            self._keep()
+        which = range(len(self)) if which is None else which
+        number = self.journal.rows_read // self.n_rows + 1
+        if self._shown != (number, self.stage):
+            self._shown, unit = (number, self.stage), "round" if self.is_sample else "pass"
+            words = f"{unit} {number}" + f" ({self.stage})" * (self.stage != "pass")
+            self.progress.begin(words, len(self), self.n_rows)
+        return which
+
+    def _reduce(self, job_with: Callable[[bool], Any], which: Sequence[int] | None) -> Any:
+        which = self._begin(which)
+        job = job_with(not self._unchecked.isdisjoint(which))
+        summary = self._add_up(job, which, self.journal, self._rows, self._weights)
+        self._unchecked.difference_update(which)
+        return summary
+
+    def _job(self, function: Callable[[Block], Any], check: bool, is_map: bool = False) -> BlockJob:
+        return BlockJob.on(self.source, function, self._prepare, check, is_map)
+
+    def _graph(self, job: Callable[..., Any], keys: dict[Any, Hashable], *inputs: Reads) -> Graph:
+        """`keys` names a task for each block, or for each tuple of blocks."""
+
+        def arguments(index: int) -> list[Any]:
+            return [self.plan.edges[index], *(reads.nodes[index] for reads in inputs)]
+
         # The job holds the model. As one node it is sent once, and survives a worker's death.
-        model = unique_name("model")
+        model = unique_name(f"{self.progress.title}-model")
         graph: Graph = {model: DataNode(model, job)}
-        for index, key in keys.items():
-            nodes = [reads.nodes[index] for reads in inputs]
-            graph[key] = Task(
-                key, on_one_blas_thread, TaskRef(model), self.plan.edges[index], *nodes
-            )
+        for part, key in keys.items():
+            if isinstance(part, tuple):
+                graph[key] = reading_ahead(key, TaskRef(model), list(map(arguments, part)))
+            else:
+                graph[key] = Task(key, on_one_blas_thread, TaskRef(model), *arguments(part))
         return _with_upstream(graph, *inputs)
 
     def _add_up(
-        self, stage: str, job: Callable[..., Any], which: Sequence[int], *inputs: Reads
+        self, job: Callable[..., Any], which: Sequence[int], journal: Journal, *inputs: Reads
     ) -> Any:
-        if len(which) == 1 and self._scheduler.shares_memory and not any(r.graph for r in inputs):
-            # Small fits take hundreds of steps that are each cheaper than building a graph.
-            nodes = [reads.nodes[which[0]] for reads in inputs]
-            summary = Task(None, on_one_blas_thread, job, self.plan.edges[which[0]], *nodes)()
-            self.progress.advance()
-            return summary
-        name = unique_name(f"{self.progress.title}-{stage}")
-        keys: dict[int, Hashable] = {index: (name, index) for index in which}
-        graph = self._graph(job, keys, *inputs)
-        level = leaves = list(keys.values())
+        done, record = journal.resume("pass", tree.PartialSum())
+        self.progress.advance(min(done.n_blocks, len(which)))
+        threads = self.n_threads()
+        parts = list(tree.subtrees(which, done.n_blocks, threads))
+        results: Iterable[list[Any]]
+        if len(which) == len(parts) == 1 and self.scheduler.shares_memory:
+            results = [self._run_alone(job, which[0], inputs)]
+        else:
+            works = (self._subtree(job, blocks, threads, inputs) for _, blocks in parts)
+            results = self.scheduler.run_each(works)
+        for (size, blocks), tops in zip(parts, results, strict=True):
+            journal.rows_read += self.rows_in(blocks)
+            record(done := done.plus(size, tree.add_all(*tops)))
+        return done.total()
+
+    def _run_alone(self, job: Callable[..., Any], index: int, inputs: Sequence[Reads]) -> list[Any]:
+        if any(reads.graph for reads in inputs):
+            return self.scheduler.run(self._subtree(job, [index], 1, inputs))
+        # Small fits take hundreds of steps that are each cheaper than building a graph.
+        nodes = [reads.nodes[index] for reads in inputs]
+        summary = Task(None, on_one_blas_thread, job, self.plan.edges[index], *nodes)()
+        self.progress.advance()
+        return [summary]
+
+    def _subtree(
+        self, job: Callable[..., Any], which: Sequence[int], threads: int, inputs: Sequence[Reads]
+    ) -> Work:
+        name = unique_name(self._prefix)
+        # With few tasks for each thread, some threads would wait for the last of them.
+        reads_ahead = self.plan.reads_ahead and len(which) >= 4 * FAN_IN * threads
+        parts: Any = map(tuple, tree.in_groups(which)) if reads_ahead else which
+        keys: dict[Any, Hashable] = {part: (name, place) for place, part in enumerate(parts)}
+        graph, leaves = self._graph(job, keys, *inputs), list(keys.values())
         # Where results need not travel, the last sum is cheaper here than in a task.
-        while len(level) > (FAN_IN if self._scheduler.shares_memory else 1):
-            name = unique_name("add")
-            groups = [level[first : first + FAN_IN] for first in range(0, len(level), FAN_IN)]
-            level = [(name, index) for index in range(len(groups))]
-            for key, group in zip(level, groups, strict=True):
-                graph[key] = Task(key, _add, *map(TaskRef, group))
-        return _add(*self._scheduler.run(graph, level, leaves, self.progress, self.plan.max_tasks))
+        n_tops = FAN_IN if self.scheduler.shares_memory else 1
+        work = self._work(graph, tree.add_up(graph, leaves, self.progress.title, n_tops))
+        return work._replace(counted=leaves, blocks_each=len(which) / len(leaves))
+
+    def _work(self, graph: Graph, keys: list[Hashable]) -> Work:
+        poll = self.journal.clock.check
+        return Work(graph, keys, keys, self.progress, self.plan.max_tasks, self.stage, poll)
 
     def _weigh(self) -> None:
         self.progress.begin("weights", len(self))
-        total, count = self._add_up("weigh", _weigh, range(len(self)), self._weights)
+        total, count = self._add_up(_weigh, range(len(self)), Journal(), self._weights)
         if not count:
             raise ValueError("Every sample_weight is zero; at least one must be above zero.")
         self.total_weight, self.n_weighted = float(total), int(count)
 
     def _keep(self) -> None:
         def kept(reads: Reads) -> Reads:
-            name = unique_name("read")
+            name = unique_name(f"{self.progress.title}-read")
+            order = self.turns or range(len(self))
             graph: Graph = {
-                (name, index): Task((name, index), standard, node, None)
-                for index, node in enumerate(reads.nodes)
+                (name, i): Task((name, i), standard, reads.nodes[i], None) for i in order
             }
-            self.progress.begin("reading", len(self))
-            nodes = self._scheduler.keep(
-                _with_upstream(graph, reads), list(graph), self.progress, self.plan.max_tasks
-            )
-            return Reads(nodes, {})
+            self.progress.begin("reading", len(self), self.n_rows)
+            work = self._work(_with_upstream(graph, reads), list(graph))._replace(stage="read")
+            nodes = dict(zip(order, self.scheduler.keep(work, bool(self.turns)), strict=True))
+            return Reads([nodes[index] for index in range(len(self))], {})
 
         self._rows, self._to_keep = kept(self._rows), False
         if self._weight_source:
@@ -234,34 +287,12 @@ def _with_upstream(graph: Graph, *inputs: Reads) -> Graph:
     return cull(upstream | graph, list(graph))[0] if upstream else graph
 
 
-def _add(*summaries: Any) -> Any:
-    with one_blas_thread():
-        return reduce(add, summaries)
+def _each(functions: Sequence[Callable[[Block], Any]], block: Block) -> Several:
+    return Several(tuple(function(block) for function in functions))
 
 
-def _apply(
-    function: Callable[[Block], Summary],
-    prepare: Callable[[Block], Block] | None,
-    dtype: np.dtype,
-    check: bool,
-    start: int,
-    rows: Rows,
-    weights: np.ndarray | None,
-) -> Summary:
-    rows = standard(rows, dtype)
-    if check:
-        check_rows(rows, start)
-    weights = np.ones(rows.shape[0]) if weights is None else standard(weights, float)
-    block = Block(rows, weights, start)
-    return function(prepare(block) if prepare else block)
-
-
-def _each(functions: Sequence[Callable[[Block], Any]], block: Block) -> _Several:
-    return _Several(tuple(function(block) for function in functions))
-
-
-def _alone(function: Callable[[Block], Summary], block: Block) -> tuple[Summary]:
-    return (function(block),)
+def _alone(job: Callable[..., Summary], *arguments: Any) -> tuple[Summary]:
+    return (job(*arguments),)
 
 
 def _listed(start: int, weights: np.ndarray) -> tuple[np.ndarray]:

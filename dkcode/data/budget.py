@@ -18,6 +18,8 @@ class Budget:
     client: int
     #: The limit and thread count of each worker. Empty when tasks run in the client.
     workers: tuple[tuple[int, int], ...] = ()
+    #: The client's threads, when tasks run there.
+    threads: int = 1
 
 
 def configured_limit() -> int | None:

@@ -25,8 +25,14 @@ def check_rows(rows: Rows, start: int) -> None:
             f"The data holds {value:g} at {place}, which is too large to square in {rows.dtype}. "
             "If it marks a missing value, drop or fill it; otherwise rescale the data."
         )
-    name = "NaN" if np.isnan(value) else "infinity"
-    raise ValueError(f"The data holds {name} at {place}. Drop or fill such values first.")
+    if np.isinf(value):
+        raise ValueError(f"The data holds infinity at {place}. Drop or fill such values first.")
+    count = np.count_nonzero(np.isnan(flat))
+    raise ValueError(
+        f"The data holds a missing value or NaN at {place}, and {count:,} in all in rows {start} "
+        f"to {start + rows.shape[0] - 1}. Fill them, or leave them out with dkcode.open_data(..., "
+        'drop_missing="columns") or "rows" (--drop-missing).'
+    )
 
 
 def refuse_negative(rows: Rows, start: int, taker: str, remedy: str) -> None:

@@ -37,6 +37,7 @@ class Demand:
     least_sample: int = 0  # rows
     wanted_sample: int = 0  # rows
     rereads: bool = False
+    solver: str = ""  # as a dry run names it
 
     @classmethod
     def together(cls, demands: Sequence[Self]) -> Self:
@@ -55,14 +56,23 @@ class Plan:
     sample_rows: int
     keep: bool  # whether blocks stay in memory between passes
     max_tasks: int  # that may run at once in the client
+    reads_ahead: bool = False  # whether a task has room to read a block while it works on another
+    least_sample: int = 0  # rows
+    least_limit: int = 0  # with which each process that runs tasks can follow this plan
 
 
 class BudgetError(MemoryError):
     """A job cannot fit in the memory that it is allowed."""
 
 
-def make_plan(rows: Source, weights: Source | None, demand: Demand, budget: Budget) -> Plan:
-    """Raises BudgetError if the job cannot fit."""
+def make_plan(
+    rows: Source,
+    weights: Source | None,
+    demand: Demand,
+    budget: Budget,
+    like: tuple[Sequence[int], int] | None = None,
+) -> Plan:
+    """Raises BudgetError if the job cannot fit. `like` is an earlier plan's edges and sample."""
     if not budget.workers:
         demand = replace(demand, client_bytes=demand.client_bytes + demand.kept_bytes)
     n_rows, row_bytes = rows.shape[0], rows.bytes_a_row(rows.dtype.itemsize)
@@ -81,7 +91,9 @@ def make_plan(rows: Source, weights: Source | None, demand: Demand, budget: Budg
     result_rows = (
         BLOCK_BYTES // demand.row_bytes or 1 if demand.row_bytes > 8 * row_bytes else n_rows
     )
-    least = min(rows.least_rows, result_rows, n_rows)
+    least, least_sample = min(rows.least_rows, result_rows, n_rows), demand.least_sample
+    if like:
+        least, demand = _tallest(like[0]), replace(demand, least_sample=like[1], wanted_sample=0)
     sample_rows, allowance, spare = _share_out(demand, budget, task_need(least), sample_row_bytes)
     most = rows_within(allowance)
     if most < result_rows:
@@ -95,8 +107,8 @@ def make_plan(rows: Source, weights: Source | None, demand: Demand, budget: Budg
         most if budget.workers else rows_within((allowance + 3 * task_need(least)) / 4),
         most,
     )
-    edges = _cut(rows.boundaries, n_rows, target, most)
-    need = task_need(max(stop - start for start, stop in pairwise(edges)))
+    edges = like[0] if like else _cut(rows.boundaries, n_rows, target, most)
+    need = task_need(_tallest(edges))
     data_bytes = n_rows * (rows.row_bytes + (weights.row_bytes if weights else 0))
     if budget.workers:
         room = sum(usable(limit) - threads * need for limit, threads in budget.workers)
@@ -106,7 +118,20 @@ def make_plan(rows: Source, weights: Source | None, demand: Demand, budget: Budg
         room = min(spare - 2 * need, 0.8 * psutil.virtual_memory().available - 2 * need)
         keep = demand.rereads and not rows.resident and data_bytes <= room
         spare -= keep * data_bytes
-    return Plan(edges, sample_rows, keep, max(spare // need, 1))
+    threads = max((count for _, count in budget.workers), default=budget.threads)
+    has_room = (allowance if budget.workers else spare // threads) >= 2 * need
+    held = sample_rows * sample_row_bytes + _WAITING_SUMMARIES * demand.summary_bytes
+    if budget.workers:
+        held += threads * need + demand.kept_bytes // len(budget.workers)
+    else:
+        held += need + demand.client_bytes + sample_rows * sample_row_bytes
+    reads_ahead = has_room and not (keep or rows.resident)
+    facts = keep, max(spare // need, 1), reads_ahead, least_sample, limit_for(held)
+    return Plan(edges, sample_rows, *facts)
+
+
+def _tallest(edges: Sequence[int]) -> int:
+    return max(stop - start for start, stop in pairwise(edges))
 
 
 def _share_out(

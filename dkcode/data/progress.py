@@ -1,63 +1,139 @@
-"""A progress bar for long work in a terminal."""
+"""Follow long work: a bar in a terminal or a notebook, and plain lines in a log."""
 
 import sys
 import time
-from typing import Self
+from html import escape
+from typing import Any, Self
 
 import dask
 from tqdm import tqdm
 
 _DELAY_SECONDS = 1.0
-_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+_REDRAW_SECONDS = 0.2
+# A log has a line for each new stage, and now and then within a long one, but never a flood.
+_STAGE_LINE_SECONDS, _LINE_SECONDS = 2.0, 30.0
 
 
 class Progress:
-    """One line on stderr that follows the stages of a job. Short jobs never show it."""
+    """Follows the stages of a job. Short jobs never show it."""
 
-    def __init__(self, title: str) -> None:
+    def __init__(self, title: str, is_silent: bool = False) -> None:
         self.title = title
-        self.enabled = bool(dask.config.get("dkcode.progress", sys.stderr.isatty()))
-        self._shows_at = time.monotonic() + _DELAY_SECONDS
-        self._bar: tqdm | None = None
-        self._stage, self._total, self._done, self._note = "", 1, 0, ""
+        #: The dashboard's, if there is one.
+        self.link: str | None = None
+        setting = not is_silent and dask.config.get("dkcode.progress", None)
+        if setting is None:
+            setting = _in_notebook() or sys.stderr.isatty()
+        kind: Any = _Lines if setting == "log" else _Cell if _in_notebook() else _Bar
+        self._display = kind() if setting else None
+        #: Whether it is worth following single tasks.
+        self.is_live = bool(setting) and setting != "log"
+        self._draws_at = time.monotonic() + _DELAY_SECONDS
+        self._note = ""
+        self.begin("", 1)
 
-    def begin(self, stage: str, n_blocks: int) -> None:
-        self._stage, self._total, self._done = stage, n_blocks, 0
-        if self._bar is not None:
-            self._bar.set_description_str(self._description(), refresh=False)
-            self._bar.initial = 0  # reset() keeps it, which would make the rate negative
-            self._bar.reset(n_blocks)
+    def begin(self, stage: str, n_blocks: int, n_rows: int = 0) -> None:
+        self.stage, self._total, self._n_rows = stage, max(n_blocks, 1), n_rows
+        self._done, self._began = 0.0, time.monotonic()
 
-    def advance(self) -> None:
-        self._done += 1
-        if self._bar is not None:
-            self._bar.update()
-        elif self.enabled and time.monotonic() >= self._shows_at:
-            self._bar = tqdm(
-                desc=self._description(),
-                total=self._total,
-                initial=self._done,
-                postfix=self._note,
-                bar_format=_FORMAT,
-                miniters=1,
-                leave=False,
-            )
+    def advance(self, n_blocks: float = 1) -> None:
+        self._done += n_blocks
+        if self._display and (now := time.monotonic()) >= self._draws_at:
+            self._draws_at = now + _REDRAW_SECONDS
+            self._display.draw(self)
 
     def note(self, text: str) -> None:
         self._note = text
-        if self._bar is not None:
-            self._bar.set_postfix_str(text, refresh=False)
 
     def log(self, text: str) -> None:
         """Write a lasting line above the bar."""
         tqdm.write(f"{self.title}: {text}", file=sys.stderr)
 
-    def _description(self) -> str:
-        return f"{self.title}: {self._stage}"
+    @property
+    def share(self) -> float:
+        return min(self._done / self._total, 1)
+
+    @property
+    def details(self) -> str:
+        seconds, facts = time.monotonic() - self._began, [self._note]
+        if self.share and seconds:
+            if self._n_rows:
+                facts.append(f"{tqdm.format_sizeof(self.share * self._n_rows / seconds)} rows/s")
+            facts.append(f"{tqdm.format_interval(seconds / self.share - seconds)} left")
+        return ", ".join(filter(None, facts))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self._display:
+            self._display.close()
+
+
+class _Bar:
+    _bar: tqdm | None = None
+
+    def draw(self, progress: Progress) -> None:
+        if self._bar is None:
+            if progress.link:
+                progress.log(f"dashboard at {progress.link}")
+            form = "{desc} {percentage:3.0f}%|{bar}| {unit}"
+            self._bar = tqdm(total=1, bar_format=form, leave=False, delay=1e-9)
+        self._bar.desc, self._bar.unit = f"{progress.title}: {progress.stage}", progress.details
+        self._bar.n = progress.share
+        self._bar.refresh()
+
+    def close(self) -> None:
         if self._bar is not None:
+            self._bar.clear()
             self._bar.close()
+
+
+class _Cell:
+    """Plain HTML, which needs no widgets."""
+
+    _handle: Any = None
+
+    def draw(self, progress: Progress) -> None:
+        link = (
+            progress.link and f' · <a href="{escape(progress.link)}" target="_blank">dashboard</a>'
+        )
+        self._show(
+            f'<progress value="{progress.share:.3f}"></progress> <b>{escape(progress.title)}</b> '
+            f"{escape(progress.stage)} · {escape(progress.details)}{link or ''}"
+        )
+
+    def close(self) -> None:
+        if self._handle:
+            self._show("")
+
+    def _show(self, markup: str) -> None:
+        from IPython.display import display
+
+        if self._handle:
+            self._handle.update({"text/html": markup}, raw=True)
+        else:
+            self._handle = display({"text/html": markup}, raw=True, display_id=True)
+
+
+class _Lines:
+    _stage, _written_at = "", -_LINE_SECONDS
+
+    def draw(self, progress: Progress) -> None:
+        pause = _LINE_SECONDS if progress.stage == self._stage else _STAGE_LINE_SECONDS
+        if time.monotonic() - self._written_at >= pause:
+            self._stage, self._written_at = progress.stage, time.monotonic()
+            facts = ", ".join(
+                filter(None, [progress.stage, f"{progress.share:.0%}", progress.details])
+            )
+            print(
+                f"{time.strftime('%F %T')} {progress.title}: {facts}", file=sys.stderr, flush=True
+            )
+
+    def close(self) -> None:
+        """A log keeps its lines."""
+
+
+def _in_notebook() -> bool:
+    shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
+    return hasattr(shell, "kernel")

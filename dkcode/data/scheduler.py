@@ -1,20 +1,20 @@
 """Run task graphs on whichever dask scheduler is active."""
 
-import warnings
-from collections.abc import Collection, Hashable
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 from uuid import uuid4
 
 import dask
 import dask.threaded
 from dask.base import get_scheduler
 from dask.callbacks import Callback
+from dask.optimization import cull
 from dask.system import CPU_COUNT
 from dask.task_spec import DataNode, Task, TaskRef
 
 from dkcode.data.budget import Budget, configured_limit, machine_memory
 from dkcode.data.progress import Progress
+from dkcode.data.workers import Workers
 
 Graph = dict[Hashable, Any]
 
@@ -24,41 +24,61 @@ def unique_name(prefix: str) -> str:
     return f"{prefix}-{uuid4().hex}"
 
 
+def _nothing(*_: object) -> None:
+    return None
+
+
+class Work(NamedTuple):
+    """A graph, and the keys to compute."""
+
+    graph: Graph
+    keys: list[Hashable]
+    #: Each of these advances `progress` by `blocks_each`.
+    counted: Sequence[Hashable]
+    progress: Progress
+    #: The most tasks that may run at once in the client.
+    max_tasks: int
+    stage: str
+    #: Called often while the work runs. It may raise, to end it.
+    poll: Callable[[], None] = _nothing
+    blocks_each: float = 1
+
+
 class LocalScheduler:
     """Tasks run from this process: on threads, unless dask is configured otherwise."""
 
     shares_memory = True
+    dashboard_link = None
 
     def __init__(self, get: Any = dask.threaded.get) -> None:
         self._get = get
         self.threads = dask.config.get("num_workers", None) or CPU_COUNT
 
     def budget(self) -> Budget:
-        return Budget(configured_limit() or machine_memory())
+        return Budget(configured_limit() or machine_memory(), threads=self.threads)
 
-    def run(
-        self,
-        graph: Graph,
-        keys: list[Hashable],
-        counted: Collection[Hashable],
-        progress: Progress,
-        max_tasks: int,
-    ) -> list[Any]:
-        """Compute `keys`, at most `max_tasks` at once, reporting each `counted` task."""
-        watched = set(counted)
+    def n_threads(self, max_tasks: int) -> int:
+        return min(self.threads, max_tasks)
+
+    def run(self, work: Work) -> list[Any]:
+        counted = set(work.counted)
 
         def report(key: Hashable, *_: object) -> None:
-            if key in watched:
-                progress.advance()
+            if key in counted:
+                work.progress.advance(work.blocks_each)
+                work.poll()
 
-        with Callback(posttask=report) if progress.enabled else nullcontext():
-            return list(self._get(graph, keys, num_workers=min(self.threads, max_tasks)))
+        # Passed in, not made active: active callbacks are shared by all threads.
+        callbacks = [*Callback.active, (None, None, None, report, None)]
+        threads = self.n_threads(work.max_tasks)
+        return list(self._get(work.graph, work.keys, num_workers=threads, callbacks=callbacks))
 
-    def keep(
-        self, graph: Graph, keys: list[Hashable], progress: Progress, max_tasks: int
-    ) -> list[Any]:
-        """Compute `keys`, and return graph nodes that stand for the results."""
-        return [DataNode(None, value) for value in self.run(graph, keys, keys, progress, max_tasks)]
+    def run_each(self, works: Iterable[Work]) -> Iterator[list[Any]]:
+        return map(self.run, works)
+
+    def keep(self, work: Work, dealt: bool = False) -> list[Any]:
+        """Compute the keys, and return graph nodes that stand for the results."""
+        return [DataNode(None, value) for value in self.run(work)]
 
 
 class ClusterScheduler:
@@ -67,62 +87,92 @@ class ClusterScheduler:
     shares_memory = False
 
     def __init__(self, client: Any) -> None:
-        self._client = client
+        self._client, self._workers = client, Workers(client)
+
+    @property
+    def dashboard_link(self) -> str:
+        return self._client.dashboard_link
 
     def budget(self) -> Budget:
-        if not self._client.nthreads():
-            warnings.warn("The cluster has no workers yet; waiting for one.", stacklevel=2)
-            # A task, unlike plain waiting, makes an adaptive cluster grow.
-            self._client.submit(_nothing, pure=False).result()
-        limit = configured_limit()
-        workers = []
-        for worker in self._client.scheduler_info(n_workers=-1)["workers"].values():
+        limit, workers = configured_limit(), []
+        for worker in self._workers.arrived().values():
             own = worker["memory_limit"] or machine_memory()
             workers.append((min(own, limit or own), worker["nthreads"]))
         return Budget(limit or machine_memory(), tuple(workers))
 
-    def run(
-        self,
-        graph: Graph,
-        keys: list[Hashable],
-        counted: Collection[Hashable],
-        progress: Progress,
-        max_tasks: int,
-    ) -> list[Any]:
-        if not progress.enabled:
-            return list(self._client.get(graph, keys))
-        from distributed import as_completed
+    def n_threads(self, max_tasks: int) -> int:
+        return max(sum(self._workers.threads().values()), 1)
 
-        # Futures of the counted tasks themselves would hold all their results in memory.
-        name = unique_name("progress")
-        marks = {(name, i): Task((name, i), _nothing, TaskRef(k)) for i, k in enumerate(counted)}
-        results, waiting = self._client.get(graph | marks, [keys, list(marks)], sync=False)
+    def run(self, work: Work) -> list[Any]:
+        (results,) = self.run_each([work])
+        return results
+
+    def run_each(self, works: Iterable[Work]) -> Iterator[list[Any]]:
+        """The next graph is always waiting, so no worker idles while one ends."""
+        started: list[tuple[Work, list[Any], list[Any]]] = []
         try:
-            for mark in as_completed(waiting, loop=self._client.loop):
-                if mark.status != "finished":
-                    break
-                progress.advance()
-            return list(self._client.gather(results))
+            for work in works:
+                started.append((work, *self._start(work)))
+                if len(started) == 2:
+                    yield self._finish(*started[0])
+                    del started[0]
+            while started:
+                yield self._finish(*started[0])
+                del started[0]
         finally:
-            self._client.cancel([*results, *waiting])
+            # A traceback may hold these futures for long.
+            for _, results, marks in started:
+                for future in (*results, *marks):
+                    future.release()
 
-    def keep(
-        self, graph: Graph, keys: list[Hashable], progress: Progress, max_tasks: int
-    ) -> list[Any]:
+    def keep(self, work: Work, dealt: bool = False) -> list[Any]:
+        """With `dealt`, the keys go to the workers in turn, so that any run of them is spread."""
         # Unlike scattered data, computed results are made again if their worker dies.
-        return list(self._client.get(graph, keys, sync=False))
+        workers = sorted(self._workers.threads().items()) if dealt else []
+        hands = [address for address, threads in workers for _ in range(threads)]
+        if len(workers) < 2:
+            return self._submit(work, work.graph, work.keys)
+        futures: dict[Hashable, Any] = {}
+        for address, _ in workers:
+            keys = [key for i, key in enumerate(work.keys) if hands[i % len(hands)] == address]
+            where = {"workers": [address], "allow_other_workers": True}
+            own = self._submit(work, cull(work.graph, keys)[0], keys, **where)
+            futures.update(zip(keys, own, strict=True))
+        return [futures[key] for key in work.keys]
+
+    def _submit(self, work: Work, graph: Graph, keys: list[Hashable], **where: Any) -> list[Any]:
+        from distributed import span
+
+        with span(work.progress.title, work.stage):
+            return list(self._client.get(graph, keys, sync=False, **where)) if keys else []
+
+    def _start(self, work: Work) -> tuple[list[Any], list[Any]]:
+        # Futures of the counted tasks themselves would hold all their results in memory.
+        name = unique_name(f"{work.progress.title}-progress")
+        counted = work.counted if work.progress.is_live and len(work.counted) > 8 else ()
+        marks = {(name, i): Task((name, i), _nothing, TaskRef(k)) for i, k in enumerate(counted)}
+        futures = self._submit(work, work.graph | marks, [*work.keys, *marks])
+        return futures[: len(work.keys)], futures[len(work.keys) :]
+
+    def _finish(self, work: Work, results: list[Any], marks: list[Any]) -> list[Any]:
+        reported = 0
+
+        def poll() -> None:
+            nonlocal reported
+            done = sum(mark.done() for mark in marks)
+            work.progress.advance((done - reported) * work.blocks_each)
+            reported = done
+            work.poll()
+
+        values = self._workers.gather(results, poll)
+        work.progress.advance((len(work.counted) - reported) * work.blocks_each)
+        return values
 
 
 Scheduler = LocalScheduler | ClusterScheduler
 
 
 def active_scheduler() -> Scheduler:
-    from distributed import Client
-
     get = get_scheduler() or dask.threaded.get
     owner = getattr(get, "__self__", None)
-    return ClusterScheduler(owner) if isinstance(owner, Client) else LocalScheduler(get)
-
-
-def _nothing(*_: object) -> None:
-    return None
+    return ClusterScheduler(owner) if hasattr(owner, "scheduler_info") else LocalScheduler(get)

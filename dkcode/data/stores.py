@@ -1,7 +1,6 @@
 """Open zarr arrays, and refuse those that would read as wrong numbers without an error."""
 
 import gc
-import os
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import cycle
@@ -13,6 +12,8 @@ import zarr
 from zarr.errors import BaseZarrError
 from zarr.storage import FsspecStore, LocalStore, MemoryStore, WrapperStore, ZipStore
 
+from dkcode import places
+
 #: False from the moment dkcode creates an array until its last chunk is written.
 COMPLETE = "dkcode_complete"
 
@@ -20,27 +21,14 @@ _CONFIRMED_BY_A_TASK = 8
 _GRAPH_MODULES = ("dask.", "dkcode.", "functools", "toolz.", "xarray.")
 
 
-def open_store(source: str | os.PathLike[str] | zarr.Array) -> zarr.Array:
+def open_store(source: places.Place | zarr.Array) -> zarr.Array:
     """Open for reading, by an absolute path: workers may run in other folders."""
     if isinstance(source, zarr.Array):
         if not isinstance(source.store, LocalStore) or source.store.root.is_absolute():
             require_complete(source)
             return source
         source = source.store.root / source.path
-    location = os.fspath(source)
-    if "://" not in location:
-        location = str(Path(location).expanduser().absolute())
-        if not Path(location).exists():
-            raise FileNotFoundError(f"There is no data at {location}: the path does not exist.")
-    try:
-        node = zarr.open(location, mode="r")
-    except (BaseZarrError, OSError, ValueError) as error:
-        raise ValueError(f"{location} is not a readable zarr array: {error}") from error
-    if isinstance(node, zarr.Group):
-        names = ", ".join(sorted(node.keys())) or "nothing"
-        raise ValueError(f"{location} is a zarr group. Give the path of an array in it: {names}.")
-    require_complete(node)
-    return node
+    return open_store(zarr.open_array(places.absolute(source), mode="r"))
 
 
 def require_complete(array: zarr.Array) -> None:
@@ -87,6 +75,9 @@ def local_path(array: zarr.Array) -> Path | None:
 
 
 def describe(array: zarr.Array) -> str:
+    store = array.store
+    if isinstance(store, FsspecStore) and not local_path(array):
+        return places.shown(store.fs.unstrip_protocol(f"{store.path}/{array.path}".rstrip("/")))
     return str(local_path(array) or array.store_path)
 
 

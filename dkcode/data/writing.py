@@ -1,7 +1,6 @@
 """Write an array to zarr without losing rows, the input, or an earlier output."""
 
-import os
-import shutil
+from contextlib import suppress
 from itertools import product
 from math import prod
 from pathlib import Path
@@ -11,25 +10,31 @@ from uuid import uuid4
 import dask.array as da
 import numpy as np
 import zarr
+from dask.optimization import cull
 from dask.task_spec import Task, TaskRef
 from scipy.sparse import issparse
 from zarr.codecs import ZstdCodec
 
+from dkcode import places
 from dkcode.data import stores
 from dkcode.data.blocks import MAX_TASKS
 from dkcode.data.budget import usable
+from dkcode.data.formats.hierarchies import FEATURE_NAMES
 from dkcode.data.plan import BLOCK_BYTES
 from dkcode.data.progress import Progress
-from dkcode.data.scheduler import active_scheduler, unique_name
+from dkcode.data.scheduler import Work, active_scheduler, unique_name
 from dkcode.data.sources import MemmapSource, in_memory, unmasked
+from dkcode.data.table import Table
 from dkcode.matrices import dense
 
 Shape = tuple[int, ...]
 
+_JOB = "dkcode_job"
+
 
 def write_zarr(
     array: Any,
-    path: str | os.PathLike[str],
+    path: places.Place,
     *,
     chunks: Shape | None = None,
     shards: Shape | None = None,
@@ -41,9 +46,9 @@ def write_zarr(
 
     Parameters
     ----------
-    array : dask, zarr, NumPy or SciPy sparse array
+    array : dask, zarr, NumPy or SciPy sparse array, or the result of `open_data`
         Such as the result of `transform` or `predict`. Sparse rows are stored with their zeros.
-    path : path
+    path : path or URL
         On a cluster, every worker must see it.
     chunks, shards : tuple of int, optional
         The stored layout. By default, chunks hold whole rows and are at most 32 MB.
@@ -51,46 +56,95 @@ def write_zarr(
         Replace a zarr array at `path`, once the new one is complete. Nothing else is ever
         replaced, and neither is a store that `array` is read from.
     """
-    if "://" in os.fspath(path):
-        raise ValueError(f"write_zarr needs a path on a file system, not the URL {path}.")
-    target = Path(path).expanduser().resolve()
-    lazy = _as_dask(array)
+    return write_store(array, path, overwrite, chunks, shards)
+
+
+def write_store(
+    array: Any,
+    path: places.Place,
+    overwrite: bool,
+    chunks: Shape | None = None,
+    shards: Shape | None = None,
+    job: str | None = None,
+) -> zarr.Array:
+    """`job` is a digest of what is written. An unfinished store of the same job is finished."""
+    target, lazy = places.resolved(path), _as_dask(array)
     sources = list(stores.arrays_behind([array, lazy.dask], (zarr.Array, np.memmap)))
-    _check_destination(target, sources, overwrite)
+    _refuse_overlap(target, sources)
+    replaces = places.exists(target) and not _is_unfinished(target, job)
+    if replaces:
+        _require_replaceable(target, overwrite)
     if np.isnan(lazy.shape).any():
         lazy = lazy.copy().compute_chunk_sizes()
     if issparse(lazy._meta):
         lazy = _densified(lazy)
-    replaces = target.exists()
-    work = target.with_name(f"{target.name}.{uuid4().hex[:8]}.partial") if replaces else target
-    if chunks is None:
-        chunks = shards or _default_chunks(lazy)
-    store = zarr.create_array(
-        work,
-        shape=lazy.shape,
-        dtype=lazy.dtype,
-        chunks=chunks,
-        shards=shards,
-        compressors=ZstdCodec(level=1, checksum=True),
-        attributes={stores.COMPLETE: False},
-        zarr_format=3,
-    )
+    work = f"{target}.{(job or uuid4().hex)[:8]}.partial" if replaces else target
+    names = array.feature_names if isinstance(array, Table) else None
+    attributes = {stores.COMPLETE: False, _JOB: job, FEATURE_NAMES: names}
+    # With every chunk stored, those that exist are those that are done.
+    with zarr.config.set({"array.write_empty_chunks": True}):
+        if _is_unfinished(work, job):
+            store = zarr.open_array(work, mode="r+")
+        else:
+            store = zarr.create_array(
+                work,
+                shape=lazy.shape,
+                dtype=lazy.dtype,
+                chunks=chunks or shards or _default_chunks(lazy),
+                shards=shards,
+                compressors=ZstdCodec(level=1, checksum=True),
+                attributes={name: v for name, v in attributes.items() if v is not None},
+                zarr_format=3,
+            )
     try:
-        _fill(store, lazy, sources)
-    except BaseException:
-        if replaces:
-            shutil.rmtree(work, ignore_errors=True)
+        _fill(store, lazy, sources, _finished_chunks(work))
+    except BaseException as error:
+        if replaces and (not job or isinstance(error, ValueError)):
+            _remove(work)
         raise
-    store.attrs[stores.COMPLETE] = True
     if replaces:
-        old = target.rename(work.with_suffix(".old"))
-        work.rename(target)
-        shutil.rmtree(old)
+        _move_over(work, target)
+    zarr.open_array(target, mode="r+").attrs[stores.COMPLETE] = True
     return zarr.open_array(target, mode="r")
 
 
+def _is_unfinished(place: str, job: str | None) -> bool:
+    if not (job and places.exists(f"{place}/zarr.json")):
+        return False
+    attributes = zarr.open(place, mode="r").attrs
+    return attributes.get(_JOB) == job and attributes.get(stores.COMPLETE) is False
+
+
+def _finished_chunks(place: str) -> set[str]:
+    system, root = places.file_system(place)
+    files = system.find(root, detail=True)
+    for name in files:
+        if name.endswith(".partial"):  # left by a writer that was killed
+            system.rm_file(name)
+    return {name.removeprefix(f"{root}/") for name, facts in files.items() if facts["size"]}
+
+
+def _move_over(work: str, target: str) -> None:
+    if places.is_url(target):  # objects cannot be renamed, only copied
+        _remove(target)
+        system, destination = places.file_system(target)
+        system.mv(f"{places.file_system(work)[1]}/", f"{destination}/", recursive=True)
+        return
+    old = Path(target).rename(f"{target}.{uuid4().hex[:8]}.old")
+    Path(work).rename(target)
+    _remove(str(old))
+
+
+def _remove(place: str) -> None:
+    system, path = places.file_system(place)
+    with suppress(OSError):
+        system.rm(path, recursive=True)
+
+
 def _as_dask(array: Any) -> da.Array:
-    if isinstance(array, zarr.Array):
+    if isinstance(array, Table):
+        array = array.to_dask()
+    elif isinstance(array, zarr.Array):
         array = da.from_zarr(stores.open_store(array))
     elif issparse(array) or (isinstance(array, np.ndarray) and array.ndim):
         array = _wrap(array)
@@ -140,32 +194,32 @@ def _default_chunks(array: da.Array) -> Shape:
     return tuple(max(size, 1) for size in (rows, *array.shape[1:]))
 
 
-def _check_destination(target: Path, sources: list[Any], overwrite: bool) -> None:
+def _refuse_overlap(target: str, sources: list[Any]) -> None:
     for source in sources:
         if isinstance(source, zarr.Array):
             stores.require_complete(source)
-        place = stores.local_path(source) if isinstance(source, zarr.Array) else source.filename
-        if place is not None:
-            place = Path(place).resolve()
-            if target.is_relative_to(place) or place.is_relative_to(target):
-                raise ValueError(
-                    f"The output {target} would overwrite the input {place}. Choose another path."
-                )
-    if not target.exists():
-        return
+        place = stores.describe(source) if isinstance(source, zarr.Array) else source.filename
+        if place and (places.is_within(target, place) or places.is_within(place, target)):
+            raise ValueError(
+                f"The output {target} would overwrite the input {place}. Choose another path."
+            )
+
+
+def _require_replaceable(target: str, overwrite: bool) -> None:
     if not overwrite:
         raise FileExistsError(
             f"{target} already exists. Choose another path, or replace it with overwrite=True "
             "(--overwrite)."
         )
+    system, path = places.file_system(target)
     try:
-        if target.is_file() or any(target.iterdir()):
+        if system.isfile(path) or system.ls(path):
             zarr.open_array(target, mode="r")
     except (ValueError, OSError) as error:
         raise FileExistsError(f"{target} is not a zarr array, so it is never replaced.") from error
 
 
-def _fill(store: zarr.Array, array: da.Array, sources: list[Any]) -> None:
+def _fill(store: zarr.Array, array: da.Array, sources: list[Any], done: set[str]) -> None:
     if not array.size:
         return
     limits = [(layer.annotations or {}).get(MAX_TASKS) for layer in array.dask.layers.values()]
@@ -173,8 +227,11 @@ def _fill(store: zarr.Array, array: da.Array, sources: list[Any]) -> None:
     shape = store.shards or store.chunks
     aligned = array.rechunk(shape)
     graph = dict(aligned.__dask_optimize__(aligned.__dask_graph__(), aligned.__dask_keys__()))
-    name, keys, to_confirm = unique_name("write"), [], stores.shares_to_confirm(sources)
+    name, to_confirm = unique_name("write"), stores.shares_to_confirm(sources)
+    keys: list[Any] = []
     for index in product(*map(range, aligned.numblocks)):
+        if store.metadata.encode_chunk_key(index) in done:
+            continue
         region = tuple(
             slice(i * size, (i + 1) * size) for i, size in zip(index, shape, strict=True)
         )
@@ -185,8 +242,11 @@ def _fill(store: zarr.Array, array: da.Array, sources: list[Any]) -> None:
     task_bytes = 4 * max(prod(shape), prod(array.chunksize)) * array.dtype.itemsize
     limits.append(max(usable(scheduler.budget().client) // task_bytes, 1))
     with Progress("write_zarr") as progress:
-        progress.begin(Path(stores.describe(store)).name, len(keys))
-        scheduler.run(graph, list(keys), keys, progress, min(filter(None, limits)))
+        progress.begin(Path(stores.describe(store)).name, len(keys), len(keys) * shape[0])
+        progress.link = scheduler.dashboard_link
+        scheduler.run(
+            Work(cull(graph, keys)[0], keys, keys, progress, min(filter(None, limits)), "write")
+        )
 
 
 def _write(

@@ -2,32 +2,40 @@
 
 import warnings
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+from sklearn.base import is_clusterer
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_array
 
 from dkcode import parameters
 from dkcode.core.seeding import SEEDINGS
+from dkcode.core.statistics import Anchor
+from dkcode.data.blas import one_blas_thread
 from dkcode.data.blocks import Blocks
 from dkcode.data.plan import Demand
+from dkcode.data.sampling import Weighted
 from dkcode.data.sources import Source
 from dkcode.estimators.base import CodingEstimator, Job
+from dkcode.estimators.streaming import going_on
 from dkcode.matrices import dense
-from dkcode.solvers.fit import Fit, Settings
+from dkcode.solvers.fit import Fit, Score, Settings
+from dkcode.solvers.online import Online
+from dkcode.solvers.stream import Stream, no_rows, reservoir_size
 from dkcode.solvers.together import fit_together
 
 
 class AlternatingEstimator(CodingEstimator):
     solver: str
     init: Any
-    max_iter: int | None
+    max_iter: float | None
     batch_size: int | None
 
     def _settings(self, name: str, count: Any, rows: Source, **changes: Any) -> Settings:
         """`count` is the value of the parameter `name`: K, or None for as many as are given."""
-        (n_rows, width), n_atoms = rows.shape, parameters.optional_integer(name, count, 1)
+        width, n_atoms = rows.shape[1], parameters.optional_integer(name, count, 1)
         given = {"n_init": "auto"} | self.get_params(deep=False) | changes
         init, n_init = given["init"], given["n_init"]
         if isinstance(init, str) or callable(init) or init is None:
@@ -41,35 +49,67 @@ class AlternatingEstimator(CodingEstimator):
                     f"init has shape {init.shape}, but {name}={n_atoms} and "
                     f"{width} features need {(n_atoms, width)}."
                 )
-        if count and n_atoms > n_rows and (self.max_iter != 0 or isinstance(init, str)):
-            raise ValueError(
-                f"{name}={n_atoms} is more than the number of rows (n_samples={n_rows})."
-            )
+        solver = parameters.choice("solver", given["solver"], ("auto", "full", "minibatch"))
         return Settings(
             n_atoms,
-            parameters.choice("solver", given["solver"], ("auto", "full", "minibatch")),
+            solver,
             init,
             1 if n_init == "auto" else parameters.integer("n_init", n_init, 1),
-            parameters.optional_integer("max_iter", self.max_iter, 0),
+            None if self.max_iter is None else parameters.passes(self.max_iter, solver, 0),
             parameters.non_negative("tol", given["tol"]),
             parameters.optional_integer("batch_size", self.batch_size, 1),
+            is_timed=self._max_time() is not None,
         )
+
+    def _require_rows(self, n_rows: int) -> None:
+        name = "n_clusters" if is_clusterer(self) else "n_components"
+        count = getattr(self, name) or 0
+        if count > n_rows and (self.max_iter != 0 or isinstance(self.init, str)):
+            raise ValueError(
+                f"{name}={count} is more than the number of rows (n_samples={n_rows})."
+            )
 
     def _fit_together(self, models: list[Any], job: Job) -> None:
         """Each model gives its `_solver`, and takes its result in `_adopt`."""
         demand = Demand.together([model._solver(job.rows).demand(job.rows) for model in models])
-        if self._preparation() is not self._screen():  # it copies the rows
-            demand = replace(demand, row_bytes=job.rows.bytes_a_row(8))
-        blocks = Blocks.open(job.rows, job.weights, demand, job.progress, self._preparation())
-        self._measure(models, blocks)
+        self._require_rows(job.rows.shape[0])
+        blocks = self._blocks(job, demand)
+        self._measure(models, blocks, 0.0)
         solvers = [model._solver(job.rows) for model in models]
-        for model, fit in zip(
-            models, fit_together(solvers, blocks, job.rng, job.report), strict=True
-        ):
+        fits = fit_together(solvers, blocks, job.rng, job.report)
+        for model, solver, fit in zip(models, solvers, fits, strict=True):
             model._record(fit, blocks.passes)
             model._adopt(fit, job.rows)
+            model._stream = _stream_after(fit, job.rows, solver.scheme.codebook.mixes_atoms)
 
-    def _measure(self, models: list[Any], blocks: Blocks) -> None:
+    def _learn(self, job: Job, ageing: float) -> None:
+        before, job = going_on(self._stream, job, ageing)
+        solver, is_fitted = self._solver(job.rows), self.__sklearn_is_fitted__()
+        n_atoms, init, rng = solver.settings.n_atoms, solver.settings.init, job.rng
+        atoms = None if isinstance(init, str) else solver.from_given(init, job.rows.dtype)
+        if is_fitted and len(self.components_) != n_atoms:
+            raise ValueError(f"K has changed to {n_atoms}. Call fit to start again.")
+        atoms = self.components_ if is_fitted else atoms
+        size = reservoir_size(n_atoms, job.rows)
+        demand = replace(solver.demand(job.rows), least_sample=size, wanted_sample=2 * size)
+        self._measure([self], blocks := self._blocks(job, demand), before.weight)
+        online, is_sparse = Online(self._solver(job.rows), blocks), job.rows.is_sparse
+        with one_blas_thread():
+            errors = self._row_errors(is_sparse) if is_fitted else None
+            stream, atoms = online.learn(before, atoms, size, errors, rng)
+            sums: Any = stream.memory
+            score = Score(sums.loss - 2 * sums.penalty, sums.penalty, stream.weight, sums.usage)
+            fit = Fit(atoms, score, (sums.loss / stream.weight,), False, sums.code_gram, True)
+            self._record(fit, blocks.passes)
+            self._adopt(fit, job.rows)
+            self._stream = stream.thinned(size, partial(self._judges, is_sparse), rng)
+
+    def _blocks(self, job: Job, demand: Demand) -> Blocks:
+        if (prepare := self._preparation()) is not self._screen():  # it copies the rows
+            demand = replace(demand, row_bytes=job.rows.bytes_a_row(8))
+        return Blocks.open(job.rows, job.weights, demand, job.progress, prepare, job.journal)
+
+    def _measure(self, models: list[Any], blocks: Blocks, earlier_weight: float) -> None:
         """Learn from the data whatever the parameters leave to it."""
 
     def _given_atoms(self) -> np.ndarray:
@@ -78,6 +118,7 @@ class AlternatingEstimator(CodingEstimator):
 
     def _record(self, fit: Fit, n_passes: int) -> None:
         self.loss_, self.history_ = float(fit.score.loss / fit.score.weight), np.array(fit.losses)
+        self.loss_is_estimate_ = fit.is_estimate
         self.n_iter_, self.n_passes_, self.converged_ = (
             len(fit.losses),
             n_passes,
@@ -86,3 +127,17 @@ class AlternatingEstimator(CodingEstimator):
 
     def _warn(self, message: str) -> None:
         warnings.warn(message, ConvergenceWarning, stacklevel=7)
+
+
+def _stream_after(fit: Fit, rows: Source, mixes_atoms: bool) -> Stream:
+    """Let the fit's rows count in `partial_fit` without keeping any of them."""
+    score = fit.score
+    if mixes_atoms:
+        code_gram = fit.code_gram if fit.code_gram.ndim == 2 else np.diag(fit.code_gram)
+        anchor = Anchor(fit.atoms, code_gram, score.total, score.weight, score.penalty)
+        return Stream.after_fit(no_rows(rows), score.weight, score.total, anchor)
+    # A cluster's rows pull on any centre just as their mean does.
+    used = score.usage > 0
+    means = Weighted(fit.atoms if used.all() else fit.atoms[used], score.usage[used])
+    scatter = Anchor(fit.atoms, 0 * score.usage, score.loss, 0.0, 0.0)
+    return Stream.after_fit(means, score.weight, score.loss, scatter)

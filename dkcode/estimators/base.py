@@ -1,103 +1,74 @@
-"""What every estimator shares: the frame of a fit, lazy maps, and saving."""
+"""What every estimator shares: lazy maps, saving, and how it displays."""
 
-import os
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
+from copy import copy
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from dkcode import parameters
+from dkcode import facts, places
 from dkcode.core.codebooks.one_hot import OneHot
 from dkcode.data.blocks import Block, Blocks
+from dkcode.data.cleaning import Cleaning
 from dkcode.data.plan import Demand
 from dkcode.data.progress import Progress
 from dkcode.data.sources import Source
 from dkcode.estimators import inputs
+from dkcode.estimators.summary import describe_model
+from dkcode.estimators.training import Data, Job, Report, Trainable
 from dkcode.matrices import Rows, dense
 from dkcode.storage.model_file import ModelRecord, write_model
 
-#: A path or URL of a zarr array, or a zarr, dask, NumPy or SciPy array, or a data frame.
-Data = Any
+__all__ = ["CodingEstimator", "Data", "Job", "Report", "Result"]
+
 #: A NumPy array for data in memory, and otherwise a lazy dask array.
 Result = Any
-Report = Callable[[int, float], None]
+# Each replaces its name, in braces, in the estimators' docstrings.
+_DOCS = {
+    "budgets": """\
+max_time : float, optional
+    Seconds, after which the fit returns the best model so far.
+half_life : float, optional
+    A row's weight halves with every this many rows that come after it.""",
+    "counts": """\
+n_samples_seen_ : int
+loss_is_estimate_ : bool
+    True after `partial_fit`, an iterator, or a budget that left no scoring pass.""",
+}
 
 
-class Job(NamedTuple):
-    """What a fit is given."""
-
-    rows: Source
-    weights: Source | None
-    rng: np.random.Generator
-    progress: Progress
-    #: Takes each iteration's number and mean loss.
-    report: Report
-
-
-class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator, ABC):
+class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainable):
     """Base of the estimators. They run on the active dask scheduler."""
 
     #: The name in model files, which a user's subclass inherits.
     _saved_as: str
     #: Replaces "{shared}" in the docstrings of subclasses.
     _shared_docs = ""
-    random_state: Any
-    verbose: int
     components_: np.ndarray
     loss_: float
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if cls.__doc__:
-            before, mark, after = cls.__doc__.partition("{shared}")
-            indent = before[before.rfind("\n") :]
-            cls.__doc__ = before + (mark and cls._shared_docs.replace("\n", indent)) + after
-
-    def fit(self, X: Data, y: Any = None, sample_weight: Data = None) -> Self:
-        """Fit the model. A fit that fails leaves the estimator as it was.
-
-        Parameters
-        ----------
-        X : path, or zarr, dask, NumPy or SciPy sparse array of shape (n_rows, n_features)
-        y : ignored
-        sample_weight : path or array of shape (n_rows,), optional
-            Non-negative. A weight of 2 counts a row twice.
-        """
-        before = dict(vars(self))
-        try:
-            self._fit_beside([self], inputs.open_rows(X), sample_weight, X)
-        except BaseException:
-            self.__dict__ = before
-            raise
-        return self
-
-    def _fit_beside(self, models: list[Any], rows: Source, sample_weight: Data, X: Data) -> None:
-        """Fit models that differ only in K from the same reads. This is the last and largest."""
-        with Progress(type(self).__name__) as progress:
-
-            def report(iteration: int, loss: float) -> None:
-                progress.note(f"loss {loss:.6g}")
-                if self.verbose:
-                    progress.log(f"iteration {iteration}, loss {loss:.6g}")
-
-            rng = parameters.generator(self.random_state)
-            for model in models:
-                inputs.match_columns(model, X, rows, reset=True)
-            weights = inputs.open_weights(sample_weight, rows.shape[0])
-            self._fit(models, Job(rows, weights, rng, progress, report))
-
-    @abstractmethod
-    def _fit(self, models: list[Any], job: Job) -> None:
-        """Check the parameters, fit, and set the fitted attributes of each model."""
+        for name, text in ({"shared": cls._shared_docs} | _DOCS).items():
+            before, mark, after = (cls.__doc__ or "").partition(f"{{{name}}}")
+            if mark:
+                cls.__doc__ = before + text.replace("\n", before[before.rfind("\n") :]) + after
 
     @abstractmethod
     def _row_errors(self, sparse: bool) -> Callable[[Block], np.ndarray]:
         """Return what gives a block's squared errors, as precisely as its rows' type allows."""
+
+    def _row_labels(self, sparse: bool) -> Callable[[Block], np.ndarray] | None:
+        """For a clusterer, return what gives a block's labels."""
+        return None
+
+    def _judges(self, sparse: bool) -> tuple[Any, Any]:
+        return self._row_errors(sparse), self._row_labels(sparse)
 
     def _error_columns(self, rows: Source) -> int:
         """The floats that a row takes on its way through `_row_errors`."""
@@ -107,7 +78,7 @@ class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
         """Return what is applied to each block of a fit."""
         return self._screen()
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: places.Place) -> None:
         """Write the model to one file, replacing it atomically. `dkcode.load` reads it back.
 
         Per-row results (`labels_`) are not saved.
@@ -125,7 +96,18 @@ class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
             {name: _storable(value) for name, value in section.items()}
             for section in (self._saved_parameters(), fitted)
         )
-        return ModelRecord(self._saved_as, *sections)
+        settings, attributes = sections
+        state = {"recipe": self._recipe, "stream": self._stream}
+        return ModelRecord(self._saved_as, settings, attributes, state)
+
+    def _identity(self) -> dict[str, Any]:
+        found = {"the estimator": self._saved_as}
+        for name, value in self._saved_parameters().items():
+            if isinstance(value, CodingEstimator):
+                found |= {f"{name}: {key}": own for key, own in value._identity().items()}
+            elif name not in ("verbose", "max_time"):
+                found[name] = _storable(value)
+        return found
 
     def _screen(self) -> Callable[[Block], Block] | None:
         """Return what refuses rows that the scheme cannot take."""
@@ -136,9 +118,7 @@ class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
 
     def _open(self, X: Data) -> Source:
         check_is_fitted(self)
-        rows = inputs.open_rows(X)
-        inputs.match_columns(self, X, rows, reset=False)
-        return rows
+        return inputs.open_as_trained(self, X, self._recipe).source
 
     def _demand(self, rows: Source, row_bytes: int) -> Demand:
         n_atoms, width = self.components_.shape
@@ -158,6 +138,11 @@ class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
         of_codes: bool = False,
     ) -> Result:
         """`meta` is a result for no rows. A row takes `scratch_columns` floats on its way."""
+        if of_codes:
+            rows, cleaning = copy(rows), self._recipe.cleaning
+            rows.skips_missing = cleaning.skips_rows
+            function, meta = partial(_in_own_units, cleaning, function), cleaning.undone(meta)
+            scratch_columns += 2 * meta.shape[1] * cleaning.changes_rows
         row_bytes = 8 * scratch_columns + meta.dtype.itemsize * int(np.prod(meta.shape[1:]))
         with Progress(f"{type(self).__name__}.{name}") as progress:
             screen = None if of_codes else self._screen()
@@ -186,8 +171,11 @@ class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEst
     def _n_features_out(self) -> int:
         return len(self.components_)
 
-    def __sklearn_is_fitted__(self) -> bool:
-        return "loss_" in vars(self)
+    def _html_repr(self) -> str:
+        if not self.__sklearn_is_fitted__():
+            return super()._html_repr()
+        summary = describe_model(self)
+        return facts.as_html(summary.pop("model"), summary)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -205,6 +193,10 @@ def _storable(value: Any) -> Any:
         return value
     array = np.asarray(dense(value), dtype=getattr(value, "dtype", float))
     return array.tolist() if array.dtype == object else array
+
+
+def _in_own_units(cleaning: Cleaning, decode: Callable[[Block], np.ndarray], block: Block) -> Rows:
+    return cleaning.undone(decode(block))
 
 
 def _weighted_sum(function: Callable[[Block], np.ndarray], block: Block) -> np.ndarray:

@@ -36,9 +36,11 @@ class CodingScheme(SchemeEstimator):
         operators: OperatorClass | None = None,
         solver: str = "auto",
         init: Any = "k-means++",
-        max_iter: int | None = None,
+        max_iter: float | None = None,
         tol: float = 1e-4,
         batch_size: int | None = None,
+        max_time: float | None = None,
+        half_life: float | None = None,
         random_state: Any = None,
         verbose: int = 0,
     ) -> None:
@@ -50,6 +52,8 @@ class CodingScheme(SchemeEstimator):
         self.max_iter = max_iter
         self.tol = tol
         self.batch_size = batch_size
+        self.max_time = max_time
+        self.half_life = half_life
         self.random_state = random_state
         self.verbose = verbose
 

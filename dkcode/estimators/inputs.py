@@ -1,76 +1,145 @@
 """Turn what users pass into sources, checking shapes but reading no lazy data."""
 
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import pairwise, repeat
 from typing import Any
 
 import numpy as np
+from dask.task_spec import Task
 from scipy.sparse import issparse
 from sklearn.base import BaseEstimator
-from sklearn.utils import check_array
 from sklearn.utils.validation import validate_data
 
-from dkcode.data.sources import Source, in_memory, open_lazy, unmasked
+from dkcode.data.cleaning import Cleaning
+from dkcode.data.formats import Opened, Reading, open_any
+from dkcode.data.formats.layout import listed, table_of
+from dkcode.data.sources import Reads, Source, shaped
+from dkcode.data.sources.derived import MappedSource
+from dkcode.data.table import Recipe, Table, open_matrix
+from dkcode.matrices import entries, stack
+
+# An iterator's small arrays are joined up to this size.
+_BATCH_BYTES = 2**24
 
 
 def open_array(data: Any) -> Source:
-    """Open an array of any shape. Its values are checked later, as they are read."""
-    if isinstance(data, Source):
-        return data
-    if source := open_lazy(data):
-        return source
-    if isinstance(data, np.ma.MaskedArray):
-        data = unmasked(data)
-    if issparse(data):
-        return in_memory(data if data.ndim == 2 else data.toarray())
-    return in_memory(
-        check_array(
-            data,
-            accept_sparse=True,  # as a data frame may be
-            ensure_all_finite=False,
-            ensure_2d=False,
-            allow_nd=True,
-            ensure_min_samples=0,
-            ensure_min_features=0,
-        )
+    """Open a matrix or a vector. Its values are checked later, as they are read."""
+    return data.source if isinstance(data, Table) else open_any(data, Reading()).source
+
+
+def as_table(data: Any) -> Table:
+    return data if isinstance(data, Table) else Table(open_matrix(data, Reading()), Cleaning())
+
+
+def open_as_trained(estimator: Any, data: Any, recipe: Recipe) -> Table:
+    """Read and scale new data as the training data was. A model's own scaling comes first."""
+    table = (
+        data if isinstance(data, Table) else Table(open_matrix(data, recipe.reading), Cleaning())
     )
-
-
-def open_rows(data: Any) -> Source:
-    source = open_array(data)
-    if len(source.shape) != 2:
-        raise ValueError(
-            f"Expected a 2D array of rows, but the data has shape {source.shape}. "
-            "Reshape your data to (rows, columns)."
-        )
-    if 0 in source.shape:
-        what, unit = ("no rows", "sample") if source.shape[0] == 0 else ("no columns", "feature")
-        raise ValueError(
-            f"The data has {what}: 0 {unit}(s) (shape={source.shape}) "
-            "while a minimum of 1 is required."
-        )
-    return source
+    ours, theirs = recipe.reading.feature_dims, table.opened.reading.feature_dims
+    if ours and theirs and ours != theirs and sorted(ours) == sorted(theirs):
+        raise ValueError(f"The dimensions are in the order {theirs}, but the model has {ours}.")
+    opened, cleaning = table.opened, recipe.cleaning
+    if table.cleaning.changes_rows and not cleaning.changes_rows:
+        opened = table_of(table.source, table.feature_names)
+    match_columns(estimator, data, opened, reset=False)
+    skips_rows = cleaning.skips_rows or table.cleaning.skips_rows
+    return Table(opened, cleaning._replace(skips_rows=skips_rows))
 
 
 def open_codes(data: Any, n_atoms: int) -> Source:
-    codes = open_rows(data)
+    codes = as_table(data).source
     if codes.shape[1] != n_atoms:
         raise ValueError(f"The codes have {codes.shape[1]} columns, but the model has K={n_atoms}.")
     return codes
 
 
-def match_columns(estimator: BaseEstimator, data: Any, source: Source, reset: bool) -> None:
+def match_columns(estimator: BaseEstimator, data: Any, opened: Opened, reset: bool) -> None:
     """Record the width and column names of the data, or compare them with those recorded."""
-    described = data if hasattr(data, "columns") else source.array
-    validate_data(estimator, described, reset=reset, skip_check_array=True)
+    source, names = opened.source, opened.layout.feature_names
+    is_frame = hasattr(data, "columns") and not source.lazy and opened.reading.columns is None
+    if is_frame or reset or not names:
+        described = data if is_frame else shaped(source.shape, source.dtype)
+        validate_data(estimator, described, reset=reset, skip_check_array=True)
+        if reset and names:
+            estimator.feature_names_in_ = np.array(names, object)
+        return
+    if len(names) != estimator.n_features_in_:
+        raise ValueError(
+            f"X has {len(names)} features, but {type(estimator).__name__} is expecting "
+            f"{estimator.n_features_in_} features as input."
+        )
+    known = getattr(estimator, "feature_names_in_", names)
+    if odd := [f"{new} for {old}" for new, old in zip(names, known, strict=True) if new != old]:
+        raise ValueError(f"The columns are not those of the fit, in its order: {listed(odd, 5)}.")
 
 
 def open_weights(sample_weight: Any, n_rows: int) -> Source | None:
     if sample_weight is None:
         return None
     if isinstance(sample_weight, int | float | np.number):
-        sample_weight = np.broadcast_to(sample_weight, n_rows)
+        return _Constant(float(sample_weight), n_rows)
     source = open_array(sample_weight)
     if source.shape != (n_rows,):
         raise ValueError(
             f"sample_weight must have one weight a row, shape {(n_rows,)}, not {source.shape}."
         )
     return source
+
+
+def aged(weights: Source | None, n_rows: int, half_life: float | None) -> Source | None:
+    """Halve a row's weight for every `half_life` rows that follow it."""
+    if half_life is None:
+        return weights
+    return MappedSource(weights or _Constant(1.0, n_rows), partial(_age, n_rows, half_life), None)
+
+
+def batches(arrays: Iterator[Any], weights: Any) -> Iterator[tuple[Any, Any]]:
+    """Pair an iterator's items with their weights, and join runs of small arrays."""
+    if weights is not None and not isinstance(weights, Iterator):
+        raise ValueError("With an iterator of rows, sample_weight must be an iterator too.")
+    pairs: Iterable[Any] = zip(arrays, weights or repeat(None), strict=weights is not None)
+    run: list[tuple[Any, Any]] = []
+    n_bytes = 0
+    for rows, own in pairs:
+        is_plain = (type(rows) is np.ndarray or issparse(rows)) and rows.ndim > 1
+        is_plain = is_plain and (own is None or np.shape(own) == rows.shape[:1])
+        if run and not (is_plain and _kind(rows) == _kind(run[0][0])):
+            yield _joined(run)
+            n_bytes = 0
+        if not is_plain:
+            yield rows, own
+        elif rows.shape[0]:  # copied, as an iterator may fill one buffer again and again
+            rows = rows.tocsr(copy=True) if issparse(rows) else rows.copy()
+            run.append((rows, None if own is None else np.array(own)))
+            if (n_bytes := n_bytes + entries(rows).nbytes + 200) >= _BATCH_BYTES:
+                yield _joined(run)
+                n_bytes = 0
+    if run:
+        yield _joined(run)
+
+
+class _Constant(Source):
+    def __init__(self, value: float, n_rows: int) -> None:
+        super().__init__(shaped((n_rows,), float))
+        self._value = value
+
+    def reads(self, edges: Sequence[int]) -> Reads:
+        return Reads([Task(None, np.full, b - a, self._value) for a, b in pairwise(edges)], {})
+
+
+def _age(n_rows: int, half_life: float, weights: np.ndarray, start: int) -> np.ndarray:
+    halvings = (n_rows - 1 - start - np.arange(len(weights))) / half_life
+    # Far smaller weights would count for nothing, and are slow to compute with.
+    return weights * np.exp2(-np.minimum(halvings, 100)) * (halvings < 100)
+
+
+def _kind(rows: Any) -> tuple[Any, ...]:
+    return issparse(rows), rows.shape[1:]
+
+
+def _joined(run: list[tuple[Any, Any]]) -> tuple[Any, Any]:
+    rows, weights = zip(*run, strict=True)
+    run.clear()
+    return stack(rows), None if weights[0] is None else np.concatenate(weights)

@@ -1,22 +1,32 @@
 """The parameters of a kernel, which both kernel estimators have."""
 
 import warnings
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+from sklearn.base import clone
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags
 
 from dkcode import parameters
 from dkcode.core.kernels.functions import KERNELS, Kernel, OwnKernel, Polynomial
-from dkcode.data.blocks import Block
+from dkcode.core.statistics import Statistics, WorstRows
+from dkcode.data.blocks import Block, Blocks
 from dkcode.data.checks import refuse_negative
+from dkcode.data.journal import Journal
 from dkcode.data.plan import Demand
-from dkcode.data.sources import Source
-from dkcode.estimators.base import CodingEstimator, Data
+from dkcode.data.sampling import Weighted
+from dkcode.data.sources import Source, in_memory
+from dkcode.estimators.base import CodingEstimator, Data, Job
+from dkcode.estimators.inputs import as_table
 from dkcode.estimators.parts import AbsentPart, describe_part
-from dkcode.solvers.landmarks import KernelSettings
+from dkcode.estimators.streaming import going_on
+from dkcode.solvers.landmarks import KernelSettings, Pilot
+from dkcode.solvers.stream import Stream, reservoir_size
 
 _LANDMARKS = 512
 
@@ -49,7 +59,8 @@ loss_ : float
     The weighted mean of all training rows' squared errors, in the whole Hilbert space.
 history_ : array of shape (n_iter_,)
 n_iter_, n_passes_ : int
-converged_ : bool"""
+converged_ : bool
+{counts}"""
 
     kernel: Any
     gamma: float | None
@@ -87,6 +98,45 @@ converged_ : bool"""
     def _remember(self, kernel: Kernel, landmarks: np.ndarray) -> None:
         self.gamma_ = kernel.gamma if kernel.has_width else None
         self.origin_, self.landmarks_ = kernel.origin, landmarks
+
+    def _leave_stream(self, pilot: Pilot, blocks: Blocks) -> None:
+        """Keep the landmarks' candidates, as new rows may call for other landmarks."""
+        if pilot.numbers is None:
+            (rows, weights), total = pilot.common, blocks.total_weight
+            kept = Weighted(rows.copy(), weights * (total / weights.sum()))
+            self._stream = Stream.after_fit(kept, total, total * self.loss_, None)
+
+    def _can_stream(self) -> bool:
+        return self.kernel != "precomputed"
+
+    @abstractmethod
+    def _for_reservoir(self) -> tuple[int, dict[str, Any]]:
+        """Return K, and the parameters that differ in a fit to the reservoir."""
+
+    def _learn(self, job: Job, ageing: float) -> None:
+        """Sums in one set of landmarks mean nothing in the next, so only reviews change it."""
+        stream, job = going_on(self._stream, job, ageing)
+        (n_atoms, changes), rows, rng = self._for_reservoir(), job.rows, job.rng
+        space, size = self._space(rows, n_atoms), reservoir_size(n_atoms, rows)
+        scratch = 8 * 4 * max(_LANDMARKS, self.n_landmarks or 4 * n_atoms)
+        demand = space.with_landmarks(Demand(1, scratch, least_sample=size), rows)
+        blocks = Blocks.open(rows, job.weights, demand, job.progress, self._screen())
+        errors = self._row_errors(False) if self.__sklearn_is_fitted__() else None
+        stream, _ = stream.absorb(blocks, size, errors and partial(_losses, errors), errors, rng)
+        self._stream, (kept, weights) = stream, stream.reservoir
+        if stream.needs_review and len(weights) > n_atoms:
+            seed = int(rng.integers(2**31))
+            twin = clone(self).set_params(half_life=None, random_state=seed, **changes)
+            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+                twin._fit_beside([twin], as_table(kept), in_memory(weights), Journal())
+            own = ("labels_", "n_features_in_", "n_samples_seen_")
+            self.__dict__.update(
+                {k: v for k, v in vars(twin).items() if k[-1] == "_" and k not in own}
+            )
+            stream = stream.as_reviewed(twin.loss_ * stream.weight)
+        if self.__sklearn_is_fitted__():
+            self.loss_, self.loss_is_estimate_ = float(stream.loss / stream.weight), True
+            self._stream = stream.thinned(size, partial(self._judges, False), rng)
 
     def _kernel(self) -> Kernel:
         return replace(self._bare_kernel(), gamma=self.gamma_ or 1.0, origin=self.origin_)
@@ -136,6 +186,12 @@ converged_ : bool"""
         tags.input_tags.positive_only = self.kernel == "chi2"
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
+
+
+def _losses(errors_of: Callable[[Block], np.ndarray], block: Block) -> Statistics:
+    errors, weights = errors_of(block), block.weights
+    worst = WorstRows.among(block.rows, weights, errors, 1)
+    return Statistics(np.empty(0), np.empty(0), weights @ errors, weights.sum(), worst)
 
 
 def _refuse_negative(block: Block) -> Block:

@@ -15,15 +15,16 @@ from dkcode.core.operators import NonNegativeAtoms
 from dkcode.data.blas import one_blas_thread
 from dkcode.data.blocks import Block, Blocks
 from dkcode.data.plan import Demand
+from dkcode.data.sampling import draw_sample
 from dkcode.data.sources import Source
-from dkcode.data.sources.mapped import MappedSource
+from dkcode.data.sources.derived import MappedSource
+from dkcode.data.tasks import BlockJob
 from dkcode.estimators.base import Data, Job, Result
+from dkcode.estimators.inputs import as_table
 from dkcode.estimators.kernel_base import KernelEstimator
 from dkcode.estimators.pca import PCA
 from dkcode.estimators.scheme_base import SchemeEstimator
 from dkcode.solvers.landmarks import KernelSettings
-
-Screen = Callable[[Block], Block] | None
 
 
 class KernelCoding(KernelEstimator):
@@ -33,6 +34,8 @@ class KernelCoding(KernelEstimator):
     ----------
     estimator : PCA, NMF with atoms="acute", SparseCoding, DictionaryLearning or CodingScheme
         It is cloned. An array as its `init` holds rows of the data's own space.
+    half_life : float, optional
+        A row's weight halves with every this many rows that come after it.
     {shared}
     estimator_ : estimator
         The fitted clone. Its own `loss_` leaves out what lies outside the span.
@@ -55,6 +58,7 @@ class KernelCoding(KernelEstimator):
         degree: int = 3,
         coef0: float = 1,
         n_landmarks: int | None = None,
+        half_life: float | None = None,
         random_state: Any = None,
         verbose: int = 0,
     ) -> None:
@@ -64,6 +68,7 @@ class KernelCoding(KernelEstimator):
         self.degree = degree
         self.coef0 = coef0
         self.n_landmarks = n_landmarks
+        self.half_life = half_life
         self.random_state = random_state
         self.verbose = verbose
 
@@ -86,16 +91,17 @@ class KernelCoding(KernelEstimator):
         return inner
 
     def _fit(self, models: list[Any], job: Job) -> None:
-        rows, weights, rng, progress, _ = job
+        rows, weights, rng, progress, _, journal = job
         *_, inner = inners = [model._cloned() for model in models]
         (n_rows, width), wanted = rows.shape, inner.n_components
         n_atoms = int(wanted) if isinstance(wanted, int | np.integer) else 0
         space, is_pca = self._space(rows, n_atoms), isinstance(inner, PCA)
         demand = Demand(1, row_bytes=8 * space.n_landmarks, wanted_sample=min(2**14, n_rows))
         demand = space.with_landmarks(demand, rows)
-        blocks = Blocks.open(rows, weights, demand, progress, self._screen())
+        blocks = Blocks.open(rows, weights, demand, progress, self._screen(), journal)
         with one_blas_thread():
-            features, _ = space.features(space.pilot(blocks, rng, is_pca and inner.center), rng)
+            pilot = space.pilot(blocks, rng, draw_sample, is_pca and inner.center)
+            features, _ = space.features(pilot, rng)
         if is_pca and n_atoms > len(features.landmarks):
             raise ValueError(
                 f"n_components={n_atoms} is more than the {len(features.landmarks)} dimensions "
@@ -110,12 +116,18 @@ class KernelCoding(KernelEstimator):
                 own.init = model._embedded(own._given_atoms(), rows)
             own.random_state = seed if own.random_state is None else own.random_state
             own.verbose = own.verbose or self.verbose
-        inner._fit_beside(inners, self._mapped(rows), weights, None)
+        inner._fit_beside(inners, as_table(self._mapped(rows)), weights, journal)
         for model, own in zip(models, inners, strict=True):
             model.estimator_, model.loss_ = own, float(own.loss_ + outside)
             model.history_ = own.history_ + outside * (1 if is_pca else own._objective_scale)
             model.n_iter_, model.converged_ = own.n_iter_, own.converged_
-            model.n_passes_ = blocks.passes + own.n_passes_
+            model.n_passes_, model.loss_is_estimate_ = own.n_passes_, own.loss_is_estimate_
+            model._leave_stream(pilot, blocks)
+            own._stream = None
+
+    def _for_reservoir(self) -> tuple[int, dict[str, Any]]:
+        wanted = self._cloned().n_components
+        return int(wanted) if isinstance(wanted, int | np.integer) else 1, {}
 
     def _embedded(self, atoms: np.ndarray, rows: Source) -> np.ndarray:
         if atoms.shape[1] != rows.shape[1]:
@@ -152,7 +164,8 @@ class KernelCoding(KernelEstimator):
     def _mapped(self, rows: Source) -> Source:
         features, n_landmarks = self._features(), len(self.landmarks_)
         scratch = KernelSettings(features.kernel, None, n_landmarks).scratch_bytes(rows.shape[1])
-        return MappedSource(rows, partial(_embed, features, self._screen()), n_landmarks, scratch)
+        job = BlockJob.on(rows, partial(_features_of, features), self._screen(), True, is_map=True)
+        return MappedSource(rows, partial(_embed, job), n_landmarks, scratch)
 
     def _row_errors(self, sparse: bool) -> Callable[[Block], np.ndarray]:
         features = replace(self._features(), kernel=in_float64(self._kernel()))
@@ -166,10 +179,12 @@ class KernelCoding(KernelEstimator):
         return len(self.estimator_.components_)
 
 
-def _embed(features: Features, screen: Screen, rows: np.ndarray, start: int) -> np.ndarray:
-    if screen:
-        screen(Block(rows, np.ones(len(rows)), start))
-    return features(rows)
+def _embed(job: BlockJob, rows: np.ndarray, start: int) -> np.ndarray:
+    return job(start, rows, None)
+
+
+def _features_of(features: Features, block: Block) -> np.ndarray:
+    return features(block.rows)
 
 
 def _sum_outside(features: Features, block: Block) -> float:

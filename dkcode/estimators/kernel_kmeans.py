@@ -47,13 +47,14 @@ class KernelKMeans(KernelEstimator, ClusterMixin, AlternatingEstimator):
         After a name, "exact" starts from a Nyström fit to a sample. Labels are for "exact" only.
     n_init : int or "auto", default="auto"
         Nyström starts, of which the best is kept. "auto" is one.
-    max_iter : int, optional
-        By default 300 for "exact" and "full", and otherwise 6.
+    max_iter : number, optional
+        By default 300 for "exact", and otherwise as in `KMeans`.
     tol : float, optional
         By default "exact" goes on until no row moves; with `tol` it also stops when an iteration
         gains under that share of the objective. For the others it is as in `KMeans`.
     batch_size : int, optional
         Rows in a minibatch of the sample.
+    {budgets}
     {shared}
     solver_ : str
     labels_ : array of shape (n_rows,)
@@ -78,9 +79,11 @@ class KernelKMeans(KernelEstimator, ClusterMixin, AlternatingEstimator):
         solver: str = "auto",
         init: Any = "k-means++",
         n_init: int | str = "auto",
-        max_iter: int | None = None,
+        max_iter: float | None = None,
         tol: float | None = None,
         batch_size: int | None = None,
+        max_time: float | None = None,
+        half_life: float | None = None,
         random_state: Any = None,
         verbose: int = 0,
     ) -> None:
@@ -96,6 +99,8 @@ class KernelKMeans(KernelEstimator, ClusterMixin, AlternatingEstimator):
         self.max_iter = max_iter
         self.tol = tol
         self.batch_size = batch_size
+        self.max_time = max_time
+        self.half_life = half_life
         self.random_state = random_state
         self.verbose = verbose
 
@@ -116,6 +121,7 @@ class KernelKMeans(KernelEstimator, ClusterMixin, AlternatingEstimator):
             init=self.init if labels is None else "random",
             tol=1e-4 if self.tol is None else self.tol,
         )
+        self._require_rows(rows.shape[0])
         if space.is_stored and not isinstance(settings.init, str):
             raise ValueError("With a precomputed kernel, init must be a name or labels.")
         if len(models) > 1 and not isinstance(self.init, str):
@@ -125,17 +131,17 @@ class KernelKMeans(KernelEstimator, ClusterMixin, AlternatingEstimator):
             each, space, solver == "exact" or labels is not None, job
         )
         with one_blas_thread():
-            pilot = space.pilot(blocks, rng, may_shift=True)
+            pilot = space.pilot(blocks, rng, settings.draw, may_shift=True)
             if is_exact:
                 warn_if_long(pilot, blocks)
-                starts = (
-                    first_labels(each, space, pilot, blocks, rng) if labels is None else [labels]
-                )
+                first = partial(first_labels, each, space, pilot, blocks, rng)
+                starts = job.journal.stage("starts", first) if labels is None else [labels]
                 gram = (StoredGram if space.is_stored else ComputedGram)(
                     blocks, pilot.kernel, n_clusters
                 )
                 for model, start in zip(models, starts, strict=True):
-                    model._fit_exact(gram.for_clusters(model.n_clusters), start, job.report)
+                    own = gram.for_clusters(model.n_clusters)
+                    model._fit_exact(own, start, job.report, len(models) == 1)
             else:
                 shared = NystroemSolver.of(settings, space, pilot, rng)
                 fits = fit_together(
@@ -145,6 +151,23 @@ class KernelKMeans(KernelEstimator, ClusterMixin, AlternatingEstimator):
                     model._adopt_in_span(fit, shared.features, blocks)
         for model in models:
             model.solver_ = "exact" if is_exact else "nystroem" if solver == "auto" else solver
+            model._leave_stream(pilot, blocks)
+
+    def _can_stream(self) -> bool:
+        return super()._can_stream() and self.solver != "exact"
+
+    def _for_reservoir(self) -> tuple[int, dict[str, Any]]:
+        changes = {
+            "solver": "nystroem",
+            "max_time": None,
+            "max_iter": None if self.max_iter else self.max_iter,
+        }
+        return parameters.integer("n_clusters", self.n_clusters, 1), changes
+
+    def _learn(self, job: Job, ageing: float) -> None:
+        super()._learn(job, ageing)
+        if self.__sklearn_is_fitted__():
+            self.inertia_ = float(self._stream.loss)
 
     def _plan(
         self, each: list[Settings], space: KernelSettings, must_be_exact: bool, job: Job
@@ -152,7 +175,12 @@ class KernelKMeans(KernelEstimator, ClusterMixin, AlternatingEstimator):
         """Return the blocks, the landmarks to use, and whether the fit is exact."""
         rows, (n_rows, width) = job.rows, job.rows.shape
         plan = partial(
-            Blocks.open, rows, job.weights, progress=job.progress, prepare=self._screen()
+            Blocks.open,
+            rows,
+            job.weights,
+            progress=job.progress,
+            prepare=self._screen(),
+            journal=job.journal,
         )
 
         def demand(space: KernelSettings) -> Demand:
@@ -184,9 +212,9 @@ class KernelKMeans(KernelEstimator, ClusterMixin, AlternatingEstimator):
             )
         return labels.astype(np.int32)
 
-    def _fit_exact(self, gram: Gram, labels: np.ndarray, report: Report) -> None:
-        max_iter = _EXACT_ITERATIONS if self.max_iter is None else self.max_iter
-        found = fit_exactly(gram, labels, max_iter, self.tol or 0, report)
+    def _fit_exact(self, gram: Gram, labels: np.ndarray, report: Report, is_alone: bool) -> None:
+        max_iter = _EXACT_ITERATIONS if self.max_iter is None else int(self.max_iter)
+        found = fit_exactly(gram, labels, max_iter, self.tol or 0, report, is_alone)
         counted = gram.weights > 0
         self._remember(gram.kernel, gram.points if counted.all() else gram.points[counted])
         self.landmark_labels_: np.ndarray | None = found.labels[counted]
@@ -195,15 +223,17 @@ class KernelKMeans(KernelEstimator, ClusterMixin, AlternatingEstimator):
         self.loss_ = float(np.average(found.errors, weights=gram.weights))
         self.history_, self.n_iter_ = np.array(found.history), len(found.history)
         self.n_passes_, self.converged_ = gram.blocks.passes, found.converged
+        self.loss_is_estimate_ = False
         self._warn_of_empty(found.counts)
 
     def _adopt_in_span(self, fit: Fit, features: Features, blocks: Blocks) -> None:
-        centres, rows = Centres.of_atoms(features, fit.atoms), blocks.source
+        centres = Centres.of_atoms(features, fit.atoms)
         self._record(fit, blocks.passes)
         self._remember(centres.kernel, centres.landmarks)
         self.dual_coef_, self.landmark_labels_ = centres.coefficients, None
         self.center_norms_, self.inertia_ = centres.norms, float(fit.score.loss)
-        self.labels_ = self._labels(rows) if rows.lazy else np.concatenate(fit.score.labels)
+        if fit.score.labels:
+            self.labels_ = np.concatenate(fit.score.labels)
         self._warn_of_empty(fit.score.usage)
 
     def _warn_of_empty(self, counts: np.ndarray) -> None:
@@ -267,6 +297,9 @@ class KernelKMeans(KernelEstimator, ClusterMixin, AlternatingEstimator):
 
     def _row_errors(self, sparse: bool) -> Callable[[Block], np.ndarray]:
         return partial(_errors, replace(self._centres(), kernel=in_float64(self._kernel())))
+
+    def _row_labels(self, sparse: bool) -> Callable[[Block], np.ndarray]:
+        return self._bound(_labels)
 
     def _error_columns(self, rows: Source) -> int:
         return self._scratch_columns

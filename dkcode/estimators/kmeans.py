@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import dask.array as da
 import numpy as np
 from sklearn.base import ClusterMixin
 from sklearn.utils import Tags
@@ -18,6 +17,8 @@ from dkcode.core.products import product
 from dkcode.data.blas import one_blas_thread
 from dkcode.data.blocks import Block
 from dkcode.data.sources import Source
+from dkcode.data.sources.derived import MappedSource
+from dkcode.data.table import require_matrix
 from dkcode.estimators import inputs
 from dkcode.estimators.alternating import AlternatingEstimator
 from dkcode.estimators.base import Data, Job, Result
@@ -35,14 +36,14 @@ class KMeans(ClusterMixin, AlternatingEstimator):
     n_clusters : int, default=8
     solver : {"auto", "full", "minibatch"}, default="auto"
         "full" is Lloyd's algorithm, one pass an iteration. "minibatch" trains on a shuffled
-        sample, moving centres out of local optima, and then streams all rows. "auto" adds a
-        deeper search wherever that is cheap.
+        sample, moving centres out of local optima, and then streams all rows; on a cluster, the
+        workers do it all. "auto" trains in the client, searches deeper, and streams less.
     init : {"k-means++", "random"} or array of shape (n_clusters, n_features)
     n_init : int or "auto", default="auto"
         Starts, of which the best is kept. "auto" is one.
-    max_iter : int, optional
-        The most training passes over all rows: by default 300 for "full", and otherwise 6.
-        With 0, the centres are those of `init`.
+    max_iter : number, optional
+        The most training passes: by default 6 for "auto", 100 for "minibatch" and 300 for "full".
+        "minibatch" takes fractions. With 0, the centres are those of `init`.
     tol : float, default=1e-4
         "full" stops when the centres' squared shift is under `tol` times the mean column
         variance. The others stop when a pass's shift is worth under `tol` times the loss.
@@ -50,6 +51,7 @@ class KMeans(ClusterMixin, AlternatingEstimator):
         Rows in a minibatch of the sample. By default it follows K and the width.
     spherical : bool, default=False
         Cluster by cosine: rows and centres are scaled to length one. Zero rows do not count.
+    {budgets}
     random_state : int, RandomState or Generator, optional
     verbose : int, default=0
         Print each iteration's loss to stderr.
@@ -67,6 +69,7 @@ class KMeans(ClusterMixin, AlternatingEstimator):
     n_passes_ : int
         Every read of the data, sampling and scoring included.
     converged_ : bool
+    {counts}
     """
 
     _saved_as = "KMeans"
@@ -78,10 +81,12 @@ class KMeans(ClusterMixin, AlternatingEstimator):
         solver: str = "auto",
         init: Any = "k-means++",
         n_init: int | str = "auto",
-        max_iter: int | None = None,
+        max_iter: float | None = None,
         tol: float = 1e-4,
         batch_size: int | None = None,
         spherical: bool = False,
+        max_time: float | None = None,
+        half_life: float | None = None,
         random_state: Any = None,
         verbose: int = 0,
     ) -> None:
@@ -93,6 +98,8 @@ class KMeans(ClusterMixin, AlternatingEstimator):
         self.tol = tol
         self.batch_size = batch_size
         self.spherical = spherical
+        self.max_time = max_time
+        self.half_life = half_life
         self.random_state = random_state
         self.verbose = verbose
 
@@ -115,10 +122,16 @@ class KMeans(ClusterMixin, AlternatingEstimator):
     def _adopt(self, fit: Fit, rows: Source) -> None:
         n_clusters = len(fit.atoms)
         self.cluster_centers_, self.inertia_ = fit.atoms, float(fit.score.loss)
-        self.labels_ = self._labels(rows) if rows.lazy else np.concatenate(fit.score.labels)
+        if fit.score.labels:
+            self.labels_ = np.concatenate(fit.score.labels)
         n_used = np.count_nonzero(fit.score.usage)
         rounding = 4 * np.finfo(rows.dtype).eps * float(np.abs(fit.atoms).max())
-        if self.n_iter_ and n_used < n_clusters and np.sqrt(self.loss_) <= rounding:
+        if (
+            self.n_iter_
+            and not fit.is_estimate
+            and n_used < n_clusters
+            and np.sqrt(self.loss_) <= rounding
+        ):
             self._warn(
                 f"The data has only {n_used} distinct row{'s' * int(n_used > 1)}, fewer than "
                 f"n_clusters={n_clusters}. The other clusters are empty."
@@ -150,13 +163,14 @@ class KMeans(ClusterMixin, AlternatingEstimator):
         check_is_fitted(self)
         codes, centres = inputs.open_array(X), self.cluster_centers_
         if len(codes.shape) == 1:
-            labels = codes.array
-            if codes.lazy and not codes.resident and not isinstance(labels, da.Array):
-                labels = da.from_zarr(labels)
-            codes, function = inputs.open_rows(labels[:, None]), _centres_of_labels
+            as_column = partial(_as_column, self._recipe.cleaning.skips_rows)
+            codes, function = MappedSource(codes, as_column, 1), _centres_of_labels
+            require_matrix(codes)
         else:
             codes, function = inputs.open_codes(codes, len(centres)), _centres_of_distances
-        return self._map("inverse", codes, partial(function, centres), centres[:0], 0)
+        return self._map(
+            "inverse", codes, partial(function, centres), centres[:0], 0, of_codes=True
+        )
 
     def score(self, X: Data, y: Any = None, sample_weight: Data = None) -> float:
         """Return minus the weighted sum of squared distances to the nearest centres."""
@@ -165,9 +179,15 @@ class KMeans(ClusterMixin, AlternatingEstimator):
         return -float(self._total(rows, sample_weight, function, self._copied_columns(rows)))
 
     def _row_errors(self, sparse: bool) -> Callable[[Block], np.ndarray]:
+        return self._in_float64(partial(_errors, np.dtype(float)), sparse)
+
+    def _row_labels(self, sparse: bool) -> Callable[[Block], np.ndarray]:
+        return self._in_float64(_labels, sparse)
+
+    def _in_float64(self, function: Callable[[Matcher, Block], Any], sparse: bool) -> Any:
         with one_blas_thread():
             match = Matcher(self.cluster_centers_.astype(np.float64), sparse)
-        return partial(_with_centres, partial(_errors, np.dtype(float)), match, self.spherical)
+        return partial(_with_centres, function, match, self.spherical)
 
     def _labels(self, rows: Source) -> Result:
         function, meta = self._bound(rows, _labels), np.empty(0, np.int32)
@@ -224,6 +244,10 @@ def _distances(dtype: np.dtype, match: Matcher, block: Block) -> np.ndarray:
 
 def _centres_of_distances(centres: np.ndarray, block: Block) -> np.ndarray:
     return centres[dense(block.rows).argmin(axis=1)]
+
+
+def _as_column(has_gaps: bool, labels: np.ndarray, start: int) -> np.ndarray:
+    return (np.where(labels == -1, np.nan, labels) if has_gaps else labels)[:, None]
 
 
 def _centres_of_labels(centres: np.ndarray, block: Block) -> np.ndarray:

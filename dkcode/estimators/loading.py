@@ -1,11 +1,11 @@
 """Rebuild an estimator from its file."""
 
-import os
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from dkcode import places
 from dkcode.core.codebooks.base import Codebook
 from dkcode.core.operators import OperatorClass
 from dkcode.estimators.coding_scheme import CodingScheme
@@ -34,7 +34,7 @@ _ESTIMATORS: dict[str, Any] = {
 
 
 def load(
-    path: str | os.PathLike[str],
+    path: places.Place,
     *,
     codebook: Codebook | None = None,
     operators: OperatorClass | None = None,
@@ -54,7 +54,7 @@ def load(
     return model
 
 
-def _rebuild(record: ModelRecord, parts: dict[str, Any], path: str | os.PathLike[str]) -> Any:
+def _rebuild(record: ModelRecord, parts: dict[str, Any], path: places.Place) -> Any:
     if record.estimator not in _ESTIMATORS:
         raise ValueError(
             f"{path} holds a {record.estimator!r} model, which this dkcode does not know. "
@@ -72,4 +72,5 @@ def _rebuild(record: ModelRecord, parts: dict[str, Any], path: str | os.PathLike
     model = _ESTIMATORS[record.estimator](**settings)
     for name, value in fitted.items():
         vars(model)[name] = np.array(value, object) if name == "feature_names_in_" else value
+    model._recipe, model._stream = record.state["recipe"], record.state["stream"]
     return model

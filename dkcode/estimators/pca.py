@@ -12,11 +12,11 @@ from sklearn.utils.validation import check_is_fitted
 
 from dkcode import parameters
 from dkcode.core.subspace import Subspace, fix_signs
-from dkcode.data.blocks import Block
+from dkcode.data.blocks import Block, Blocks
 from dkcode.data.sources import Source
 from dkcode.estimators import inputs
 from dkcode.estimators.base import CodingEstimator, Data, Job, Result
-from dkcode.solvers.spectral import SpectralSolver, Spectrum
+from dkcode.solvers.spectral import NARROW, SpectralSolver, Spectrum, moments_of
 
 OnRows = Callable[[np.ndarray], np.ndarray]
 
@@ -34,13 +34,15 @@ class PCA(CodingEstimator):
     whiten : bool, default=False
         Scale codes to unit variance. Components whose variance is lost in rounding get the
         code 0, and a warning names them.
-    solver : {"auto", "full", "krylov"}, default="auto"
+    solver : {"auto", "full", "krylov", "minibatch"}, default="auto"
         "full" is exact, in one pass, and holds a matrix of n_features × n_features. "krylov"
         holds none, and takes one pass an iteration. "auto" picks by cost and memory.
-    max_iter : int, default=100
-        The most passes that "krylov" makes.
+        "minibatch" picks alike, and takes a fraction as `max_iter`.
+    max_iter : number, default=100
+        The most passes that "krylov" makes. Under 1, the share of the blocks that is read.
     tol : float, default=1e-5
         "krylov" stops when every residual is under `tol` times its eigenvalue.
+    {budgets}
     random_state : int, RandomState or Generator, optional
         Seeds "krylov".
     verbose : int, default=0
@@ -63,6 +65,7 @@ class PCA(CodingEstimator):
         The loss after each pass.
     n_iter_, n_passes_ : int
     converged_ : bool
+    {counts}
     """
 
     _saved_as = "PCA"
@@ -74,8 +77,10 @@ class PCA(CodingEstimator):
         center: bool = True,
         whiten: bool = False,
         solver: str = "auto",
-        max_iter: int = 100,
+        max_iter: float = 100,
         tol: float = 1e-5,
+        max_time: float | None = None,
+        half_life: float | None = None,
         random_state: Any = None,
         verbose: int = 0,
     ) -> None:
@@ -85,10 +90,12 @@ class PCA(CodingEstimator):
         self.solver = solver
         self.max_iter = max_iter
         self.tol = tol
+        self.max_time = max_time
+        self.half_life = half_life
         self.random_state = random_state
         self.verbose = verbose
 
-    def _solver(self, n_rows: int, width: int) -> SpectralSolver:
+    def _solver(self, width: int) -> SpectralSolver:
         wanted: Any = self.n_components
         if isinstance(wanted, Real) and not isinstance(wanted, Integral) and 0 < float(wanted) < 1:
             wanted = float(wanted)
@@ -99,35 +106,62 @@ class PCA(CodingEstimator):
                 "n_components must be a whole number, or a fraction of the variance above 0 and "
                 f"below 1, not {wanted!r}."
             )
-        if wanted and wanted > min(n_rows, width):
+        if wanted and wanted > width:
             raise ValueError(
-                f"n_components={wanted} is more than the number of "
-                + (
-                    f"rows (n_samples={n_rows})."
-                    if n_rows < width
-                    else f"columns (n_features={width})."
-                )
+                f"n_components={wanted} is more than the number of columns (n_features={width})."
             )
         parameters.flag("whiten", self.whiten)
         return SpectralSolver(
             wanted,
             parameters.flag("center", self.center),
-            parameters.choice("solver", self.solver, ("auto", "full", "krylov")),
-            parameters.integer("max_iter", self.max_iter, 1),
+            parameters.choice("solver", self.solver, ("auto", "full", "krylov", "minibatch")),
+            parameters.passes(self.max_iter, self.solver, 1),
             parameters.non_negative("tol", self.tol),
         )
 
-    def _fit(self, models: list[Any], job: Job) -> None:
-        spectrum, solver, n_passes = self._solver(*job.rows.shape).fit(*job)
-        for model in models:
-            model.solver_, model.n_passes_ = solver, n_passes
-            model._describe(
-                spectrum if model is self else spectrum.first(model.n_components), job.rows
+    def _require_rows(self, n_rows: int) -> None:
+        if self.n_components and self.n_components > n_rows:
+            raise ValueError(
+                f"n_components={self.n_components} is more than the number of rows "
+                f"(n_samples={n_rows})."
             )
+
+    def _fit(self, models: list[Any], job: Job) -> None:
+        (n_rows, width), solver = job.rows.shape, self._solver(job.rows.shape[1])
+        self._require_rows(n_rows)
+        found = solver.fit(*job)
+        for model in models:
+            model.solver_, model.n_passes_, model.n_samples_ = found.solver, found.n_passes, n_rows
+            model.loss_is_estimate_ = found.is_estimate
+            # A wider matrix would dwarf the rest of the model's file.
+            model._stream = found.moments if width <= NARROW else None
+            spectrum = found.spectrum if model is self else found.spectrum.first(model.n_components)
+            model._describe(spectrum, job.rows.dtype)
             model._warn_of_doubts()
 
+    def _can_stream(self) -> bool:
+        return self.solver != "krylov"
+
+    def _learn(self, job: Job, ageing: float) -> None:
+        rows, solver = job.rows, self._solver(job.rows.shape[1])
+        if self.__sklearn_is_fitted__() and not self._stream:
+            raise ValueError(
+                "To go on exactly, PCA needs its scatter matrix, which fit keeps only with the "
+                f'solver "full" and at most {NARROW} columns. Use partial_fit from the first batch.'
+            )
+        demand = solver.demand("full", rows.shape[1], rows)
+        blocks = Blocks.open(rows, job.weights, demand, job.progress)
+        moments = moments_of(blocks, range(len(blocks)))
+        self._stream = self._stream.scaled(ageing) + moments if self._stream else moments
+        self.solver_, self.n_passes_ = "full", blocks.passes
+        self.n_samples_ = getattr(self, "n_samples_", 0) + rows.shape[0]
+        # This loss is exact, unless an earlier fit read only a part of its rows.
+        self.loss_is_estimate_ = getattr(self, "loss_is_estimate_", False)
+        dtype = self.mean_.dtype if self.__sklearn_is_fitted__() else rows.dtype
+        self._describe(solver.diagonalise(self._stream), dtype)
+
     def _warn_of_doubts(self) -> None:
-        if not self.converged_:
+        if not self.converged_ and self.n_iter_ >= self.max_iter:
             warnings.warn(
                 f"The components are not yet within tol={self.tol} after {self.n_iter_} passes. "
                 "Raise max_iter.",
@@ -144,8 +178,8 @@ class PCA(CodingEstimator):
                 stacklevel=5,
             )
 
-    def _describe(self, spectrum: Spectrum, rows: Source) -> None:
-        moments, values, dtype = spectrum.moments, spectrum.values, rows.dtype
+    def _describe(self, spectrum: Spectrum, dtype: np.dtype) -> None:
+        moments, values = spectrum.moments, spectrum.values
         # n − 1 for counts, without letting weights that sum to 1 divide by zero.
         freedom = moments.weight - min(moments.weight / moments.n_rows, 1) or moments.weight
         self.components_ = np.ascontiguousarray(fix_signs(spectrum.vectors.T), dtype)
@@ -153,7 +187,7 @@ class PCA(CodingEstimator):
         self.explained_variance_ = values / freedom
         self.explained_variance_ratio_ = values / (moments.trace or 1)
         self.singular_values_ = np.sqrt(values)
-        self.n_components_, self.n_samples_ = len(values), rows.shape[0]
+        self.n_components_ = len(values)
         self.loss_, self.history_ = spectrum.losses[-1], np.array(spectrum.losses)
         n_left = moments.most_components - len(values)
         left = self.loss_ * moments.weight / freedom
@@ -169,7 +203,9 @@ class PCA(CodingEstimator):
         """Return the rows that codes stand for, shape (n_rows, n_features)."""
         check_is_fitted(self)
         codes = inputs.open_codes(X, self.n_components_)
-        return self._apply("inverse", codes, self._subspace().decode, self.mean_.shape)
+        meta, decode = np.empty((0, len(self.mean_)), codes.dtype), self._subspace().decode
+        scratch = self._row_floats(codes)
+        return self._map("inverse", codes, partial(_on_rows, decode), meta, scratch, of_codes=True)
 
     def reconstruction_error(self, X: Data) -> Result:
         """Return each row's squared distance to the subspace, shape (n_rows,)."""

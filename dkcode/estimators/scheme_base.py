@@ -30,17 +30,19 @@ class SchemeEstimator(AlternatingEstimator):
     _shared_docs = """\
 solver : {"auto", "full", "minibatch"}, default="auto"
     "full" encodes all rows and updates the atoms, one pass an iteration. "minibatch" trains on
-    a shuffled sample, and then streams all rows. "auto" adds a search among local optima, and
-    full rounds on the sample, wherever those are cheap.
+    a shuffled sample, and then streams all rows; on a cluster, the workers do it all. "auto"
+    trains in the client, adds full rounds and a search among local optima, and streams less.
 init : {"k-means++", "random"} or array of shape (n_components, n_features)
     The names say how rows are picked to be the first atoms.
-max_iter : int, optional
-    The most training passes over all rows: by default 300 for "full", and otherwise 6, or none
-    after a sample that held every row. With 0, the atoms are those of `init`, unchanged.
+max_iter : number, optional
+    The most training passes: by default 300 for "full", 100 for "minibatch", which takes
+    fractions, and 6 for "auto", or none after a sample that held every row. With 0, the atoms
+    are those of `init`, unchanged.
 tol : float, default=1e-4
     Stop when a pass lowers the objective by less than this share.
 batch_size : int, optional
     Rows in a minibatch of the sample. By default it follows K and the width.
+{budgets}
 random_state : int, RandomState or Generator, optional
 verbose : int, default=0
     Print each iteration's objective to stderr.
@@ -59,7 +61,8 @@ history_ : array of shape (n_iter_,)
 n_iter_ : int
 n_passes_ : int
     Every read of the data, sampling and scoring included.
-converged_ : bool"""
+converged_ : bool
+{counts}"""
 
     n_components: int | None
 
@@ -94,7 +97,7 @@ converged_ : bool"""
 
     def _conclude(self, fit: Fit) -> None:
         """Warn of a result that is unlikely to be what was meant."""
-        if self.n_iter_ and fit.score.usage.sum() < 1e-6 * fit.score.weight * np.sqrt(self.loss_):
+        if self.n_iter_ and fit.score.usage.sum() < 1e-12 * fit.score.loss:
             self._warn(
                 "Every code is zero, so nothing was learnt. The rows' root-mean-square length is "
                 f"{np.sqrt(self.loss_):.3g}; a penalty such as alpha must be well under that."

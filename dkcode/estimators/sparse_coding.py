@@ -11,6 +11,7 @@ from dkcode.data.blocks import Block, Blocks
 from dkcode.estimators.scheme_base import SchemeEstimator
 from dkcode.matrices import squared_lengths
 from dkcode.solvers.alternation import Scheme
+from dkcode.solvers.rationing import share_to_read
 
 
 class SparseCoding(SchemeEstimator):
@@ -41,9 +42,11 @@ class SparseCoding(SchemeEstimator):
         sparse_output: bool = False,
         solver: str = "auto",
         init: Any = "k-means++",
-        max_iter: int | None = None,
+        max_iter: float | None = None,
         tol: float = 1e-4,
         batch_size: int | None = None,
+        max_time: float | None = None,
+        half_life: float | None = None,
         random_state: Any = None,
         verbose: int = 0,
     ) -> None:
@@ -56,6 +59,8 @@ class SparseCoding(SchemeEstimator):
         self.max_iter = max_iter
         self.tol = tol
         self.batch_size = batch_size
+        self.max_time = max_time
+        self.half_life = half_life
         self.random_state = random_state
         self.verbose = verbose
 
@@ -70,13 +75,16 @@ class SparseCoding(SchemeEstimator):
             raise ValueError(f'radius must be a number or "auto", not {radius!r}.')
         return Scheme(LpBall(self.p, radius), BoundedAtoms())
 
-    def _measure(self, models: list[Any], blocks: Blocks) -> None:
+    def _measure(self, models: list[Any], blocks: Blocks, earlier_weight: float) -> None:
         if not self.radius:
             raise ValueError("radius must be above 0, or every code would be zero.")
-        is_auto = self._measures_radius
-        radius: Any = (
-            np.sqrt(blocks.reduce(_energy) / blocks.total_weight) if is_auto else self.radius
-        )
+        radius: Any = self.radius
+        if self._measures_radius:
+            blocks.stage = "measure radius"
+            which = blocks.spread(share_to_read(blocks, self.max_iter, 0.1))
+            energy, weight = blocks.reduce(_energy, which)
+            earlier = earlier_weight * getattr(self, "radius_", 0) ** 2
+            radius = np.sqrt((earlier + energy) / (earlier_weight + weight or 1))
         for model in models:
             model.radius_ = float(radius)
 
@@ -112,9 +120,11 @@ class DictionaryLearning(SchemeEstimator):
         sparse_output: bool = False,
         solver: str = "auto",
         init: Any = "k-means++",
-        max_iter: int | None = None,
+        max_iter: float | None = None,
         tol: float = 1e-4,
         batch_size: int | None = None,
+        max_time: float | None = None,
+        half_life: float | None = None,
         random_state: Any = None,
         verbose: int = 0,
     ) -> None:
@@ -127,6 +137,8 @@ class DictionaryLearning(SchemeEstimator):
         self.max_iter = max_iter
         self.tol = tol
         self.batch_size = batch_size
+        self.max_time = max_time
+        self.half_life = half_life
         self.random_state = random_state
         self.verbose = verbose
 
@@ -141,5 +153,5 @@ class DictionaryLearning(SchemeEstimator):
         return parameters.flag("sparse_output", self.sparse_output)
 
 
-def _energy(block: Block) -> float:
-    return block.weights @ squared_lengths(block.rows)
+def _energy(block: Block) -> np.ndarray:
+    return np.array([block.weights @ squared_lengths(block.rows), block.weights.sum()])

@@ -1,11 +1,11 @@
 """Training and held-out rows, picked by row number and never copied."""
 
+from copy import copy
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
-import dask.array as da
 import numpy as np
-from scipy.sparse import csr_array
 
 from dkcode import parameters
 from dkcode.data.blocks import Block, Blocks
@@ -13,18 +13,21 @@ from dkcode.data.plan import Demand
 from dkcode.data.progress import Progress
 from dkcode.data.sampling import luck_of
 from dkcode.estimators.base import Data
-from dkcode.estimators.inputs import open_rows
+from dkcode.estimators.inputs import as_table
 from dkcode.matrices import Rows
 
 
-def split(X: Data, held_out: float = 0.2, seed: int = 0) -> tuple[da.Array, da.Array]:
+def split(X: Data, held_out: float = 0.2, seed: int = 0) -> tuple[Any, Any]:
     """Return the training rows and the held-out rows, as lazy dask arrays of floats.
 
     Each row is held out with probability `held_out`, by a hash of its number and `seed`. So the
-    split is the same for any chunks, and a row keeps its side when the store grows.
+    split is the same for any chunks, and a row keeps its side when the store grows. What
+    `open_data` returned is split into two of its own kind.
     """
     share, seed = parameters.fraction("held_out", held_out), parameters.integer("seed", seed, 0)
-    rows = open_rows(X)
+    table = as_table(X)
+    rows = copy(table.opened.source)
+    rows.is_checked = not (table.cleaning.skips_rows or table.cleaning.kept is not None)
     blocks = Blocks.open(rows, None, Demand(1, row_bytes=rows.bytes_a_row(8)), Progress("split"))
     spans = list(pairwise(blocks.plan.edges))
     held = np.array([np.count_nonzero(luck_of(a, b - a, seed) < share) for a, b in spans])
@@ -33,7 +36,7 @@ def split(X: Data, held_out: float = 0.2, seed: int = 0) -> tuple[da.Array, da.A
         blocks.lazily(
             partial(_side, share, seed, is_held),
             name,
-            csr_array(meta) if rows.is_sparse else meta,
+            rows.like(meta),
             sizes.tolist(),
         )
         for is_held, name, sizes in (
@@ -41,7 +44,9 @@ def split(X: Data, held_out: float = 0.2, seed: int = 0) -> tuple[da.Array, da.A
             (True, "held-out", held),
         )
     )
-    return training, unseen
+    return (
+        (table.with_rows(training), table.with_rows(unseen)) if X is table else (training, unseen)
+    )
 
 
 def _side(share: float, seed: int, is_held: bool, block: Block) -> Rows:

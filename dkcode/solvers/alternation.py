@@ -9,8 +9,9 @@ import numpy as np
 
 from dkcode.core.codebooks.base import Codebook, Summariser
 from dkcode.core.operators import OperatorClass
-from dkcode.core.statistics import Statistics
+from dkcode.core.statistics import Anchor, Statistics
 from dkcode.data.blocks import Block, Blocks
+from dkcode.records import recorded
 from dkcode.solvers.loop import iterate
 from dkcode.solvers.schedules import Batch, Schedule
 
@@ -27,6 +28,7 @@ class Scheme:
         return n_atoms * width * (256 + 32 * n_atoms * self.codebook.mixes_atoms)
 
 
+@recorded
 @dataclass(frozen=True)
 class State:
     """Everything that the next step depends on."""
@@ -68,16 +70,22 @@ class Alternation:
     escape: Callable[[State], np.ndarray] | None = None
     #: Stands in for the codebook's own, where the atoms do not live in the space of the rows.
     summariser: Callable[[np.ndarray, int], Callable[[Block], Statistics]] | None = None
+    #: Stands for earlier rows, beside those of the blocks.
+    anchor: Anchor | None = None
+    observers: tuple[Callable[[State], None], ...] = ()
 
     def run(self, atoms: np.ndarray, max_rounds: int) -> State:
         def stop(state: State) -> bool:
             return state.converged or len(state.losses) >= max_rounds
 
-        return iterate(partial(self.step, max_rounds), State(atoms, atoms), stop)
+        return iterate(partial(self.step, max_rounds), State(atoms, atoms), stop, self.observers)
 
     def step(self, max_rounds: int, state: State) -> State:
         which = self.schedule.batch(state.n_steps).blocks
-        return self.advance(max_rounds, state, self.blocks.reduce(self.summariser_at(state), which))
+        fresh = self.blocks.reduce(self.summariser_at(state), which)
+        if self.anchor:
+            fresh += self.anchor.at(state.atoms).scaled(len(which) / len(self.blocks))
+        return self.advance(max_rounds, state, fresh)
 
     def summariser_at(self, state: State) -> Callable[[Block], Statistics]:
         return (self.summariser or self._own_summariser)(state.atoms, self.n_worst)

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -41,7 +42,7 @@ class Partition:
 def exact_demand(start: Demand, space: KernelSettings, n_clusters: int, rows: Source) -> Demand:
     """Add to the demand of the Nyström start. The model keeps every row, so the client must."""
     n_rows, width = rows.shape
-    sums = 8 * n_clusters * n_rows
+    sums, start = 8 * n_clusters * n_rows, replace(start, solver="exact")
     if space.is_stored:
         client = start.client_bytes + 100 * n_rows + 2 * sums
         row_bytes = start.row_bytes + 16 * width
@@ -59,7 +60,7 @@ def exact_demand(start: Demand, space: KernelSettings, n_clusters: int, rows: So
 
 def warn_if_long(pilot: Pilot, blocks: Blocks) -> None:
     """Time one tile. Half of the Gram matrix and the moved rows come to about all of it."""
-    kernel, rows = pilot.kernel, pilot.sample.rows[:1024]
+    kernel, rows = pilot.kernel, pilot.common.rows[:1024]
     if pilot.numbers is not None or blocks.n_rows**2 * kernel.entry_work(blocks.width) < CHEAP_WORK:
         return
     tiler = kernel.against(rows)
@@ -78,9 +79,14 @@ def warn_if_long(pilot: Pilot, blocks: Blocks) -> None:
 
 
 def fit_exactly(
-    gram: Gram, labels: np.ndarray, max_iter: int, tol: float, report: Callable[[int, float], None]
+    gram: Gram,
+    labels: np.ndarray,
+    max_iter: int,
+    tol: float,
+    report: Callable[[int, float], None],
+    may_end_early: bool,
 ) -> Partition:
-    total = gram.weights.sum()
+    total, journal = gram.weights.sum(), gram.blocks.journal
 
     def step(old: Partition) -> Partition:
         labels, history = _repaired(gram, old), (*old.history, old.objective / total)
@@ -95,10 +101,24 @@ def fit_exactly(
     def stop(partition: Partition) -> bool:
         return partition.converged or len(partition.history) >= max_iter
 
+    def offer(partition: Partition) -> None:
+        journal.clock.so_far = (lambda: partition) if may_end_early else None
+
     def observe(partition: Partition) -> None:
         report(len(partition.history), partition.history[-1])
 
-    return iterate(step, _evaluate(gram, labels, gram.sweep(labels)), stop, [observe])
+    def gather(partition: Partition) -> tuple[Any, ...]:
+        return partition.labels, gram.gather(partition.sums), partition.history, partition.converged
+
+    # The sums depend on the order of past moves, so a new sweep would not give the same bits.
+    saved, record = journal.resume_gathered("partition", gather)
+    if saved:
+        first = _evaluate(gram, saved[0], gram.shelf.put("sums", saved[1]))
+        first = replace(first, history=saved[2], converged=saved[3])
+    else:
+        record(first := _evaluate(gram, labels, gram.sweep(labels, journal)))
+    offer(first)
+    return journal.clock.best_effort(lambda: iterate(step, first, stop, [record, offer, observe]))
 
 
 def _evaluate(gram: Gram, labels: np.ndarray, sums: list[Kept]) -> Partition:

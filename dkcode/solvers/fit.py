@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from math import inf
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -12,13 +13,17 @@ from dkcode.data.blocks import Block, Blocks
 from dkcode.data.plan import TASK_WORK, Demand
 from dkcode.data.sampling import Sample, draw_sample
 from dkcode.data.sources import Source
+from dkcode.records import recorded
 from dkcode.solvers.alternation import Alternation, Scheme, State, stopped_falling
+from dkcode.solvers.rationing import share_to_read
 from dkcode.solvers.sample import SampleFit
 from dkcode.solvers.schedules import Schedule, shards
 
+_SAMPLE_ROWS = 2**16
 _SAMPLE_ROWS_AN_ATOM = 2048
 
 
+@recorded
 @dataclass(frozen=True)
 class Score:
     """How well atoms fit all rows, in weighted sums."""
@@ -26,7 +31,7 @@ class Score:
     loss: float
     penalty: float
     weight: float
-    usage: np.ndarray  # (K,) the sizes of each atom's coefficients
+    usage: np.ndarray  # (K,) the squares of each atom's coefficients
     labels: tuple[np.ndarray, ...] = ()  # by block, if they were asked for
 
     @property
@@ -43,6 +48,17 @@ class Fit(NamedTuple):
     score: Score
     losses: tuple[float, ...]  # the mean met in each training pass
     converged: bool
+    #: YᵀY, or its diagonal, as the last steps found it.
+    code_gram: np.ndarray
+    #: Whether the score comes from those steps, and not from a pass of its own.
+    is_estimate: bool = False
+
+
+@recorded
+class Start(NamedTuple):
+    state: State
+    #: The training so far, in passes, where a budget counts it.
+    spent: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -53,13 +69,18 @@ class Settings:
     solver: str
     init: str | np.ndarray
     n_init: int
-    max_iter: int | None
+    max_iter: float | None
     tol: float
     batch_size: int | None
+    is_timed: bool = False
 
     @property
     def trains_on_sample(self) -> bool:
         return self.solver != "full" and self.max_iter != 0
+
+    def draw(self, blocks: Blocks, rng: np.random.Generator) -> Sample:
+        share = share_to_read(blocks, self.max_iter, 1 / 3)
+        return draw_sample(blocks, rng, share, on_workers=self.solver == "minibatch")
 
 
 @dataclass(frozen=True)
@@ -68,7 +89,7 @@ class SchemeSolver:
 
     scheme: Scheme
     settings: Settings
-    _sample_fit: ClassVar[type[SampleFit]] = SampleFit
+    sample_fit: ClassVar[type[SampleFit]] = SampleFit
 
     def demand(self, rows: Source) -> Demand:
         (n_rows, width), settings = rows.shape, self.settings
@@ -77,7 +98,7 @@ class SchemeSolver:
         summary = sums + self._n_worst(width) * width * rows.dtype.itemsize
         samples = settings.trains_on_sample or isinstance(settings.init, str)
         rows_an_atom = _SAMPLE_ROWS_AN_ATOM if settings.trains_on_sample else 128
-        wanted = max(rows_an_atom * n_atoms, 2**16)
+        wanted = max(rows_an_atom * n_atoms, _SAMPLE_ROWS)
         return Demand(
             row_work=codebook.row_work(n_atoms, rows.row_entries),
             task_bytes=codebook.scratch_bytes(n_atoms, width),
@@ -86,42 +107,54 @@ class SchemeSolver:
             least_sample=samples * min(max(4 * n_atoms, 64), n_rows),
             # Most of the data costs more to pick out than all of it.
             wanted_sample=samples * (n_rows if n_rows < 1.5 * wanted else wanted),
-            rereads=True,
+            rereads=(settings.max_iter or 1) >= 1 and not settings.is_timed,
+            solver=settings.solver,
         )
 
     def starts(
-        self, blocks: Blocks, draw: Callable[[], Sample], rng: np.random.Generator
-    ) -> list[State]:
+        self,
+        blocks: Blocks,
+        draw: Callable[[], Sample],
+        rng: np.random.Generator,
+        observe: Callable[[State], None],
+    ) -> list[Start]:
         """Return the states from which to refine on all rows."""
         settings, given = self.settings, None
         if not isinstance(settings.init, str):
-            given = self._from_given(settings.init, blocks.source.dtype)
+            given = self.from_given(settings.init, blocks.source.dtype)
             if not settings.trains_on_sample:
-                return [State(given, given)]
+                return [Start(State(given, given))]
         sample = draw()
-        fit = self._sample_fit(self.scheme, sample, settings.n_atoms, rng)
+        fit = self.sample_fit(self.scheme, sample, settings.n_atoms, rng, observe)
         effort = 1 if settings.trains_on_sample else 4
         starts = [
             fit.seed(str(settings.init), effort) if given is None else given
             for _ in range(settings.n_init)
         ]
         if not settings.trains_on_sample:
-            return [State(atoms, atoms) for atoms in starts]
-        batch_size, search = self._batch_size(blocks.source), settings.solver == "auto"
-        trained = [fit.train(atoms, batch_size, search) for atoms in starts]
+            return [Start(State(atoms, atoms)) for atoms in starts]
+        batch_size = self.batch_size(blocks.source)
+        if settings.solver == "auto":
+            trained = [Start(fit.train(atoms, batch_size)) for atoms in starts]
+        else:
+            # Steps on a cluster each wait for the scheduler, so they must not be too many.
+            batch_size = settings.batch_size or max(batch_size, len(sample) // 64)
+            most_rows = (settings.max_iter or inf) * blocks.n_weighted
+            results = (fit.minibatches(atoms, batch_size, most_rows) for atoms in starts)
+            trained = [Start(state, n_rows / blocks.n_weighted) for state, n_rows in results]
         if len(trained) == 1:
             return trained
         rows = sample.blocks(8)
-        return [min(trained, key=lambda state: rows.reduce(self.scorer(rows, state.atoms)).total)]
+        return [min(trained, key=lambda s: rows.reduce(self.scorer(rows, s.state.atoms)).total)]
 
     def draw(self, blocks: Blocks, rng: np.random.Generator) -> Sample:
-        return draw_sample(blocks, rng)
+        return self.settings.draw(blocks, rng)
 
     def _shape(self, rows: Source) -> tuple[int, int]:
         """The width of the atoms, and how many entries a row has in their space."""
         return rows.shape[1], rows.row_entries
 
-    def _from_given(self, atoms: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    def from_given(self, atoms: np.ndarray, dtype: np.dtype) -> np.ndarray:
         if self.settings.max_iter != 0:
             return self.scheme.operators.project(atoms.astype(dtype)).astype(dtype, copy=False)
         # The fused one-hot path works in the rows' type; the others take atoms as they are.
@@ -140,9 +173,9 @@ class SchemeSolver:
 
     def is_done_on_sample(self, blocks: Blocks) -> bool:
         # Training on a sample that holds every row leaves little for further passes to gain.
-        return blocks.plan.sample_rows >= blocks.n_weighted
+        return blocks.plan.sample_rows >= blocks.n_weighted and not self.settings.is_timed
 
-    def _batch_size(self, rows: Source) -> int:
+    def batch_size(self, rows: Source) -> int:
         """With fewer rows an atom, atoms settle on single rows; with less work, threads idle."""
         n_atoms, codebook = self.settings.n_atoms, self.scheme.codebook
         width, entries = self._shape(rows)
@@ -166,7 +199,7 @@ class SchemeSolver:
 
     def _shards(self, blocks: Blocks) -> Schedule:
         # A shard has several blocks, to keep several workers busy.
-        possible = min(len(blocks) // 8, blocks.n_rows // self._batch_size(blocks.source))
+        possible = min(len(blocks) // 8, blocks.n_rows // self.batch_size(blocks.source))
         most = self._most_shards(self._shape(blocks.source)[0])
         return shards(len(blocks), min(max(possible, 1), most))
 
@@ -177,5 +210,5 @@ def score_block(codebook: Codebook, atoms: np.ndarray, block: Block) -> Score:
         weights = block.weights[tile.part]
         loss += weights @ tile.errors(tile.compact_codes())
         penalty += weights @ codebook.penalty(tile.codes)
-        usage += weights @ np.abs(tile.codes)
+        usage += weights @ np.square(tile.codes)
     return Score(loss, penalty, block.weights.sum(), usage)

@@ -13,7 +13,8 @@ from scipy.sparse import csr_array
 from dkcode.core.kernels.functions import Kernel
 from dkcode.core.kernels.gram_sums import membership, mutual_sums, sums_at
 from dkcode.data.blocks import Block, Blocks
-from dkcode.data.shelf import Kept
+from dkcode.data.journal import Journal
+from dkcode.data.shelf import Kept, same
 from dkcode.solvers.landmarks import diagonal_of
 
 _MOST_BANDS = 64
@@ -39,8 +40,11 @@ class Gram(ABC):
         self.bands = [slice(*ends) for ends in pairwise(blocks.plan.edges)]
 
     @abstractmethod
-    def sweep(self, labels: np.ndarray) -> list[Kept]:
+    def sweep(self, labels: np.ndarray, journal: Journal | None = None) -> list[Kept]:
         """Return the sums for these labels."""
+
+    def gather(self, sums: list[Kept]) -> list[np.ndarray]:
+        return self.shelf.fetch("save", same, zip(sums))
 
     def update(self, sums: list[Kept], before: np.ndarray, after: np.ndarray) -> list[Kept]:
         """Return the sums after some labels have changed."""
@@ -64,13 +68,20 @@ class ComputedGram(Gram):
         self.diagonal = np.concatenate(self.shelf.fetch("diagonal", kernel.diagonal, calls))
         self.points = np.concatenate(self.shelf.fetch("rows", np.asarray, zip(self._rows)))
 
-    def sweep(self, labels: np.ndarray) -> list[Kept]:
+    def sweep(self, labels: np.ndarray, journal: Journal | None = None) -> list[Kept]:
         """Pair each band with the next, then with the one after, and so on halfway round."""
         sides = [(rows, self.members(labels, band)) for rows, band in self._banded()]
         count, progress = len(sides), self.blocks.progress
         progress.begin("Gram sums", count // 2 + 1)
-        sums = self.shelf.keep("gram", partial(_within, self.kernel), sides)
-        for gap in range(1, count // 2 + 1):
+        saved, observe = (journal or Journal()).resume_gathered(
+            "sweep", lambda gap: (gap, self.gather(sums))
+        )
+        if saved:
+            done, sums = saved[0], self.shelf.put("sums", saved[1])
+        else:
+            done, sums = 0, self.shelf.keep("gram", partial(_within, self.kernel), sides)
+        progress.advance(done + 1)
+        for gap in range(done + 1, count // 2 + 1):
             firsts = range(gap if 2 * gap == count else count)
             calls = [(*sides[i], *sides[(i + gap) % count]) for i in firsts]
             pairs = dict(
@@ -79,6 +90,7 @@ class ComputedGram(Gram):
             parts = [(sums[i], pairs.get(i), pairs.get((i - gap) % count)) for i in range(count)]
             sums = self.shelf.keep("add", _add_sides, parts)
             self.shelf.fetch("wait", len, zip(sums))  # so that results do not pile up
+            observe(gap)
             progress.advance()
         return sums
 
@@ -106,7 +118,7 @@ class StoredGram(Gram):
         self.points = np.arange(blocks.n_rows)
         self.diagonal = np.concatenate(blocks.reduce(partial(diagonal_of, kernel)))
 
-    def sweep(self, labels: np.ndarray) -> list[Kept]:
+    def sweep(self, labels: np.ndarray, journal: Journal | None = None) -> list[Kept]:
         return self.blocks.keep(partial(_stored_sums, self.members(labels)))
 
 

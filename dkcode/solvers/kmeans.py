@@ -18,7 +18,7 @@ from dkcode.solvers.kmeans_sample import KMeansSampleFit
 class KMeansSolver(SchemeSolver):
     """For the one-hot codebook."""
 
-    _sample_fit = KMeansSampleFit
+    sample_fit = KMeansSampleFit
 
     def scorer(self, blocks: Blocks, atoms: np.ndarray) -> Callable[[Block], Score]:
         match = Matcher(atoms, blocks.source.is_sparse)

@@ -6,8 +6,7 @@ from functools import partial
 import numpy as np
 
 from dkcode.core.moves import Proposals, move_atoms, propose_splits
-from dkcode.data.sampling import Sample
-from dkcode.matrices import Rows
+from dkcode.data.sampling import Sample, Weighted
 from dkcode.solvers.alternation import State, levelled_off
 from dkcode.solvers.sample import SampleFit
 
@@ -16,28 +15,29 @@ _BOLD = 0.5
 
 
 class KMeansSampleFit(SampleFit):
-    def _as_seen_by_seeding(self, part: Sample) -> tuple[Rows, np.ndarray]:
-        return part.rows, part.weights
+    @staticmethod
+    def _as_seen_by_seeding(part: Weighted) -> Weighted:
+        return part
 
-    def train(self, atoms: np.ndarray, batch_size: int, search: bool) -> State:
+    def train(self, atoms: np.ndarray, batch_size: int) -> State:
         is_small, state = len(self._head) == len(self.sample), State(atoms, atoms)
-        if search and (is_small or self._free_rounds(self._head) >= 200):
+        if is_small or self._free_rounds(self._head) >= 200:
             state = self._search(atoms)
-        if not (search and is_small):
-            state = self._minibatches(state.atoms, batch_size)
+        if not is_small:
+            state = self.minibatches(state.atoms, batch_size)[0]
         # Settling to the last digit pays only where the sample is all of the data.
         rounds = 100 if is_small else min(self._free_rounds(self.sample), 100)
-        if search and self.sample.is_whole and rounds > 8:
-            state = self._settle(self.sample, state.atoms, tol=1e-6, max_rounds=rounds)
+        if self.sample.is_whole and rounds > 8:
+            state = self.settle(self.sample, state.atoms, tol=1e-6, max_rounds=rounds)
         return state
 
-    def _settle(
+    def settle(
         self, part: Sample, atoms: np.ndarray, tol: float = 2e-4, max_rounds: int = 20
     ) -> State:
         return self._alternation(part, partial(levelled_off, tol)).run(atoms, max_rounds)
 
     def _splits(self, atoms: np.ndarray) -> Proposals:
-        return propose_splits(self._head.rows, self._head.weights, atoms)
+        return self._head.apply("split", partial(_propose_splits, atoms))
 
     def _move(self, state: State, n_failures: int) -> np.ndarray:
         gamble = self.rng if n_failures else None
@@ -59,8 +59,12 @@ class KMeansSampleFit(SampleFit):
             if len(state.losses) not in discounts:
                 return state.atoms
             statistics = state.statistics
-            counts = statistics.usage * (self._head.weights.sum() / statistics.weight)
+            counts = statistics.usage * (self._head.total_weight / statistics.weight)
             splits = self._splits(state.atoms)
             return move_atoms(state.atoms, counts, splits, discount=discounts[len(state.losses)])
 
         return escape
+
+
+def _propose_splits(atoms: np.ndarray, part: Weighted) -> Proposals:
+    return propose_splits(part.rows, part.weights, atoms)

@@ -1,5 +1,6 @@
 """Learn a kernel's width and landmarks from a sample."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -12,11 +13,13 @@ from dkcode.core.kernels.functions import Kernel, Precomputed
 from dkcode.core.statistics import WorstRows
 from dkcode.data.blocks import Block, Blocks
 from dkcode.data.plan import Demand
-from dkcode.data.sampling import Sample, draw_sample, luck_of
+from dkcode.data.sampling import Sample, Weighted, luck_of
 from dkcode.data.sources import Source
 
 _SCOUTS = 32
 _RARE_ROWS = 256
+
+Draw = Callable[[Blocks, np.random.Generator], Sample]
 
 
 class Pilot(NamedTuple):
@@ -26,6 +29,8 @@ class Pilot(NamedTuple):
     sample: Sample
     #: For a stored Gram matrix, the numbers of the sample's rows, and of the columns that it kept.
     numbers: np.ndarray | None
+    #: The part of the sample from which most landmarks come.
+    common: Weighted
 
 
 @dataclass(frozen=True)
@@ -67,16 +72,15 @@ class KernelSettings:
             wanted_sample=0 if self.is_stored else max(demand.wanted_sample, n_candidates),
         )
 
-    def pilot(self, blocks: Blocks, rng: np.random.Generator, may_shift: bool) -> Pilot:
-        sample, numbers = self._sample(blocks, rng)
+    def pilot(self, blocks: Blocks, rng: np.random.Generator, draw: Draw, may_shift: bool) -> Pilot:
+        sample, numbers = self._square(blocks, rng) if self.is_stored else (draw(blocks, rng), None)
         seen = sample if self.is_stored else sample.thinned(max(2**22 // blocks.width, 2048))
-        kernel = calibrated(self.kernel, seen.rows, seen.weights, self.gamma, may_shift)
-        return Pilot(kernel, sample, numbers)
+        kernel = calibrated(self.kernel, *seen.here(), self.gamma, may_shift)
+        return Pilot(kernel, sample, numbers, sample.thinned(self.n_candidates).here())
 
     def features(self, pilot: Pilot, rng: np.random.Generator) -> tuple[Features, Features]:
         """Return the features of the source's rows, and the same for the sample's rows."""
-        sample = pilot.sample
-        rows, weights = (sample.rows, sample.weights) if self.is_stored else self._pool(pilot, rng)
+        rows, weights = pilot.common if self.is_stored else self._pool(pilot, rng)
         found = choose_landmarks(pilot.kernel, rows, weights, self.n_landmarks, rng)
         if pilot.numbers is None:
             return found, found
@@ -84,11 +88,15 @@ class KernelSettings:
 
     def _pool(self, pilot: Pilot, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Return weighted candidates: common rows, and rare ones that a few landmarks fit badly."""
-        sample, common = pilot.sample, pilot.sample.thinned(self.n_candidates)
-        if sample.is_whole and len(common) == len(sample):
+        sample, common = pilot.sample, pilot.common
+        if sample.is_whole and len(common.weights) == len(sample):
             return common.rows, common.weights
         few = choose_landmarks(pilot.kernel, common.rows, common.weights, _SCOUTS, rng)
-        blocks = sample.blocks(len(sample) // 2**13) if sample.is_whole else sample.drawn_from
+        # A sample from only some blocks means that there is no time for a pass.
+        blocks = sample.drawn_from
+        if sample.is_whole or blocks.journal.rows_read < blocks.n_rows:
+            blocks = sample.blocks(len(sample) // 2**13)
+        blocks.stage = "find landmarks"
         rare = blocks.reduce(partial(_draw_by_error, few, int(rng.integers(2**63))))
         if not len(rare.rows):
             return common.rows, common.weights
@@ -100,9 +108,7 @@ class KernelSettings:
         scale = sample.drawn_from.total_weight / common.weights.sum()
         return np.vstack([common.rows, rare.rows]), np.append(scale * common.weights, stands_for)
 
-    def _sample(self, blocks: Blocks, rng: np.random.Generator) -> tuple[Sample, np.ndarray | None]:
-        if not self.is_stored:
-            return draw_sample(blocks, rng), None
+    def _square(self, blocks: Blocks, rng: np.random.Generator) -> tuple[Sample, np.ndarray | None]:
         # Whole rows of a Gram matrix are too long to hold, so the sample is a square of it.
         weights = blocks.all_weights()
         sizes = weights * np.abs(np.concatenate(blocks.reduce(partial(diagonal_of, self.kernel))))
@@ -114,9 +120,9 @@ class KernelSettings:
         rows = np.empty((len(numbers), len(numbers)), blocks.source.dtype)
         for places, part in blocks.reduce(partial(_square_part, numbers)):
             rows[places] = part
-        return Sample(
-            rows, (weights * np.maximum(bar / np.maximum(shares, 1e-300), 1))[numbers], blocks
-        ), numbers
+        weights = weights * np.maximum(bar / np.maximum(shares, 1e-300), 1)
+        is_whole = len(numbers) == blocks.n_weighted
+        return Sample(Weighted(rows, weights[numbers]), blocks, is_whole), numbers
 
 
 def diagonal_of(kernel: Kernel, block: Block) -> tuple[np.ndarray]:

@@ -14,7 +14,7 @@ from dkcode.core.statistics import Statistics
 from dkcode.data.blocks import Block, Blocks
 from dkcode.data.plan import Demand
 from dkcode.data.sampling import Sample
-from dkcode.data.sources import ArraySource, Source
+from dkcode.data.sources import ArraySource, Source, shaped
 from dkcode.solvers.alternation import Alternation, Scheme
 from dkcode.solvers.fit import Score, Settings
 from dkcode.solvers.kmeans import KMeansSolver
@@ -25,12 +25,13 @@ _SCHEME = Scheme(OneHot(), FreeAtoms())
 
 def nystroem_demand(settings: Settings, space: KernelSettings, rows: Source) -> Demand:
     n_rows, n_landmarks = rows.shape[0], space.n_landmarks
-    features = ArraySource(np.broadcast_to(np.zeros(1, rows.dtype), (n_rows, n_landmarks)))
+    features = ArraySource(shaped((n_rows, n_landmarks), rows.dtype))
     demand = space.with_landmarks(KMeansSolver(_SCHEME, settings).demand(features), rows)
     return replace(
         demand,
         row_bytes=demand.row_bytes + 24 * settings.n_atoms,
         sample_row_bytes=features.row_bytes,
+        solver="nystroem" if settings.solver == "auto" else settings.solver,
     )
 
 
@@ -55,9 +56,8 @@ class NystroemSolver(KMeansSolver):
 
     def start(self, blocks: Blocks, rng: np.random.Generator) -> Centres:
         """Return centres that are trained on the sample alone."""
-        return Centres.of_atoms(
-            self.features, self.starts(blocks, lambda: self.sample, rng)[0].atoms
-        )
+        first, *_ = self.starts(blocks, lambda: self.sample, rng, lambda state: None)
+        return Centres.of_atoms(self.features, first.state.atoms)
 
     def draw(self, blocks: Blocks, rng: np.random.Generator) -> Sample:
         return self.sample
@@ -73,7 +73,7 @@ class NystroemSolver(KMeansSolver):
         return partial(_summarise, self.features, atoms, centres, n_worst)
 
     def scorer(self, blocks: Blocks, atoms: np.ndarray) -> Callable[[Block], Score]:
-        if blocks.source.array is self.sample.rows:
+        if blocks.is_sample:
             return super().scorer(blocks, atoms)
         centres = Centres.of_atoms(self.features, atoms)
         return partial(score_centres, centres, not blocks.source.lazy)

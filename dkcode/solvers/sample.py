@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from math import inf
 
 import numpy as np
 
 from dkcode.core.seeding import SEEDINGS
+from dkcode.core.statistics import Anchor
 from dkcode.data.plan import TASK_WORK
-from dkcode.data.sampling import Sample
-from dkcode.matrices import Rows, dense, entries_a_row, squared_lengths, unit_rows
+from dkcode.data.sampling import Sample, Weighted
+from dkcode.matrices import dense, squared_lengths, unit_rows
 from dkcode.solvers.alternation import Alternation, Scheme, State, stopped_falling
 from dkcode.solvers.extrapolation import run_extrapolated
 from dkcode.solvers.loop import iterate
@@ -37,10 +39,13 @@ class SampleFit:
     sample: Sample
     n_atoms: int
     rng: np.random.Generator
+    #: Sees each state that could serve as the model.
+    observe: Callable[[State], None]
+    anchor: Anchor | None = None
 
     @cached_property
     def _row_work(self) -> int:
-        return self.scheme.codebook.row_work(self.n_atoms, entries_a_row(self.sample.rows))
+        return self.scheme.codebook.row_work(self.n_atoms, self.sample.entries)
 
     @cached_property
     def _head(self) -> Sample:
@@ -49,40 +54,42 @@ class SampleFit:
 
     def _free_rounds(self, part: Sample) -> int:
         """How many rounds over these rows cost too little to matter."""
-        update = self.scheme.update_work(self.n_atoms, part.rows.shape[1])
+        update = self.scheme.update_work(self.n_atoms, part.shape[1])
         return FREE_WORK // (len(part) * self._row_work + update)
 
     def seed(self, method: str, effort: int) -> np.ndarray:
         """Seed from as many rows as a bounded time and memory allow, `effort` times over."""
-        affordable = min(2**29 // self._row_work, 2**20 // entries_a_row(self.sample.rows))
+        affordable = min(2**29 // self._row_work, 2**20 // self.sample.entries)
         n_rows = max(4 * self.n_atoms, min(affordable, max(32 * self.n_atoms, 4096)))
-        part = self.sample.thinned(effort * n_rows)
-        chosen = SEEDINGS[method](*self._as_seen_by_seeding(part), self.n_atoms, self.rng)
-        return self.scheme.operators.adopt(dense(part.rows[chosen])).astype(part.rows.dtype)
+        seed = int(self.rng.integers(2**63))
+        pick = partial(_seeds, method, self._as_seen_by_seeding, self.n_atoms, seed)
+        rows = self.sample.thinned(effort * n_rows).apply("seed", pick)
+        return self.scheme.operators.adopt(rows).astype(rows.dtype)
 
-    def _as_seen_by_seeding(self, part: Sample) -> tuple[Rows, np.ndarray]:
+    @staticmethod
+    def _as_seen_by_seeding(part: Weighted) -> Weighted:
         """Codes can scale an atom, so seeds should differ in direction."""
         lengths = squared_lengths(part.rows)
         shares = lengths / (lengths.max() or 1) + 1e-30
-        return unit_rows(part.rows)[0], part.weights * shares
+        return Weighted(unit_rows(part.rows)[0], part.weights * shares)
 
-    def train(self, atoms: np.ndarray, batch_size: int, search: bool) -> State:
-        """With `search`, use full passes and trial moves wherever they are the cheaper way."""
+    def train(self, atoms: np.ndarray, batch_size: int) -> State:
+        """Use minibatches, or full passes and trial moves wherever they are the cheaper way."""
         is_small = len(self._head) == len(self.sample) and self._free_rounds(self.sample) >= 20
         state = State(atoms, atoms)
-        if not (search and is_small):
-            state = self._minibatches(atoms, batch_size)
-        if search and self._free_rounds(self._head) >= 20:
+        if not is_small:
+            state = self.minibatches(atoms, batch_size)[0]
+        if self._free_rounds(self._head) >= 20:
             state = self._search(state.atoms)
-        if search and (rounds := min(2 * self._free_rounds(self.sample), 300)) > 8:
-            state = self._settle(self.sample, state.atoms, tol=1e-6, max_rounds=rounds)
+        if (rounds := min(2 * self._free_rounds(self.sample), 300)) > 8:
+            state = self.settle(self.sample, state.atoms, tol=1e-6, max_rounds=rounds)
         return state
 
     def _alternation(self, part: Sample, settled: Callable[[State], bool]) -> Alternation:
         blocks = part.blocks(min(len(part) * self._row_work // TASK_WORK, 32))
-        return Alternation(self.scheme, blocks, shards(len(blocks), 1), settled)
+        return Alternation(self.scheme, blocks, shards(len(blocks), 1), settled, anchor=self.anchor)
 
-    def _settle(
+    def settle(
         self, part: Sample, atoms: np.ndarray, tol: float = 2e-4, max_rounds: int = 20
     ) -> State:
         alternation = self._alternation(part, partial(stopped_falling, tol, 2))
@@ -109,7 +116,7 @@ class SampleFit:
             best = search.best
             if (moved := self._move(best, search.n_failures)) is best.atoms:
                 return replace(search, n_failures=search.n_failures + 1)
-            trial = self._settle(self._head, self.scheme.operators.project(moved))
+            trial = self.settle(self._head, self.scheme.operators.project(moved))
             n_rounds = search.n_rounds + trial.n_steps
             if trial.losses[-1] < best.losses[-1] * (1 - 1e-3):
                 return _Search(trial, 0, n_rounds)
@@ -118,7 +125,8 @@ class SampleFit:
         def stop(search: _Search) -> bool:
             return search.n_failures > _FAILURES_ALLOWED or search.n_rounds >= affordable_rounds
 
-        return iterate(attempt, _Search(self._settle(self._head, atoms)), stop).best
+        self.observe(first := self.settle(self._head, atoms))
+        return iterate(attempt, _Search(first), stop, [lambda s: self.observe(s.best)]).best
 
     def _minibatch_rounds(self, n_steps: int) -> int:
         return max(-(-200 // n_steps), 2)
@@ -127,16 +135,37 @@ class SampleFit:
         """Return what moves atoms between rounds of minibatches, untried."""
         return None
 
-    def _minibatches(self, atoms: np.ndarray, batch_size: int) -> State:
-        n_steps = max(round(len(self.sample) / batch_size), 1)
-        n_rounds = self._minibatch_rounds(n_steps)
+    def minibatches(
+        self, atoms: np.ndarray, batch_size: int, most_rows: float = inf
+    ) -> tuple[State, float]:
+        """Return the state, and how many rows were encoded: about `most_rows` at most."""
+        n_batches = max(round(len(self.sample) / batch_size), 1)
+        n_steps, n_rounds = n_batches, self._minibatch_rounds(n_batches)
+        if most_rows < n_rounds * len(self.sample):
+            # Many small steps get further than a few large ones.
+            batch_size = min(batch_size, max(int(most_rows) // 64, 4 * self.n_atoms))
+            n_batches = max(round(len(self.sample) / batch_size), 1)
+            n_all = max(int(most_rows * n_batches / len(self.sample) + 1e-9), 1)
+            n_rounds = min(n_rounds, max(n_all // 4, 1))
+            n_steps = n_all // n_rounds
         # An even number of blocks a batch keeps pairs of threads busy.
         pairs = min(max(batch_size * self._row_work // (4 * TASK_WORK), 1), 16)
         is_light = batch_size * self._row_work < TASK_WORK // 2
-        blocks = self.sample.blocks(n_steps * (1 if is_light else 2 * pairs))
-        # An average remembers about one round at most; a batch that is the whole needs none.
-        last_rate = max(0.1, 1 / n_steps)
+        n_lanes = 1 if is_light else min(2 * pairs, len(self.sample) // n_batches)
+        blocks = self.sample.blocks(n_batches * n_lanes, n_lanes)
         seed, momentum = int(self.rng.integers(2**63)), self.scheme.codebook.momentum
-        schedule = moving_average(len(blocks), n_steps, n_rounds, last_rate, seed, momentum)
-        alternation = Alternation(self.scheme, blocks, schedule, escape=self._escape(n_rounds))
-        return alternation.run(atoms, n_rounds)
+        alternation = Alternation(
+            self.scheme,
+            blocks,
+            moving_average(n_batches, n_lanes, n_steps, n_rounds, seed, momentum),
+            escape=self._escape(n_rounds),
+            anchor=self.anchor,
+            observers=(self.observe,),
+        )
+        return alternation.run(atoms, n_rounds), n_rounds * n_steps * len(self.sample) / n_batches
+
+
+def _seeds(
+    method: str, view: Callable[[Weighted], Weighted], n_atoms: int, seed: int, part: Weighted
+) -> np.ndarray:
+    return dense(part.rows[SEEDINGS[method](*view(part), n_atoms, np.random.default_rng(seed))])

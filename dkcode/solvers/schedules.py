@@ -19,7 +19,7 @@ class Batch(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """A round is `n_steps` batches that read every block once."""
+    """A round is `n_steps` batches. Unless a budget cuts it short, it reads every block once."""
 
     batch: Callable[[int], Batch]  # of the step with this number
     n_steps: int
@@ -41,18 +41,24 @@ def shards(n_blocks: int, n_shards: int) -> Schedule:
 
 
 def moving_average(
-    n_blocks: int, n_steps: int, n_rounds: int, last_rate: float, seed: int, momentum: float = 0.0
+    n_batches: int, n_lanes: int, n_steps: int, n_rounds: int, seed: int, momentum: float = 0.0
 ) -> Schedule:
-    """Average random batches. Rate and momentum fall along a cosine. Rows must be shuffled."""
+    """Average random batches. Rate and momentum fall along a cosine. Rows must be shuffled.
+
+    Block i is in lane i mod `n_lanes`. A batch has one block from each lane.
+    """
+    # An average remembers about one pass at most; a batch that is the whole needs none.
+    last_rate = max(0.1, 1 / n_batches)
 
     @lru_cache(maxsize=1)
-    def order(round_number: int) -> list[int]:
-        return np.random.default_rng([seed, round_number]).permutation(n_blocks).tolist()
+    def batches(pass_number: int) -> list[list[int]]:
+        blocks = np.arange(n_batches * n_lanes).reshape(n_batches, n_lanes)
+        return np.random.default_rng([seed, pass_number]).permuted(blocks, axis=0).tolist()
 
     def batch(step: int) -> Batch:
-        round_number, place = divmod(step, n_steps)
+        pass_number, place = divmod(step, n_batches)
         left = (1 + cos(pi * step / (n_rounds * n_steps))) / 2
         rate = last_rate + (1 - last_rate) * left
-        return Batch(order(round_number)[place::n_steps], 0, rate, momentum * left)
+        return Batch(batches(pass_number)[place], 0, rate, momentum * left)
 
     return Schedule(batch, n_steps, 1)

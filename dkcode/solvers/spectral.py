@@ -1,6 +1,6 @@
 """PCA: the leading eigenvectors of the scatter matrix, exactly or by block Krylov."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple, Self
@@ -10,13 +10,17 @@ import scipy.linalg
 
 from dkcode.core.moments import Moments
 from dkcode.data.blocks import Block, Blocks
+from dkcode.data.journal import Journal
 from dkcode.data.plan import BudgetError, Demand
 from dkcode.data.progress import Progress
 from dkcode.data.sources import Source
+from dkcode.records import recorded
 from dkcode.solvers.loop import iterate
+from dkcode.solvers.rationing import share_to_read
 
 # Up to this width the d × d matrix is always cheap.
-_NARROW = 2048
+NARROW = 2048
+MOST_PASSES = 100
 _EXTRA_PROBES = 10
 # A product with a sparse factor costs this many times more an entry.
 _SPARSE_EFFORT = 8
@@ -26,6 +30,7 @@ _BASIS_PROBES = 6
 _NOISE = 1e-13
 
 
+@recorded
 @dataclass(frozen=True)
 class Spectrum:
     """Eigenpairs of the scatter matrix, largest first."""
@@ -48,10 +53,14 @@ class Decomposition(NamedTuple):
     spectrum: Spectrum
     solver: str
     n_passes: int
+    #: About the mean, if the solver formed the whole scatter matrix.
+    moments: Moments | None
+    is_estimate: bool
 
 
+@recorded
 @dataclass(frozen=True)
-class _Krylov:
+class Krylov:
     basis: np.ndarray  # orthonormal columns
     images: np.ndarray  # scatter · basis
     probe: np.ndarray  # what the next pass adds to the basis
@@ -65,7 +74,7 @@ class SpectralSolver:
     n_components: int | float | None
     center: bool
     solver: str
-    max_iter: int
+    max_iter: float
     tol: float
 
     def fit(
@@ -75,22 +84,46 @@ class SpectralSolver:
         rng: np.random.Generator,
         progress: Progress,
         report: Callable[[int, float], None],
+        journal: Journal,
     ) -> Decomposition:
         """`report` is given each iteration's number and mean loss."""
         *preferred, last = self._options(rows)
         for solver, most in [*preferred, last]:
             try:
-                blocks = Blocks.open(rows, weights, _demand(solver, most, rows), progress)
+                blocks = Blocks.open(
+                    rows, weights, self.demand(solver, most, rows), progress, None, journal
+                )
                 break
             except BudgetError:
                 if (solver, most) == last:
                     raise
+        # Krylov needs several passes over the same rows.
+        share = share_to_read(blocks, self.max_iter, 0.4 if solver == "full" else 0.05)
+        which, moments = blocks.spread(max(share, min(most / blocks.n_weighted, 1))), None
+        blocks.stage = "moments"
         if solver == "full":
-            spectrum = self._diagonalise(blocks, most)
+            moments = moments_of(blocks, which)
+            spectrum = self.diagonalise(moments)
             report(1, spectrum.losses[0])
         else:
-            spectrum = self._krylov(blocks, most, rng, report)
-        return Decomposition(spectrum, solver, blocks.passes)
+            spectrum = journal.clock.best_effort(
+                partial(self._krylov, blocks, which, most, rng, report)
+            )
+        return Decomposition(spectrum, solver, blocks.passes, moments, len(which) < len(blocks))
+
+    def demand(self, solver: str, most: int, rows: Source) -> Demand:
+        width, entries = rows.shape[1], rows.row_entries
+        columns = width if solver == "full" else min(most + _EXTRA_PROBES, width)
+        summary = 8 * width * columns
+        return Demand(
+            row_work=(entries + 1) * (columns + 32),
+            row_bytes=8 * (entries + (solver != "full") * columns),  # centred rows, in float64
+            task_bytes=2 * summary * rows.is_sparse,
+            summary_bytes=summary,
+            client_bytes=summary * (4 if solver == "full" else 4 * _BASIS_PROBES + 4),
+            rereads=solver != "full" and self.max_iter >= 1,
+            solver=solver,
+        )
 
     @property
     def _is_fraction(self) -> bool:
@@ -104,7 +137,7 @@ class SpectralSolver:
         if self._is_fraction:  # the count is not known yet, so take the most room that there is
             sizes += [size for size in (2048, 1024, 512, 256, 128, 64, 32) if size < most]
         full, krylov = [("full", most)], [("krylov", size) for size in sizes]
-        if self.solver != "auto":
+        if self.solver in ("full", "krylov"):
             return full if self.solver == "full" else krylov
         probes = (min(most, 256) if self._is_fraction else most) + _EXTRA_PROBES
         if probes * _BASIS_PROBES >= 2 * width:
@@ -113,11 +146,7 @@ class SpectralSolver:
         entries, effort = rows.row_entries, _SPARSE_EFFORT if rows.is_sparse else 1
         krylov_work = 12 * (n_rows * entries * (2 * effort * probes + 300) + 50 * width * probes**2)
         full_work = n_rows * (effort * entries) ** 2 / 2 + 5 * width**3
-        return full + krylov if width <= _NARROW or full_work <= krylov_work else krylov
-
-    def _moments(self, blocks: Blocks, probe: np.ndarray | None) -> Moments:
-        moments = blocks.reduce(partial(_summarise, probe))
-        return moments if self.center else moments.about_zero()
+        return full + krylov if width <= NARROW or full_work <= krylov_work else krylov
 
     def _count(self, values: np.ndarray, moments: Moments) -> int:
         """The number of components asked for; one more than `values` if they fall short."""
@@ -128,10 +157,9 @@ class SpectralSolver:
         wanted = self.n_components * moments.trace
         return int(np.searchsorted(np.cumsum(values), wanted, "right")) + 1 if wanted else 1
 
-    def _diagonalise(self, blocks: Blocks, most: int) -> Spectrum:
-        moments = self._moments(blocks, None)
-        if self.n_components is None:
-            most = moments.most_components
+    def diagonalise(self, moments: Moments) -> Spectrum:
+        moments = moments if self.center else moments.about_zero()
+        most = self.n_components if isinstance(self.n_components, int) else moments.most_components
         values, vectors = _leading_eigenpairs(moments.scatter, most)
         count = self._count(values, moments)
         values, vectors = values[:count], vectors[:, :count]
@@ -141,22 +169,27 @@ class SpectralSolver:
     def _krylov(
         self,
         blocks: Blocks,
+        which: Sequence[int],
         most: int,
         rng: np.random.Generator,
         report: Callable[[int, float], None],
     ) -> Spectrum:
-        def stop(state: _Krylov) -> bool:
-            found = state.spectrum
-            return found is not None and (found.converged or len(found.losses) >= self.max_iter)
+        n_passes = self.max_iter if self.max_iter >= 1 else MOST_PASSES
 
-        def observe(state: _Krylov) -> None:
+        def stop(state: Krylov) -> bool:
+            found = state.spectrum
+            return found is not None and (found.converged or len(found.losses) >= n_passes)
+
+        def observe(state: Krylov) -> None:
             assert state.spectrum is not None
+            blocks.journal.clock.so_far = lambda: state.spectrum
             report(len(state.spectrum.losses), state.spectrum.losses[-1])
 
         first = min(most, 32) if self._is_fraction else most
         probe = np.linalg.qr(rng.standard_normal((blocks.width, first + _EXTRA_PROBES))).Q
-        start = _Krylov(probe[:, :0], probe[:, :0], probe)
-        found = iterate(partial(self._krylov_step, blocks, most), start, stop, [observe]).spectrum
+        start, record = blocks.journal.resume("krylov", Krylov(probe[:, :0], probe[:, :0], probe))
+        step = partial(self._krylov_step, blocks, which, most)
+        found = iterate(step, start, stop, [record, observe]).spectrum
         assert found is not None
         is_capped = len(found.values) == most < min(blocks.n_rows, blocks.width)
         if is_capped and self._count(found.values, found.moments) > most:
@@ -167,8 +200,11 @@ class SpectralSolver:
             )
         return found
 
-    def _krylov_step(self, blocks: Blocks, most: int, state: _Krylov) -> _Krylov:
-        moments = self._moments(blocks, state.probe)
+    def _krylov_step(
+        self, blocks: Blocks, which: Sequence[int], most: int, state: Krylov
+    ) -> Krylov:
+        moments = moments_of(blocks, which, state.probe)
+        moments = moments if self.center else moments.about_zero()
         basis = np.hstack([state.basis, state.probe])
         images = np.hstack([state.images, moments.scatter])
         values, rotation = _leading_eigenpairs(basis.T @ images, basis.shape[1])
@@ -188,20 +224,18 @@ class SpectralSolver:
         losses = state.spectrum.losses if state.spectrum else ()
         losses += (_mean_loss(moments, values[:count]),)
         spectrum = Spectrum(moments, values[:count], vectors[:, :count], losses, converged)
-        return _Krylov(basis, images, probe, spectrum)
+        return Krylov(basis, images, probe, spectrum)
 
 
-def _demand(solver: str, most: int, rows: Source) -> Demand:
-    width, entries = rows.shape[1], rows.row_entries
-    columns = width if solver == "full" else min(most + _EXTRA_PROBES, width)
-    summary = 8 * width * columns
-    return Demand(
-        row_work=(entries + 1) * (columns + 32),
-        row_bytes=8 * (entries + (solver != "full") * columns),  # centred rows, in float64
-        task_bytes=2 * summary * rows.is_sparse,
-        summary_bytes=summary,
-        client_bytes=summary * (3 if solver == "full" else 4 * _BASIS_PROBES + 4),
-        rereads=solver != "full",
+def moments_of(blocks: Blocks, which: Sequence[int], probe: np.ndarray | None = None) -> Moments:
+    """The listed blocks stand for all."""
+    moments = blocks.reduce(partial(_summarise, probe), which)
+    if not moments.weight:
+        raise ValueError("There is nothing to fit: the rows that were read have no weight.")
+    return (
+        moments
+        if len(which) == len(blocks)
+        else moments.scaled(blocks.total_weight / moments.weight)
     )
 
 

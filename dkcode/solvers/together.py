@@ -3,102 +3,164 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from math import ceil
 
 import numpy as np
 
 from dkcode.data.blas import one_blas_thread
 from dkcode.data.blocks import Blocks
 from dkcode.solvers.alternation import State, stopped_falling
-from dkcode.solvers.fit import Fit, SchemeSolver, Score
+from dkcode.solvers.fit import Fit, SchemeSolver, Score, Start
 from dkcode.solvers.loop import iterate
 
 # With the sampling pass and the scoring pass, a default fit reads the data at most 8 times.
-_REFINING_PASSES = 6
+_MOST_PASSES = {"auto": 6, "minibatch": 100, "full": 300}
 # The slowest of several fits sets the pace, and its last passes change no comparison.
-_SHARED_REFINING_PASSES = 3
-_FULL_PASSES = 300
+_SHARED_PASSES = 3
+# Training on the sample counts against a budget of passes only beyond this much.
+_FREE_PASSES = 0.1
+
+Report = Callable[[int, float], None]
+#: Each fit's state, and the atoms with which it met its lowest loss.
+Pairs = list[tuple[State, np.ndarray]]
 
 
 def fit_together(
-    solvers: Sequence[SchemeSolver],
-    blocks: Blocks,
-    rng: np.random.Generator,
-    report: Callable[[int, float], None],
+    solvers: Sequence[SchemeSolver], blocks: Blocks, rng: np.random.Generator, report: Report
 ) -> list[Fit]:
     """The solvers may differ only in K, the largest last. `report` follows that one's passes."""
     with one_blas_thread():
-        sample = cache(partial(solvers[-1].draw, blocks, rng))
-        starts = [solver.starts(blocks, sample, rng) for solver in solvers]
-        sample.cache_clear()
-        rounds = [_refine(solvers, blocks, states, report) for states in zip(*starts, strict=True)]
-    return [min(fits, key=lambda fit: fit.score.total) for fits in zip(*rounds, strict=True)]
+        return blocks.journal.clock.best_effort(_Stages(solvers, blocks, rng, report).run)
 
 
-def _refine(
-    solvers: Sequence[SchemeSolver],
-    blocks: Blocks,
-    starts: Sequence[State],
-    report: Callable[[int, float], None],
-) -> list[Fit]:
-    settings, codebook = solvers[-1].settings, solvers[-1].scheme.codebook
-    if starts[-1].losses and settings.max_iter is None and solvers[-1].is_done_on_sample(blocks):
-        for iteration, loss in enumerate(starts[-1].losses, 1):
-            report(iteration, loss)
-        states = [
-            replace(state, converged=state.converged or stopped_falling(settings.tol, 1, state))
-            for state in starts
-        ]
-        best = [state.atoms for state in states]
-    else:
-        states, best = _pass_in_step(solvers, blocks, starts, report)
-
-    def scores(atoms: Sequence[np.ndarray]) -> Sequence[Score]:
-        return blocks.reduce_each(
-            [s.scorer(blocks, a) for s, a in zip(solvers, atoms, strict=True)]
+class _Stages:
+    def __init__(
+        self,
+        solvers: Sequence[SchemeSolver],
+        blocks: Blocks,
+        rng: np.random.Generator,
+        report: Report,
+    ) -> None:
+        self.solvers, self.blocks, self.rng, self.report = solvers, blocks, rng, report
+        self.settings, self.schedule = (
+            solvers[-1].settings,
+            solvers[-1].alternation(blocks).schedule,
         )
+        if self.schedule.n_steps > 1:
+            batches = map(self.schedule.batch, range(self.schedule.n_steps))
+            blocks.turns = [index for batch in batches for index in batch.blocks]
+        self._finished: list[list[Fit]] = []
 
-    found = scores(atoms := [state.atoms for state in states])
-    # A greedy encoder's last atoms can be worse than earlier ones.
-    revised = [
-        earlier if score.total / score.weight > min(state.losses, default=np.inf) else state.atoms
-        for state, score, earlier in zip(states, found, best, strict=True)
-    ]
-    if not codebook.is_exact and any(
-        new is not old for new, old in zip(revised, atoms, strict=True)
-    ):
-        atoms, found = revised, scores(revised)
-    return [Fit(a, s, t.losses, t.converged) for a, s, t in zip(atoms, found, states, strict=True)]
+    def run(self) -> list[Fit]:
+        for starts in zip(*self.blocks.journal.stage("starts", self._starts), strict=True):
+            self._finished.append(self._refine(starts))
+        return _best(self._finished)
+
+    def _starts(self) -> list[list[Start]]:
+        sample = cache(partial(self.solvers[-1].draw, self.blocks, self.rng))
+        offer = partial(self._offer, losses=())
+        return [solver.starts(self.blocks, sample, self.rng, offer) for solver in self.solvers]
+
+    def _offer(self, state: State, losses: tuple[float, ...]) -> None:
+        if len(self.solvers) == 1 and state.memory:
+            self.blocks.journal.clock.so_far = lambda: _best(
+                [*self._finished, [self._estimate(state, losses)]]
+            )
+
+    def _estimate(self, state: State, losses: tuple[float, ...]) -> Fit:
+        sums = state.statistics.scaled(self.blocks.total_weight / state.statistics.weight)
+        score = Score(sums.loss - 2 * sums.penalty, sums.penalty, sums.weight, sums.usage)
+        return Fit(state.atoms, score, losses or (sums.mean_loss,), False, sums.code_gram, True)
+
+    def _refine(self, starts: Sequence[Start]) -> list[Fit]:
+        settings, states = self.settings, [start.state for start in starts]
+        self._offer(states[-1], ())
+        if states[-1].losses and settings.max_iter is None and self._is_done_on_sample:
+            for iteration, loss in enumerate(states[-1].losses, 1):
+                self.report(iteration, loss)
+            tol = settings.tol
+            states = [
+                replace(s, converged=s.converged or stopped_falling(tol, 1, s)) for s in states
+            ]
+            return self._scored(states, [state.atoms for state in states])
+        most = _MOST_PASSES[settings.solver] if settings.max_iter is None else settings.max_iter
+        if settings.max_iter is None and len(self.solvers) > 1 and settings.solver != "full":
+            most = _SHARED_PASSES
+        spent = 0 if settings.max_iter is None else max(start.spent for start in starts)
+        spent = spent if spent > _FREE_PASSES or most < 1 else 0
+        if spent and most - spent < 1:  # a part of a pass would know only a part of the data
+            states = [replace(s, losses=s.losses[-ceil(spent - 1e-9) :]) for s in states]
+            self.report(len(states[-1].losses), states[-1].losses[-1])
+            if most < 1:
+                return [self._estimate(state, state.losses) for state in states]
+            return self._scored(states, [state.atoms for state in states])
+        return self._scored(*self._passes(states, int((most - spent) * self.schedule.n_steps)))
+
+    @property
+    def _is_done_on_sample(self) -> bool:
+        return self.settings.solver == "auto" and self.solvers[-1].is_done_on_sample(self.blocks)
+
+    def _passes(
+        self, starts: Sequence[State], n_steps: int
+    ) -> tuple[list[State], list[np.ndarray]]:
+        """Return the final states, and the atoms with which each met its lowest loss."""
+        blocks, schedule = self.blocks, self.schedule
+        alternations = [replace(s.alternation(blocks), schedule=schedule) for s in self.solvers]
+
+        def unfinished(pairs: Pairs) -> list[int]:
+            return [i for i, (s, _) in enumerate(pairs) if not s.converged and s.n_steps < n_steps]
+
+        def step(before: Pairs) -> Pairs:
+            live, pairs = unfinished(before), list(before)
+            batch = schedule.batch(pairs[live[0]][0].n_steps)
+            summarisers = [alternations[i].summariser_at(pairs[i][0]) for i in live]
+            for i, fresh in zip(live, blocks.reduce_each(summarisers, batch.blocks), strict=True):
+                state, best = pairs[i]
+                state = alternations[i].advance(n_steps // schedule.n_steps, state, fresh)
+                ends_pass = state.n_steps % schedule.n_steps == 0
+                is_best = ends_pass and state.losses[-1] == min(state.losses)
+                pairs[i] = state, state.earlier_atoms if is_best else best
+                if ends_pass and i == live[-1]:
+                    self.report(len(state.losses), state.losses[-1])
+            return pairs
+
+        def offer(pairs: Pairs) -> None:
+            if len((state := pairs[-1][0]).memory) == schedule.n_slots:
+                self._offer(state, state.losses)
+
+        blocks.stage = "train"
+        first = [(State(start.atoms, start.atoms), start.atoms) for start in starts]
+        first, record = blocks.journal.resume("passes", first)
+        offer(first)
+        pairs = iterate(step, first, lambda pairs: not unfinished(pairs), [record, offer])
+        return [state for state, _ in pairs], [best for _, best in pairs]
+
+    def _scored(self, states: Sequence[State], best: Sequence[np.ndarray]) -> list[Fit]:
+        def scores(atoms: Sequence[np.ndarray]) -> Sequence[Score]:
+            pairs = zip(self.solvers, atoms, strict=True)
+            return self.blocks.reduce_each([solver.scorer(self.blocks, a) for solver, a in pairs])
+
+        self.blocks.stage = "score"
+        found = scores(atoms := [state.atoms for state in states])
+        # A greedy encoder's last atoms can be worse than earlier ones.
+        revised = [
+            earlier if score.total / score.weight > min(s.losses, default=np.inf) else s.atoms
+            for s, score, earlier in zip(states, found, best, strict=True)
+        ]
+        is_revised = any(new is not old for new, old in zip(revised, atoms, strict=True))
+        if is_revised and not self.solvers[-1].scheme.codebook.is_exact:
+            atoms, found = revised, scores(revised)
+        return [
+            Fit(own, score, state.losses, state.converged, _code_gram(state, score))
+            for own, score, state in zip(atoms, found, states, strict=True)
+        ]
 
 
-def _pass_in_step(
-    solvers: Sequence[SchemeSolver],
-    blocks: Blocks,
-    starts: Sequence[State],
-    report: Callable[[int, float], None],
-) -> tuple[list[State], list[np.ndarray]]:
-    """Return the final states, and the atoms with which each met its lowest loss."""
-    settings, schedule = solvers[-1].settings, solvers[-1].alternation(blocks).schedule
-    alternations = [replace(solver.alternation(blocks), schedule=schedule) for solver in solvers]
-    most = _REFINING_PASSES if len(solvers) == 1 else _SHARED_REFINING_PASSES
-    most = _FULL_PASSES if settings.solver == "full" else most
-    most = most if settings.max_iter is None else settings.max_iter
-    best = [start.atoms for start in starts]
+def _code_gram(state: State, score: Score) -> np.ndarray:
+    if not state.memory or state.statistics.code_gram.ndim == 1:
+        return score.usage
+    return state.statistics.code_gram * (score.weight / state.statistics.weight)
 
-    def unfinished(states: list[State]) -> list[int]:
-        return [i for i, s in enumerate(states) if not s.converged and len(s.losses) < most]
 
-    def step(before: list[State]) -> list[State]:
-        live, states = unfinished(before), list(before)
-        batch = schedule.batch(states[live[0]].n_steps)
-        summarisers = [alternations[i].summariser_at(states[i]) for i in live]
-        for i, fresh in zip(live, blocks.reduce_each(summarisers, batch.blocks), strict=True):
-            state = states[i] = alternations[i].advance(most, states[i], fresh)
-            if state.n_steps % schedule.n_steps == 0:
-                if state.losses[-1] == min(state.losses):
-                    best[i] = state.earlier_atoms
-                if i == live[-1]:
-                    report(len(state.losses), state.losses[-1])
-        return states
-
-    first = [State(start.atoms, start.atoms) for start in starts]
-    return iterate(step, first, lambda states: not unfinished(states)), best
+def _best(attempts: Sequence[Sequence[Fit]]) -> list[Fit]:
+    return [min(fits, key=lambda fit: fit.score.total) for fits in zip(*attempts, strict=True)]

@@ -1,1 +1,1 @@
-"""Model files."""
+"""Model files and checkpoints."""

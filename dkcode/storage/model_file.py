@@ -1,20 +1,15 @@
-"""A model as one .npz file: a JSON header and plain arrays. docs/model-format.md describes it."""
+"""A model as one file. docs/model-format.md describes it."""
 
-import io
-import json
-import os
-import zipfile
 from functools import reduce
 from operator import getitem
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dkcode._version import __version__
-from dkcode.storage.atomic import replacing
+from dkcode import places, records
+from dkcode.storage.archive import Arrays, Format
 
-FORMAT_VERSION = 1
+_FORMAT = Format("dkcode", 1, "model")
 _SECTIONS = ("parameters", "attributes")
 
 
@@ -24,38 +19,17 @@ class ModelRecord(NamedTuple):
     estimator: str
     parameters: dict[str, Any]
     attributes: dict[str, Any]
+    #: How rows are made from data, and what `partial_fit` goes on from. These hold records.
+    state: dict[str, Any]
 
 
-def write_model(path: str | os.PathLike[str], record: ModelRecord) -> None:
-    arrays: dict[str, Any] = {}
-    header = {"format": "dkcode", "format_version": FORMAT_VERSION, "written_by": __version__}
-    header |= _describe(record, "", arrays) | {"arrays": list(arrays)}
-    with replacing(Path(path).expanduser()) as file:
-        np.savez(file, allow_pickle=False, header=np.array(json.dumps(header).encode()), **arrays)
+def write_model(path: places.Place, record: ModelRecord) -> None:
+    arrays: Arrays = {}
+    _FORMAT.write(path, _describe(record, "", arrays), arrays)
 
 
-def read_model(path: str | os.PathLike[str]) -> ModelRecord:
-    path = Path(path).expanduser()
-    if not path.exists():
-        raise FileNotFoundError(f"There is no model at {path}: the path does not exist.")
-    if path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder, not a model file.")
-    with path.open("rb") as file:
-        try:
-            with zipfile.ZipFile(file) as archive:
-                header = json.loads(_read_array(archive, "header").item())
-                if (version := header["format_version"]) <= FORMAT_VERSION:
-                    for member in header["arrays"]:
-                        *place, name = member.split("/")
-                        array = _read_array(archive, member)
-                        reduce(getitem, place, header)[name] = array if array.ndim else array.item()
-                    return _record(header)
-        except Exception as error:  # a broken archive can raise nearly anything
-            raise ValueError(f"{path} is damaged, or is not a dkcode model ({error}).") from error
-    raise ValueError(
-        f"{path} has format version {version}, which is newer than this dkcode reads "
-        f"({FORMAT_VERSION}). Upgrade dkcode to {header.get('written_by', 'a later version')}."
-    )
+def read_model(path: places.Place) -> ModelRecord:
+    return _FORMAT.read(path, _parse)
 
 
 def _describe(record: ModelRecord, prefix: str, arrays: dict[str, Any]) -> dict[str, Any]:
@@ -71,17 +45,23 @@ def _describe(record: ModelRecord, prefix: str, arrays: dict[str, Any]) -> dict[
                 arrays[member] = value
             else:
                 header[section][name] = value.item() if isinstance(value, np.generic) else value
+    header["state"], named = records.flatten(record.state, f"{prefix}state")
+    arrays.update(named)
     return header
 
 
-def _record(header: dict[str, Any]) -> ModelRecord:
-    sections = (
-        {name: _record(v) if isinstance(v, dict) else v for name, v in header[section].items()}
+def _parse(header: dict[str, Any], arrays: Arrays) -> ModelRecord:
+    for member, array in arrays.items():
+        *place, name = member.split("/")
+        if place[-1] in _SECTIONS:
+            reduce(getitem, place, header)[name] = array if array.ndim else array.item()
+    return _record(header, arrays)
+
+
+def _record(header: dict[str, Any], arrays: Arrays) -> ModelRecord:
+    parameters, attributes = (
+        {k: _record(v, arrays) if isinstance(v, dict) else v for k, v in header[section].items()}
         for section in _SECTIONS
     )
-    return ModelRecord(header["estimator"], *sections)
-
-
-def _read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
-    # Reading the member to its end is what verifies its checksum.
-    return np.load(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)
+    state = records.rebuild(header["state"], arrays)
+    return ModelRecord(header["estimator"], parameters, attributes, state)

@@ -4,6 +4,8 @@ import textwrap
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 
+from dkcode import facts
+
 
 @dataclass(frozen=True, repr=False)
 class Certificate:
@@ -86,6 +88,11 @@ class Certificate:
             textwrap.fill(f"- {text}", 100, subsequent_indent="  ") for text in self.assumptions
         ]
         return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        claim, *_ = repr(self).split("\nIt assumes that:")
+        shown = {"says": " ".join(claim.split()), "assumes": " ".join(self.assumptions)}
+        return facts.as_html("Certificate", shown)
 
 
 def rounded_up(value: float) -> str:

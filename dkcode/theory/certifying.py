@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from dkcode import bounds, parameters
+from dkcode.data.cleaning import complete_rows
 from dkcode.data.progress import Progress
 from dkcode.data.sources import Source
 from dkcode.estimators.base import Data
@@ -49,12 +50,11 @@ def certify(
     """
     if not hasattr(model, "_row_errors"):
         raise TypeError(f"Give a fitted dkcode estimator, not a {type(model).__name__}.")
-    rows = model._open(X)
+    rows, _ = complete_rows(model._open(X), None)
     delta = parameters.fraction("delta", delta)
     two_sided = parameters.flag("two_sided", two_sided)
     for name, value in (("radius", radius), ("cap", cap)):
-        if value is not None and not parameters.non_negative(name, value):
-            raise ValueError(f"{name} must be above 0.")
+        parameters.optional_positive(name, value)
     if not parameters.flag("held_out", held_out):
         if cap is not None:
             raise ValueError("cap applies only with held_out=True.")
@@ -133,6 +133,8 @@ def _uniform(
     model: Any, rows: Source, delta: float, radius: float | None, two_sided: bool
 ) -> Certificate:
     geometry = geometry_of(model)
+    if model._recipe.cleaning.spread is not None or model._recipe.cleaning.kept is not None:
+        raise ValueError(f"No theorem applies: the rows chose the columns or their scales. {_HINT}")
     if geometry.scheme is None:
         raise ValueError(f"No theorem applies to this model: {geometry.obstacle}. {_HINT}")
     if getattr(model, "kernel", None) == "precomputed" and rows.shape[0] != rows.shape[1]:

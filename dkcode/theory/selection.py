@@ -8,8 +8,10 @@ import numpy as np
 from sklearn.base import clone
 
 from dkcode import parameters
+from dkcode.data.cleaning import complete_rows
+from dkcode.data.journal import Journal
 from dkcode.estimators.base import CodingEstimator, Data
-from dkcode.estimators.inputs import open_rows
+from dkcode.estimators.inputs import as_table
 from dkcode.estimators.splitting import split
 from dkcode.theory.certificate import Certificate, rounded_down, rounded_up
 from dkcode.theory.certifying import on_held_out
@@ -108,16 +110,16 @@ def select_k(
         raise ValueError("Give at least one K.")
     delta = parameters.fraction("delta", delta)
     for name, value in (("target", target), ("radius", radius)):
-        if value is not None and not parameters.non_negative(name, value):
-            raise ValueError(f"{name} must be above 0.")
-    training, unseen = split(X, held_out, seed)
+        parameters.optional_positive(name, value)
+    training, unseen = split(as_table(X), held_out, seed)
     if unseen.shape[0] < 2:
         raise ValueError(f"Only {unseen.shape[0]} row(s) would be held out; at least 2 are needed.")
     names = ("n_clusters", "n_components", "estimator__n_components")
     name = next(name for name in names if name in estimator.get_params())
     models = [clone(estimator).set_params(**{name: k}) for k in counts]
-    models[-1]._fit_beside(models, open_rows(training), None, X)
-    results = on_held_out(models, open_rows(unseen), delta, radius, two_sided=True, cap=None)
+    models[-1]._fit_beside(models, training, None, Journal())
+    rows, _ = complete_rows(unseen.source, None)
+    results = on_held_out(models, rows, delta, radius, two_sided=True, cap=None)
     table = [
         Row(
             k,

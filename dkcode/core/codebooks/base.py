@@ -125,7 +125,8 @@ class Codebook(ABC):
             penalty += weights[tile.part] @ self.penalty(tile.codes)
         sums -= code_gram @ atoms
         worst = WorstRows.among(rows, weights, errors, n_worst)
-        return Statistics(code_gram, sums, weights @ errors + 2 * penalty, weights.sum(), worst)
+        loss = weights @ errors + 2 * penalty
+        return Statistics(code_gram, sums, loss, weights.sum(), worst, penalty)
 
     def recode(self, statistics: Statistics, atoms: np.ndarray, dead: np.ndarray) -> Statistics:
         """Override this to hand the worst rows to the `dead` atoms within the same step."""

@@ -6,6 +6,7 @@ from math import ceil, prod
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from dkcode.data.scheduler import Graph
 
@@ -26,6 +27,12 @@ class Source(ABC):
     resident = False
     #: Passes spent in opening it.
     passes_spent = 0
+    #: The number that messages give to its first row.
+    first_row = 0
+    #: Whether a row with a missing value is passed over, and is not an error.
+    skips_missing = False
+    #: Whether a value that no fit can take is an error.
+    is_checked = True
 
     def __init__(self, array: Any, sparse_entries: float | None = None) -> None:
         """For a sparse matrix, give about how many entries a row stores."""
@@ -44,6 +51,10 @@ class Source(ABC):
         """The size of a row whose values take `itemsize` bytes each."""
         return self.row_entries * (itemsize + 4 * self.is_sparse) + 4 * self.is_sparse
 
+    def like(self, array: np.ndarray) -> Any:
+        """Return the array, in sparse form if the rows are."""
+        return csr_array(array) if self.is_sparse else array
+
     @property
     def boundaries(self) -> Sequence[int]:
         """The rows, from 0 up, at which a read can start without waste."""
@@ -61,9 +72,22 @@ class Source(ABC):
         """The memory that a read of this many rows may take."""
         return n_rows * self.row_bytes
 
+    def slowness(self) -> str | None:
+        """Say why its layout is slow to read, if it is."""
+        return None
+
+    def stored_bytes(self) -> int | None:
+        """Its size in storage, if that can be had without reading it."""
+        return None
+
     @abstractmethod
     def reads(self, edges: Sequence[int]) -> Reads:
         """Describe the reads of the blocks between consecutive `edges`."""
+
+
+def shaped(shape: Sequence[int], dtype: Any) -> np.ndarray:
+    """An array that takes no memory, and stands for one of this shape and type."""
+    return np.broadcast_to(np.zeros(1, dtype), tuple(shape))
 
 
 def unmasked(array: np.ndarray) -> np.ndarray:

@@ -20,7 +20,7 @@ from dkcode.matrices import Rows, stack
 class DaskSource(Source):
     """A dask array. The last task of each chunk runs inside the task that uses it."""
 
-    def __init__(self, array: da.Array) -> None:
+    def __init__(self, array: da.Array, sparse_entries: float | None = None) -> None:
         if not (isinstance(array._meta, np.ndarray) or issparse(array._meta)):
             raise TypeError(
                 "The chunks of a dask array must be NumPy arrays or SciPy sparse matrices, "
@@ -32,7 +32,9 @@ class DaskSource(Source):
         if np.isnan(array.shape).any():
             array = array.copy().compute_chunk_sizes()
             self.passes_spent = 1
-        super().__init__(array, _entries_a_row(array) if issparse(array._meta) else None)
+        if issparse(array._meta) and sparse_entries is None:
+            sparse_entries = _entries_a_row(array)
+        super().__init__(array, sparse_entries)
         self._starts = [0, *accumulate(array.chunks[0])]
         self._tallest = max(array.chunks[0])
 

@@ -1,0 +1,56 @@
+"""dkcode fit --dry-run: stop a fit as soon as it has its plan."""
+
+from argparse import Namespace
+from itertools import pairwise
+from typing import Any
+
+from dkcode.cli.job import describe_table, open_table, resources
+from dkcode.cluster.config import read_config
+from dkcode.data.budget import Budget
+from dkcode.data.journal import Journal
+from dkcode.data.plan import Demand, Plan
+from dkcode.data.sources import Source
+from dkcode.estimators.inputs import open_weights
+
+
+class _Planned(Exception):
+    """Carries the facts of the plan."""
+
+
+class _Rehearsal(Journal):
+    def __init__(self, workers: tuple[tuple[int, int], ...]) -> None:
+        super().__init__()
+        self._workers = workers
+
+    def plan(self, rows: Source, weights: Source | None, demand: Demand, budget: Budget) -> Plan:
+        budget = Budget(budget.client, self._workers) if self._workers else budget
+        plan = super().plan(rows, weights, demand, budget)
+        tallest = max(stop - start for start, stop in pairwise(plan.edges))
+        raise _Planned(
+            {
+                "solver": demand.solver,
+                "blocks": len(plan.edges) - 1,
+                "rows_per_block": tallest,
+                "memory_per_block": tallest * rows.row_bytes,
+                "sample_rows": min(plan.sample_rows, rows.shape[0]),
+                "keeps_blocks": plan.keep,
+                "memory_needed_per_worker" if budget.workers else "memory_needed": plan.least_limit,
+            }
+        )
+
+
+def rehearse(model: Any, options: Namespace) -> dict[str, Any]:
+    """No cluster is started; a file's workers are taken as it describes them."""
+    workers: tuple[tuple[int, int], ...] = ()
+    if options.cluster and (config := read_config(options.cluster)).kind != "existing":
+        options = Namespace(**vars(options) | {"cluster": None})
+        if config.memory:
+            workers = ((config.memory, config.threads or 1),) * (config.workers or (1, 1))[1]
+    with resources(options):
+        table = open_table(options)
+        weights = open_weights(options.weights, len(table))
+        try:
+            model._fit_beside([model], table, weights, _Rehearsal(workers))
+        except _Planned as planned:
+            return describe_table(table) | planned.args[0]
+    raise AssertionError("Every fit makes a plan.")

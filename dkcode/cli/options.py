@@ -1,0 +1,190 @@
+"""The command line's grammar. It imports nothing slow, so that --help is quick."""
+
+import argparse
+from typing import Any
+
+import dkcode
+
+_KERNELS = "rbf (default), linear, poly, laplacian, cosine, chi2 or precomputed"
+# Options that were not given stay None, so that a scheme can refuse those of another.
+_SETS_TRUE: dict[str, Any] = {"action": "store_const", "const": True}
+_UNSETS_CENTER: dict[str, Any] = {"action": "store_const", "const": False, "dest": "center"}
+
+
+_DATA = "a file, folder or URL: zarr, .npy, HDF5, NetCDF, AnnData, Parquet or CSV"
+
+
+def _count_or_fraction(text: str) -> int | float:
+    try:
+        return int(text) if text.lstrip("-").isdigit() else float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number") from None
+
+
+def _radius(text: str) -> float | str:
+    return text if text == "auto" else _count_or_fraction(text)
+
+
+def _counts(text: str) -> list[int]:
+    try:
+        return [int(part) for part in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list such as 8,16,32") from None
+
+
+def _names(text: str) -> list[str]:
+    return text.split(",")
+
+
+def _dimensions(text: str) -> list[int | str]:
+    return [int(part) if part.lstrip("-").isdigit() else part for part in _names(text)]
+
+
+def _add_reading(parser: argparse.ArgumentParser, has_model: bool) -> None:
+    group = parser.add_argument_group("reading the data", "by default as for the fit" * has_model)
+    group.add_argument("--key", metavar="NAME", help="the array, where there are several")
+    group.add_argument("--columns", type=_names, metavar="A,B", help="of a table (default: all)")
+    group.add_argument(
+        "--sample-dims",
+        type=_dimensions,
+        metavar="A,B",
+        help="that count rows (default: the first)",
+    )
+    group.add_argument(
+        "--header", action=argparse.BooleanOptionalAction, help="whether a CSV file has one"
+    )
+    drops = ["rows"] if has_model else ["columns", "rows"]
+    group.add_argument("--drop-missing", choices=drops, help="leave out those with missing values")
+    if not has_model:
+        group.add_argument(
+            "--scale",
+            choices=["standard", "deviation", "unit"],
+            help="standardise columns, only divide them by their deviations, or normalise rows",
+        )
+
+
+def _add_scheme(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "scheme", choices=["kmeans", "pca", "nmf", "sparse", "dictionary", "kernel-kmeans"]
+    )
+    parser.add_argument("data", metavar="DATA", help=_DATA)
+    parser.add_argument(
+        "--solver",
+        help="auto (default), full, minibatch; pca: krylov; kernel-kmeans: exact, nystroem",
+    )
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="random seed (default: 0)")
+    parser.add_argument(
+        "--max-iter",
+        type=_count_or_fraction,
+        metavar="N",
+        help="the most training passes; for minibatch, also a fraction",
+    )
+    parser.add_argument(
+        "--batch-size", type=int, metavar="ROWS", help="default: from K and the width"
+    )
+    parser.add_argument("--tol", type=float, metavar="T", help="the tolerance for stopping")
+    parser.add_argument("--spherical", **_SETS_TRUE, help="kmeans: cluster by cosine")
+    parser.add_argument("--whiten", **_SETS_TRUE, help="pca: give codes unit variance")
+    parser.add_argument("--no-center", **_UNSETS_CENTER, help="pca: do not subtract the mean")
+    parser.add_argument("--atoms", choices=["nonnegative", "acute"], help="nmf: acute allows signs")
+    parser.add_argument("-p", type=float, help="sparse: the codes' norm, from 1 (default) to inf")
+    parser.add_argument(
+        "--radius", type=_radius, help="sparse: its bound (default: the rows' length)"
+    )
+    parser.add_argument("--alpha", type=float, help="dictionary: the lasso's penalty (default: 1)")
+    parser.add_argument("--n-nonzero-coefs", type=int, metavar="N", help="dictionary: use OMP")
+    parser.add_argument("--kernel", metavar="NAME", help=f"kernel-kmeans: {_KERNELS}")
+    parser.add_argument("--gamma", type=float, help="its inverse width (default: from the data)")
+    parser.add_argument("--degree", type=int, help="of the poly kernel (default: 3)")
+    parser.add_argument("--coef0", type=float, help="the poly kernel's constant (default: 1)")
+    parser.add_argument("--n-landmarks", type=int, metavar="N", help="for Nyström (default: 512)")
+    parser.add_argument("-v", "--verbose", action="store_true", help="print each pass's loss")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="dkcode", description=dkcode.__doc__)
+    parser.add_argument("--version", action="version", version=f"dkcode {dkcode.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, purpose: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=purpose, description=purpose)
+
+    fit = command("fit", "fit a model; run it again to resume")
+    _add_scheme(fit)
+    fit.add_argument(
+        "-k",
+        type=_count_or_fraction,
+        help="clusters, components or atoms (needed without --init); for pca, also a fraction",
+    )
+    fit.add_argument("-o", "--output", metavar="MODEL", required=True, help="the file to write")
+    fit.add_argument("--weights", metavar="PATH", help="an array with a weight for each row")
+    fit.add_argument("--init", metavar="PATH", help="a model or an array of atoms to start from")
+
+    fit.add_argument("--max-time", type=float, metavar="SECONDS", help="then keep the best so far")
+    fit.add_argument("--dry-run", action="store_true", help="print the plan, and fit nothing")
+    keeping = fit.add_mutually_exclusive_group()
+    keeping.add_argument("--checkpoint", metavar="PATH", help="default: MODEL.checkpoint")
+    keeping.add_argument("--no-checkpoint", action="store_true", help="keep none")
+
+    update = command("update", "continue a model on the rows that a store has gained")
+    update.add_argument("model", metavar="MODEL", help="a file written by dkcode fit")
+    update.add_argument("data", metavar="DATA", help=_DATA)
+    update.add_argument("-o", "--output", metavar="MODEL", required=True, help="the file to write")
+    update.add_argument(
+        "--from-row", type=int, metavar="N", help="the first new row (default: the rows seen)"
+    )
+    update.add_argument("--weights", metavar="PATH", help="an array with a weight for each row")
+    for learner in (fit, update):
+        learner.add_argument(
+            "--half-life", type=float, metavar="ROWS", help="after which a row counts for half"
+        )
+
+    encode = command("encode", "write each row's code (for clusters, its label) to a zarr array")
+    encode.add_argument("model", metavar="MODEL", help="a file written by dkcode fit")
+    encode.add_argument("data", metavar="DATA", help=_DATA)
+    encode.add_argument("-o", "--output", metavar="CODES", required=True, help="the store to write")
+
+    certify = command("certify", "bound a model's expected error on new rows")
+    certify.add_argument("model", metavar="MODEL", help="a file written by dkcode fit")
+    certify.add_argument("data", metavar="DATA", help="its training rows, or held-out ones")
+    certify.add_argument("--held-out", action="store_true", help="DATA had no part in the fit")
+    certify.add_argument("--radius", type=float, help="a length that no row can exceed")
+    certify.add_argument("--cap", type=float, help="with --held-out: the error at which to clip")
+    certify.add_argument("--two-sided", action="store_true", help="give a lower bound too")
+
+    select = command("select", "fit several K, compare them on held-out rows, and recommend one")
+    _add_scheme(select)
+    select.add_argument("-k", type=_counts, required=True, help="the values of K, such as 8,16,32")
+    select.add_argument("--target", type=float, help="a mean squared error that is good enough")
+    select.add_argument("--held-out", type=float, default=0.2, metavar="SHARE", help="default: 0.2")
+    select.add_argument("-o", "--output", metavar="MODEL", help="save the recommended model here")
+
+    info = command("info", "describe a model or data")
+    info.add_argument("data", metavar="MODEL|DATA")
+
+    convert = command("convert", "write any data as a well-chunked, checksummed zarr array")
+    convert.add_argument("data", metavar="SOURCE", help=_DATA)
+    convert.add_argument("output", metavar="DEST", help="the store to write")
+
+    report = command("report", "write one HTML page with a model's pictures and certificate")
+    report.add_argument("model", metavar="MODEL", help="a file written by dkcode fit")
+    report.add_argument("data", metavar="DATA", nargs="?", help="its training rows, or others")
+    report.add_argument("-o", "--output", metavar="PAGE", required=True, help="the file to write")
+    report.add_argument("--held-out", action="store_true", help="DATA had no part in the fit")
+
+    demo = command("demo", "fit and encode patches of two photographs; needs no network")
+    demo.add_argument("-o", "--output", metavar="FOLDER", help="default: a new temporary folder")
+
+    for judge in (certify, select):
+        judge.add_argument("--delta", type=float, default=0.05, help="the risk (default: 0.05)")
+    jobs = (fit, update, encode, certify, select, convert, report)
+    for reader in (*jobs, info):
+        _add_reading(reader, has_model=reader in (update, encode, certify, report))
+    for job in jobs:
+        job.add_argument("--cluster", metavar="FILE|ADDRESS", help="a cluster file or a scheduler")
+        job.add_argument("--memory-limit", metavar="SIZE", help="for each process, such as 2GB")
+    for writer in (fit, update, encode, select, convert, report, demo):
+        writer.add_argument("--overwrite", action="store_true", help="replace existing output")
+    for reporter in (*jobs, info):
+        reporter.add_argument("--json", action="store_true", help="print the result as JSON")
+    return parser

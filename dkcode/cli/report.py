@@ -1,0 +1,15 @@
+"""dkcode report"""
+
+from argparse import Namespace
+
+import dkcode
+from dkcode.cli.job import checked_output, describe_table, open_table, resources, show
+from dkcode.plot.report import write_report
+
+
+def run(options: Namespace) -> None:
+    model, output = dkcode.load(options.model), checked_output(options)
+    with resources(options):
+        table = open_table(options, model) if options.data else None
+        write_report(output, [(options.model, model)], table, options.held_out)
+    show((describe_table(table) if table else {}) | {"output": output}, options.json)

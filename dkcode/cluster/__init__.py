@@ -1,0 +1,1 @@
+"""From a config file to a running dask cluster."""

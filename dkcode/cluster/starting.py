@@ -1,0 +1,180 @@
+"""Start a cluster, listening on loopback or with TLS, and always stop it."""
+
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import dask
+from distributed import Client, LocalCluster, Security
+
+from dkcode import places
+from dkcode.cluster.config import Config, plain_word, read_config
+from dkcode.data.budget import machine_memory
+from dkcode.extras import require
+from dkcode.signals import stopping_on_signals
+
+# dask's dashboards and workers' web servers have no login, and listen everywhere by default.
+_LOOPBACK = "127.0.0.1"
+_QUIET_WORKER = ["--dashboard-address", f"{_LOOPBACK}:0"]
+_STARTED = {
+    "distributed.dashboard.link": f"http://{_LOOPBACK}:{{port}}/status",
+    # A task is blamed for each death of a worker that held it, and batch workers die often.
+    "distributed.scheduler.allowed-failures": 20,
+}
+
+
+@contextmanager
+def connect(cluster: places.Place) -> Iterator[Client]:
+    """Run the fits inside a `with` block on a cluster, and print its dashboard's link.
+
+    `cluster` is a file like those in cluster_configs, a scheduler's address, or a scheduler file.
+    A cluster that this starts is stopped on the way out; an existing one is left running.
+    """
+    config = read_config(cluster)
+    with stopping_on_signals(), ExitStack() as stack:
+        if config.wait is not None:
+            stack.enter_context(dask.config.set({"dkcode.worker-timeout": config.wait}))
+        if config.kind == "existing":
+            client = stack.enter_context(_join(config))
+        else:
+            stack.enter_context(dask.config.set(_STARTED))
+            start = {"local": _local, "allocation": _allocation}.get(config.kind, _batch)
+            client = stack.enter_context(Client(start(config, stack)))
+        print(f"dkcode: dashboard at {places.shown(client.dashboard_link)}", file=sys.stderr)
+        yield client
+
+
+def batch_options(config: Config, shared_directory: str) -> dict[str, Any]:
+    """dask-jobqueue's arguments for one job, which is one worker."""
+    return {
+        "cores": config.threads,
+        "processes": 1,
+        "memory": f"{config.memory}B",
+        "queue": config.queue,
+        "account": config.account,
+        "walltime": config.walltime,
+        "interface": config.interface,
+        "job_name": "dkcode-worker",
+        "job_extra_directives": list(config.directives),
+        "log_directory": config.log_directory,
+        "python": shlex.quote(sys.executable),
+        "worker_extra_args": list(_QUIET_WORKER),
+        "shared_temp_directory": plain_word(shared_directory),
+        "security": _new_keys(),
+    }
+
+
+def _join(config: Config) -> Client:
+    seconds, security = 30 if config.wait is None else config.wait, None
+    if config.tls_key:
+        files = {"tls_client_cert": config.tls_cert, "tls_client_key": config.tls_key}
+        security = Security(tls_ca_file=config.tls_ca_file, require_encryption=True, **files)
+    deadline = time.monotonic() + seconds
+    while config.scheduler_file and not Path(config.scheduler_file).exists():
+        if time.monotonic() > deadline:  # dask would wait for ever
+            raise TimeoutError(f"No scheduler wrote {config.scheduler_file} in {seconds:g} s.")
+        time.sleep(0.1)
+    return Client(
+        config.address, scheduler_file=config.scheduler_file, security=security, timeout=seconds
+    )
+
+
+def _local(config: Config, stack: ExitStack) -> Any:
+    least, most = config.workers or (None, None)
+    cluster = LocalCluster(
+        n_workers=most,
+        threads_per_worker=config.threads,
+        memory_limit=config.memory or "auto",
+        host=_LOOPBACK,
+        dashboard_address=f"{_LOOPBACK}:{config.dashboard_port}",
+        worker_dashboard_address=f"{_LOOPBACK}:0",
+    )
+    stack.enter_context(cluster)
+    if least != most:
+        cluster.adapt(minimum=least, maximum=most)
+    return cluster
+
+
+def _batch(config: Config, stack: ExitStack) -> Any:
+    on_interrupt = signal.getsignal(signal.SIGINT)
+    jobqueue = require("dask_jobqueue", "A SLURM or PBS cluster", "cluster")
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGINT, on_interrupt)  # its import makes Ctrl-C exit with status 0
+    # The workers read their keys from this folder, which only its owner can open.
+    shared = tempfile.TemporaryDirectory(
+        prefix=".dkcode-", dir=config.shared_directory or Path.home()
+    )
+    scheduler = {"dashboard_address": f"{_LOOPBACK}:{config.dashboard_port}"}
+    cluster = (jobqueue.SLURMCluster if config.kind == "slurm" else jobqueue.PBSCluster)(
+        scheduler_options=scheduler | ({"host": config.host} if config.host else {}),
+        **batch_options(config, stack.enter_context(shared)),
+    )
+    stack.enter_context(cluster)
+    least, most = config.workers or (1, 1)
+    try:
+        cluster.adapt(minimum=least, maximum=most) if least != most else cluster.scale(most)
+        cluster.sync(cluster._correct_state)  # or a refused job would only be logged
+    except (RuntimeError, OSError) as error:
+        raise OSError(f"The batch system did not take the workers' jobs. {error}") from error
+    return cluster
+
+
+def _allocation(config: Config, stack: ExitStack) -> Any:
+    """The scheduler runs here, and a worker in each of the job's tasks."""
+    if "SLURM_JOB_ID" not in os.environ:
+        raise ValueError("kind: allocation works only inside a SLURM job; see fit.sbatch.")
+    keys, host = _new_keys(), config.host or (None if config.interface else socket.gethostname())
+    cluster = LocalCluster(
+        n_workers=0,
+        host=host,
+        interface=config.interface,
+        protocol="tls://",
+        security=keys,
+        dashboard_address=f"{_LOOPBACK}:{config.dashboard_port}",
+    )
+    cpus = int(os.environ.get("SLURM_CPUS_PER_TASK", 1))
+    command = ["srun", "--no-kill", "--kill-on-bad-exit=0", f"--cpus-per-task={cpus}"]
+    command += [sys.executable, "-m", "distributed.cli.dask_worker", cluster.scheduler_address]
+    command += ["--nthreads", str(config.threads or cpus), "--death-timeout", "60", *_QUIET_WORKER]
+    command += ["--memory-limit", str(config.memory or _memory_of_a_task(cpus))]
+    command += ["--interface", config.interface] if config.interface else []
+    # Unlike a command line, an environment is hidden from other users.
+    secrets = {
+        "DASK_DISTRIBUTED__COMM__REQUIRE_ENCRYPTION": "True",
+        "DASK_DISTRIBUTED__COMM__TLS__CA_FILE": keys.tls_ca_file,
+        "DASK_DISTRIBUTED__COMM__TLS__WORKER__CERT": keys.tls_worker_cert,
+        "DASK_DISTRIBUTED__COMM__TLS__WORKER__KEY": keys.tls_worker_key,
+        "DASK_LOGGING__DISTRIBUTED": "warning",
+    }
+    with ExitStack() as own:
+        own.callback(cluster.close)
+        step = own.enter_context(subprocess.Popen(command, env=os.environ | secrets, stdout=2))
+        own.callback(step.terminate)
+        while not cluster.scheduler.workers:
+            if step.poll() is not None:
+                raise OSError(f"srun ended with status {step.returncode} before a worker arrived.")
+            time.sleep(0.1)
+        stack.enter_context(own.pop_all())
+    return cluster
+
+
+def _memory_of_a_task(cpus: int) -> int:
+    if megabytes := os.environ.get("SLURM_MEM_PER_CPU"):
+        return int(megabytes) * 2**20 * cpus
+    node = int(os.environ.get("SLURM_MEM_PER_NODE", 0)) * 2**20 or machine_memory()
+    return node * cpus // (int(os.environ.get("SLURM_CPUS_ON_NODE", cpus)) + cpus)
+
+
+def _new_keys() -> Security:
+    require("cryptography", "TLS between hosts", "cluster")
+    return Security.temporary()

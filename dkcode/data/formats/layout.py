@@ -1,0 +1,121 @@
+"""What to read from a source, and what its rows and columns stand for."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from dkcode.data.sources import Source
+from dkcode.records import recorded
+
+
+@recorded
+class Reading(NamedTuple):
+    """`open_data` describes these."""
+
+    key: str | None = None
+    columns: list[Any] | None = None
+    sample_dims: list[Any] | None = None
+    header: bool | None = None
+    #: The order of a model's columns, which new data may store in another.
+    feature_dims: list[str] | None = None
+
+
+class Layout(NamedTuple):
+    """Dimensions are in the order of the flattening."""
+
+    sample_shape: tuple[int, ...]
+    feature_shape: tuple[int, ...]
+    dims: tuple[str, ...] | None = None
+    feature_names: list[str] | None = None
+    #: Returns xarray's coordinates.
+    coordinates: Callable[[], Any] = dict
+
+
+class Opened(NamedTuple):
+    source: Source
+    layout: Layout
+    #: The options that had a meaning for this source.
+    reading: Reading = Reading()
+
+
+def table_of(source: Source, names: list[str] | None = None, **used: Any) -> Opened:
+    return Opened(source, Layout(source.shape[:1], source.shape[1:], None, names), Reading(**used))
+
+
+def arrange(
+    shape: Sequence[int], dims: Sequence[Any] | None, reading: Reading, coordinates: Any = dict
+) -> tuple[list[int], int, Layout, Reading]:
+    """Return the order of the axes, how many of them count rows, and the result."""
+    names = [str(name) for name in dims] if dims and None not in dims else None
+    wanted = reading.sample_dims
+    if names and reading.feature_dims and not {*(wanted or ())} <= {*names}:  # from a model
+        wanted = [name for name in names if name not in reading.feature_dims]
+        wanted = wanted if len(wanted) + len(reading.feature_dims) == len(names) else None
+    if wanted and not names and not all(isinstance(dim, int) for dim in wanted):
+        wanted = None  # names mean nothing here
+    leading = [_axis(dim, names, len(shape)) for dim in wanted or [0]] if shape else []
+    if len(set(leading)) < len(leading):
+        raise ValueError(f"sample_dims names a dimension twice: {wanted}.")
+    others = [axis for axis in range(len(shape)) if axis not in leading]
+    if names and sorted(reading.feature_dims or ()) == sorted(names[axis] for axis in others):
+        others = [names.index(name) for name in reading.feature_dims or ()]
+    axes = leading + others
+    layout = Layout(
+        tuple(shape[axis] for axis in leading),
+        tuple(shape[axis] for axis in others),
+        tuple(names[axis] for axis in axes) if names else None,
+        coordinates=coordinates,
+    )
+    if names:  # by name, so that a model finds its rows in any order of the dimensions
+        wanted, features = [names[axis] for axis in leading], [names[axis] for axis in others]
+        return axes, len(leading), layout, Reading(sample_dims=wanted, feature_dims=features)
+    return axes, len(leading), layout, Reading(sample_dims=wanted)
+
+
+def choose_key(place: str, key: str | None, keys: Sequence[str], matrices: Sequence[str]) -> str:
+    """`matrices` are those of the `keys` that could hold rows."""
+    if key is not None and key.strip("/") in keys:
+        return key.strip("/")
+    if key is None and len(matrices) == 1:
+        return matrices[0]
+    names = listed(sorted(matrices or keys))
+    if not names:
+        raise ValueError(f"{place} holds no array.")
+    fault = "holds several arrays" if key is None else f"has no array {key!r}"
+    raise ValueError(f"{place} {fault}. Choose one with key= (--key): {names}.")
+
+
+def choose_columns(place: str, kinds: dict[str, str], wanted: list[Any] | None) -> list[str]:
+    """`kinds` says of each column whether it holds a "number", a "list" of them, or what else."""
+    names = list(kinds) if wanted is None else [str(name) for name in wanted]
+    if unknown := [name for name in names if name not in kinds]:
+        raise ValueError(f"{place} has no column {listed(unknown)}. It has {listed(list(kinds))}.")
+    usable = [name for name, kind in kinds.items() if kind in ("number", "list")]
+    if others := [f"{name} ({kinds[name]})" for name in names if name not in usable]:
+        remedy = "It has no column of numbers."
+        if usable:
+            few, more = usable[:3], len(usable) > 3
+            remedy = (
+                f"Choose the columns, as in columns={str(few)[:-1]}{', ...' * more}] "
+                f"(--columns {','.join(few)}{',...' * more})."
+            )
+        raise ValueError(f"{place} has columns that are not numbers: {listed(others)}. {remedy}")
+    if len(names) > 1 and (lists := [name for name in names if kinds[name] == "list"]):
+        raise ValueError(
+            f"A list column of {place} must be read alone, as in columns={lists[:1]} "
+            f"(--columns {lists[0]}). It has {listed(list(kinds))}."
+        )
+    return names
+
+
+def listed(names: Sequence[str], most: int = 12) -> str:
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def _axis(dim: Any, names: list[str] | None, n_axes: int) -> int:
+    if names and str(dim) in names:
+        return names.index(str(dim))
+    if isinstance(dim, int) and -n_axes <= dim < n_axes:
+        return dim % n_axes
+    has = f"the dimensions {listed(names)}" if names else f"{n_axes} axes"
+    raise ValueError(f"sample_dims has {dim!r}, but the data has {has}.")

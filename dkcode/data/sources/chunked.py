@@ -1,0 +1,134 @@
+"""Rows from arrays of any number of dimensions that are stored in chunks."""
+
+import warnings
+from collections.abc import Sequence
+from itertools import product
+from math import prod
+from typing import Any
+
+import numpy as np
+import zarr
+
+from dkcode.data import stores
+from dkcode.data.sources.base import shaped
+from dkcode.data.sources.packing import Packing
+from dkcode.data.sources.stored import StoredSource
+
+
+class ChunkedSource(StoredSource):
+    """`stored` has a shape and a type, and gives a NumPy array for a tuple of slices.
+
+    `axes` orders its axes: the first `n_sample_axes` count rows, and the others columns.
+    """
+
+    def __init__(
+        self,
+        stored: Any,
+        name: str,
+        chunks: Sequence[int] | None,
+        packing: Packing,
+        axes: Sequence[int],
+        n_sample_axes: int,
+    ) -> None:
+        sizes = [stored.shape[axis] for axis in axes]
+        widths = [prod(sizes[n_sample_axes:])] * (len(sizes) > 1)
+        stored_type = np.dtype(stored.dtype)
+        super().__init__(shaped((prod(sizes[:n_sample_axes]), *widths), packing.dtype(stored_type)))
+        self.name, self._stored, self._packing, self._axes = name, stored, packing, list(axes)
+        #: The rows for each step along the leading axis.
+        self._stride = prod(sizes[1:n_sample_axes])
+        self._chunks = [
+            max(min(chunks[axis] if chunks else 1 if axis == axes[0] else size, size), 1)
+            for axis, size in enumerate(stored.shape)
+        ]
+        self._tallest = max(self._chunks[axes[0]] * self._stride, 1)
+        self._chunk_bytes = prod(self._chunks) * stored_type.itemsize
+        self._is_plain = packing == Packing() and self._axes == sorted(axes)
+
+    @property
+    def boundaries(self) -> Sequence[int]:
+        return range(0, self.shape[0], self._tallest)
+
+    @property
+    def least_rows(self) -> int:
+        # A chunk is decoded whole, so a block smaller than one chunk saves little memory.
+        chunk_rows = prod(self._chunks) // prod(self.shape[1:])
+        return min(max(chunk_rows, super().least_rows), max(self._tallest, super().least_rows))
+
+    def warn_of_waste(self, n_rows: int) -> None:
+        if (repeats := -(-self._tallest // n_rows)) > 2:
+            warnings.warn(
+                f"The chunks of {self.name} are too tall for the memory limit, so each is decoded "
+                f"{repeats} times a pass. dkcode convert writes a store that is read once.",
+                stacklevel=1,
+            )
+
+    def slowness(self) -> str | None:
+        if self._tallest * self.row_bytes > 2**28:
+            return "Its chunks are tall, so a block of rows takes much memory, or repeated reads."
+        if self.shape[0] * self.row_bytes / self._chunk_bytes > 2**12 and (
+            self._tallest > 1 and self._chunk_bytes < 2**17
+        ):
+            return "It has many small chunks, each of which is a separate read."
+        return None
+
+    def read_bytes(self, n_rows: int) -> int:
+        # The rows, and the chunks on their way in, both compressed and not.
+        block = (n_rows + 2 * (self._stride - 1)) * self.row_bytes
+        return block * (1 if self._is_plain else 2) + 2 * max(block, self._chunk_bytes)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        first, last = start // self._stride, -(-stop // self._stride)
+        values = self._slab(first, last).transpose(self._axes).reshape(-1, *self.shape[1:])
+        skipped = start - first * self._stride
+        return self._packing.decode(values[skipped : skipped + stop - start])
+
+    def _slab(self, first: int, last: int) -> np.ndarray:
+        lead, shape = self._axes[0], list(self._stored.shape)
+        index = [slice(first, last) if axis == lead else slice(None) for axis in range(len(shape))]
+        cut = [axis for axis in self._axes[1:] if self._chunks[axis] < shape[axis]]
+        if last - first >= self._chunks[lead] or not cut:
+            return np.asarray(self._stored[tuple(index)])
+        # The chunks are taller than the block, so decode only a block's worth at a time.
+        shape[lead], across = last - first, cut[0]
+        slab = np.empty(shape, self._stored.dtype)
+        step = self._chunks[across] * max(
+            (last - first) * shape[across] // (self._chunks[lead] * self._chunks[across]), 1
+        )
+        for column in range(0, shape[across], step):
+            index[across] = part = slice(column, column + step)
+            slab[(*[slice(None)] * across, part)] = self._stored[tuple(index)]
+        return slab
+
+
+class ZarrSource(ChunkedSource):
+    """Shards are read by their inner chunks."""
+
+    def __init__(self, array: zarr.Array, axes: Sequence[int], n_sample_axes: int) -> None:
+        name, packing = stores.describe(array), packing_of(array)
+        super().__init__(array, name, array.chunks, packing, axes, n_sample_axes)
+
+    def stored_bytes(self) -> int:
+        return int(self._stored.nbytes_stored())
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        rows = super().read(start, stop)
+        stores.require_visible(self._stored)
+        return rows
+
+    def fault_in(self, start: int, stop: int) -> str:
+        array, lead = self._stored, self._axes[0]
+        sizes = array.shards or array.chunks
+        grid = [range(-(-total // size)) for total, size in zip(array.shape, sizes, strict=True)]
+        tall = sizes[lead] * self._stride
+        grid[lead] = range(start // tall, -(-stop // tall))
+        for place in product(*grid):
+            try:
+                array.blocks[place]
+            except Exception:
+                return f"the chunk {array.metadata.encode_chunk_key(place)} may be damaged"
+        return super().fault_in(start, stop)
+
+
+def packing_of(array: zarr.Array) -> Packing:
+    return Packing.of(array.attrs, array.dtype, array.metadata.fill_value)

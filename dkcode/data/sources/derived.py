@@ -1,0 +1,141 @@
+"""Sources made from other sources."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
+
+import numpy as np
+from dask.task_spec import DataNode, Task, TaskRef
+
+from dkcode.data.blas import on_one_blas_thread
+from dkcode.data.scheduler import unique_name
+from dkcode.data.sources.base import Reads, Source, shaped
+from dkcode.data.sources.stored import StoredSource
+from dkcode.matrices import Rows, stack, standard
+
+#: From unchecked rows, and the number of the first, to as many new rows.
+RowMap = Callable[[Rows, int], Rows]
+
+
+class _Derived(Source):
+    def __init__(self, base: Source, array: np.ndarray, entries: int | None) -> None:
+        super().__init__(array, entries)
+        self._base, self.lazy, self.passes_spent = base, base.lazy, base.passes_spent
+        self.first_row, self.skips_missing = base.first_row, base.skips_missing
+
+    @property
+    def least_rows(self) -> int:
+        return self._base.least_rows if self._base.lazy else super().least_rows
+
+    def warn_of_waste(self, n_rows: int) -> None:
+        self._base.warn_of_waste(n_rows)
+
+    def stored_bytes(self) -> int | None:
+        return self._base.stored_bytes()
+
+
+class MappedSource(_Derived):
+    """The function runs inside each read, and takes `scratch_bytes` besides its result."""
+
+    def __init__(
+        self,
+        base: Source,
+        function: RowMap,
+        width: int | None,
+        scratch_bytes: int = 0,
+        is_sparse: bool = False,
+    ) -> None:
+        """With no `width`, the function gives one number a row."""
+        array = shaped((base.shape[0], *([] if width is None else [width])), base.dtype)
+        super().__init__(base, array, base.row_entries if is_sparse else None)
+        self._function, self._scratch_bytes = function, scratch_bytes
+
+    @property
+    def boundaries(self) -> Sequence[int]:
+        return self._base.boundaries
+
+    def read_bytes(self, n_rows: int) -> int:
+        own = n_rows * (self.row_bytes + self._base.bytes_a_row(8))
+        return self._base.read_bytes(n_rows) + own + self._scratch_bytes
+
+    def reads(self, edges: Sequence[int]) -> Reads:
+        nodes, graph = self._base.reads(edges)
+        key = unique_name("function")
+        tasks = [
+            Task(None, _apply, TaskRef(key), self._base.dtype, start, node)
+            for start, node in zip(edges[:-1], nodes, strict=True)
+        ]
+        return Reads(tasks, graph | {key: DataNode(key, self._function)})
+
+
+class Tail(_Derived):
+    """The rows from `start` on."""
+
+    def __init__(self, base: Source, start: int) -> None:
+        array = shaped((base.shape[0] - start, *base.shape[1:]), base.array.dtype)
+        super().__init__(base, array, base.row_entries if base.is_sparse else None)
+        self._start, self.first_row, self.resident = start, base.first_row + start, base.resident
+
+    @property
+    def boundaries(self) -> Sequence[int]:
+        later = self._base.boundaries[bisect_right(self._base.boundaries, self._start) :]
+        if isinstance(later, range) and later.step == 1:
+            return range(self.shape[0])
+        return [0, *(row - self._start for row in later)]
+
+    def read_bytes(self, n_rows: int) -> int:
+        return self._base.read_bytes(n_rows)
+
+    def reads(self, edges: Sequence[int]) -> Reads:
+        return self._base.reads([self._start + edge for edge in edges])
+
+
+class Joined(StoredSource):
+    """The rows of several files, one after another."""
+
+    def __init__(self, parts: Sequence[StoredSource], name: str) -> None:
+        self._parts, self.name = parts, name
+        self._starts = [0, *accumulate(part.shape[0] for part in parts)]
+        dtype = np.result_type(*{part.array.dtype for part in parts})
+        super().__init__(shaped((self._starts[-1], *parts[0].shape[1:]), dtype))
+
+    @property
+    def boundaries(self) -> Sequence[int]:
+        step = max(2**20 // self.row_bytes, 1)  # a list of every row would grow with the data
+        return [
+            start + row
+            for start, part in zip(self._starts, self._parts, strict=False)
+            for row in part.boundaries[:: step if len(part.boundaries) == part.shape[0] else 1]
+        ]
+
+    def read_bytes(self, n_rows: int) -> int:
+        fullest = max(self._parts, key=lambda part: part.shape[0])
+        return fullest.read_bytes(n_rows) + n_rows * self.row_bytes
+
+    def slowness(self) -> str | None:
+        return next(filter(None, (part.slowness() for part in self._parts)), None)
+
+    def stored_bytes(self) -> int:
+        return sum(part.stored_bytes() or 0 for part in self._parts)
+
+    def read(self, start: int, stop: int) -> Rows:
+        return stack([part.read(a, b) for part, a, b in self._spans(start, stop)])
+
+    def fault_in(self, start: int, stop: int) -> str:
+        for part, first, last in self._spans(start, stop):
+            try:
+                part.read(first, last)
+            except Exception:
+                return f"{part.name} may be damaged or cut short"
+        return super().fault_in(start, stop)
+
+    def _spans(self, start: int, stop: int) -> list[tuple[StoredSource, int, int]]:
+        return [
+            (part, max(start, first) - first, min(stop, last) - first)
+            for part, (first, last) in zip(self._parts, pairwise(self._starts), strict=True)
+            if max(start, first) < min(stop, last)
+        ]
+
+
+def _apply(function: RowMap, dtype: np.dtype, start: int, rows: Rows) -> Rows:
+    return on_one_blas_thread(function, standard(rows, dtype), start)

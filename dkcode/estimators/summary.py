@@ -1,0 +1,53 @@
+"""A fitted model in a few lines, for the command line, notebooks and reports."""
+
+from inspect import signature
+from typing import Any
+
+import numpy as np
+
+from dkcode.estimators.parts import describe_part, part_text
+
+
+def describe_model(model: Any) -> dict[str, Any]:
+    facts = {
+        "model": type(model).__name__,
+        "parameters": _changed_parameters(model),
+        "atoms": model.components_.shape,
+        "type": str(model.components_.dtype),
+        "rows": model.n_samples_seen_,
+        "loss": model.loss_,
+        **({"loss_is_estimate": True} if model.loss_is_estimate_ else {}),
+        "iterations": model.n_iter_,
+        "passes": model.n_passes_,
+        "converged": model.converged_,
+    }
+    if hasattr(model, "explained_variance_ratio_"):
+        facts["variance_explained"] = float(model.explained_variance_ratio_.sum())
+    for name in ("solver", "radius", "gamma"):
+        if (value := getattr(model, f"{name}_", None)) is not None:
+            facts[name] = value
+    if getattr(model, "objective_", model.loss_) != model.loss_:
+        facts["objective"] = model.objective_
+    return facts
+
+
+def _changed_parameters(model: Any) -> dict[str, Any]:
+    defaults = signature(type(model)).parameters
+    settings = {name: _plain(name, value) for name, value in model.get_params(deep=False).items()}
+    return {
+        name: value
+        for name, value in settings.items()
+        if name not in defaults or value != defaults[name].default
+    }
+
+
+def _plain(name: str, value: Any) -> Any:
+    """A parameter, as JSON can hold it."""
+    if name == "estimator":
+        inner = ", ".join(f"{key}={setting}" for key, setting in _changed_parameters(value).items())
+        return f"{type(value).__name__}({inner})"
+    if value is None or np.isscalar(value):
+        return "inf" if value == np.inf else value
+    if name in ("codebook", "operators", "kernel"):
+        return part_text(name, describe_part(name, value))
+    return "array" if name == "init" else type(value).__name__

@@ -1,0 +1,50 @@
+"""Paths and URLs."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from fsspec.core import url_to_fs
+
+Place = str | os.PathLike[str]
+
+
+def is_url(place: Place) -> bool:
+    return "://" in os.fspath(place)
+
+
+def absolute(place: Place) -> str:
+    """Workers may run in other folders."""
+    text = os.fspath(place).removeprefix("file://")
+    return text.rstrip("/") if is_url(text) else str(Path(text).expanduser().absolute())
+
+
+def resolved(place: Place) -> str:
+    """One spelling for each place, with links followed."""
+    return absolute(place) if is_url(absolute(place)) else str(Path(absolute(place)).resolve())
+
+
+def file_system(place: Place) -> tuple[Any, str]:
+    """Return fsspec's file system, and the path within it."""
+    try:
+        system, path = url_to_fs(absolute(place))
+    except ImportError as error:
+        raise ImportError(f"{shown(place)} needs another package: {error}") from error
+    system.invalidate_cache()  # listings of object stores go stale
+    return system, path
+
+
+def exists(place: Place) -> bool:
+    system, path = file_system(place)
+    return bool(system.exists(path))
+
+
+def is_within(inner: Place, outer: Place) -> bool:
+    return f"{resolved(inner)}/".startswith(f"{resolved(outer).rstrip('/')}/")
+
+
+def shown(text: object) -> str:
+    """Leave out the passwords and signatures of any URLs."""
+    text = re.sub(r"://[^/\s]*@", "://", str(text))
+    return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", text)

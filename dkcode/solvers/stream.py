@@ -1,0 +1,169 @@
+"""What a model keeps of the rows that have gone by, whatever their number and order.
+
+A reservoir of weighted rows stands for all of them. Each batch takes one ordinary step. When the
+stream has grown or changed, the model is reviewed: trained again on the reservoir.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Self
+
+import numpy as np
+
+from dkcode.core.statistics import Anchor, Statistics
+from dkcode.data.blocks import Block, Blocks, Several
+from dkcode.data.sampling import Sample, Weighted, chances_for, drawn, shuffled
+from dkcode.data.sources import Source
+from dkcode.matrices import Rows, dense, stack
+from dkcode.records import recorded
+
+_ROWS_AN_ATOM = 256
+_RESERVOIR_BYTES = 2**26
+# A review is due when the weight has grown by this share, or the mean loss by that one.
+_GROWTH, _SURPRISE = 0.5, 0.03
+
+Errors = Callable[[Block], np.ndarray]
+
+
+def reservoir_size(n_atoms: int, rows: Source) -> int:
+    wanted = max(_ROWS_AN_ATOM * n_atoms, 8192)
+    return max(min(wanted, _RESERVOIR_BYTES // rows.bytes_a_row(rows.dtype.itemsize)), 16 * n_atoms)
+
+
+@recorded
+@dataclass(frozen=True)
+class Stream:
+    reservoir: Weighted
+    #: Whether the reservoir still holds every row.
+    is_whole: bool
+    seed: int
+    #: Sums over all rows. Each row's loss is as it was met, or as the last review found it.
+    weight: float = 0.0
+    loss: float = 0.0
+    #: The weight and the loss at the last review.
+    reviewed: tuple[float, float] = (0.0, 0.0)
+    #: The statistics of all rows, for the present atoms.
+    memory: Statistics | None = None
+    #: For the rows of a `fit`, which the reservoir does not hold.
+    anchor: Anchor | None = None
+    n_batches: int = 0
+
+    @classmethod
+    def after_fit(cls, kept: Weighted, weight: float, loss: float, anchor: Anchor | None) -> Self:
+        return cls(kept, False, 0, weight, loss, (weight, loss), None, anchor)
+
+    def aged(self, factor: float) -> Self:
+        if factor == 1:
+            return self
+        rows, weights = self.reservoir
+        counts = factor * weights > 1e-100
+        return replace(
+            self,
+            reservoir=Weighted(rows if counts.all() else rows[counts], factor * weights[counts]),
+            weight=factor * self.weight,
+            loss=factor * self.loss,
+            reviewed=(factor * self.reviewed[0], factor * self.reviewed[1]),
+            memory=self.memory and self.memory.scaled(factor),
+            anchor=self.anchor and self.anchor.scaled(factor),
+        )
+
+    @property
+    def needs_review(self) -> bool:
+        weight, loss = self.reviewed
+        if self.weight >= (1 + _GROWTH) * weight:
+            return True
+        return self.loss / self.weight > (1 + _SURPRISE) * loss / weight
+
+    def as_reviewed(self, loss: float) -> Self:
+        return replace(self, loss=loss, reviewed=(self.weight, loss))
+
+    def sample(self, blocks: Blocks, rng: np.random.Generator) -> Sample:
+        return Sample(shuffled(int(rng.integers(2**63)), [self.reservoir]), blocks, is_whole=False)
+
+    def absorb(
+        self,
+        blocks: Blocks,
+        size: int,
+        summarise: Callable[[Block], Statistics] | None,
+        errors: Errors | None,
+        rng: np.random.Generator,
+    ) -> tuple[Self, Statistics | None]:
+        """Read a batch once. Return the stream with it, and its statistics if there is a model."""
+        weight = self.weight + blocks.total_weight
+        anchored = self.anchor.weight if self.anchor else 0
+        wanted = 2 * size * blocks.total_weight / max(weight - anchored, blocks.total_weight)
+        if self.is_whole and len(self.reservoir.weights) + blocks.n_weighted <= size:
+            wanted = blocks.n_weighted
+        seed, blocks.stage = int(rng.integers(2**63)), "stream"
+        draw = _Draw(chances_for(wanted, blocks), summarise, errors, size, self.loss, len(blocks))
+        pieces, *fresh = blocks.reduce(partial(draw, seed)).summaries
+        rows, weights = self.reservoir
+        rows = blocks.source.like(rows) if blocks.source.is_sparse else dense(rows)
+        joined = map(stack, zip((rows, weights), *pieces, strict=True))
+        return replace(
+            self,
+            reservoir=Weighted(*joined),
+            is_whole=self.is_whole and wanted >= blocks.n_weighted,
+            weight=weight,
+            n_batches=self.n_batches + 1,
+            loss=self.loss + sum(statistics.loss for statistics in fresh),
+        ), next(iter(fresh), None)
+
+    def thinned(
+        self,
+        size: int,
+        judges: Callable[[], tuple[Errors, Errors | None]],
+        rng: np.random.Generator,
+    ) -> Self:
+        """Bring the reservoir well under `size`, sparing badly fitted rows and small clusters."""
+        rows, weights = self.reservoir
+        if len(weights) <= size:
+            return self
+        block, (errors, groups) = Block(rows, weights, 0), judges()
+        labels = groups(block) if groups else np.zeros(len(weights), np.intp)
+        terms = weights, weights * errors(block), weights / np.bincount(labels, weights)[labels]
+        chances = _chances_for(
+            3 * size // 4, np.sum([term / (term.sum() or 1) for term in terms], axis=0)
+        )
+        # Even steps through the chances, cluster by cluster, keep each cluster's weight.
+        order = np.lexsort((rng.random(len(labels)), labels))
+        steps = np.floor(np.append(0, np.cumsum(chances[order])) + rng.random())
+        kept = np.sort(order[np.diff(steps) > 0])
+        reservoir = Weighted(rows[kept], weights[kept] / chances[kept])
+        return replace(self, reservoir=reservoir, is_whole=False)
+
+
+@dataclass(frozen=True)
+class _Draw:
+    chances: Callable[[Block], np.ndarray]
+    summarise: Callable[[Block], Statistics] | None
+    errors: Errors | None
+    size: int
+    earlier_loss: float
+    n_blocks: int
+
+    def __call__(self, seed: int, block: Block) -> Several:
+        chances = self.chances(block)
+        if not (self.summarise and self.errors):
+            return Several(((drawn(block, chances, seed),),))
+        fresh = self.summarise(block)
+        # Rows of a new kind must get in at once, however long the stream is.
+        per_error = self.size / (self.earlier_loss + self.n_blocks * fresh.loss or 1)
+        worst = per_error * fresh.worst.weights[:1] @ fresh.worst.errors[:1]
+        if chances.min() < 1 and worst > 4 * chances.mean():
+            chances = chances + per_error * block.weights * self.errors(block)
+        return Several(((drawn(block, chances, seed),), fresh))
+
+
+def no_rows(rows: Source) -> Weighted:
+    empty: Rows = rows.like(np.empty((0, rows.shape[1]), rows.dtype))
+    return Weighted(empty, np.empty(0))
+
+
+def _chances_for(count: int, importance: np.ndarray) -> np.ndarray:
+    """Chances in proportion to the importance, but at most 1, that add up to `count`."""
+    ordered = np.sort(importance)[::-1]
+    rests = np.cumsum(ordered[::-1])[::-1][:count]
+    scales = (count - np.arange(count)) / rests
+    return np.minimum(importance * scales[np.argmax(scales * ordered[:count] <= 1)], 1)

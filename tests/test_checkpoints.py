@@ -1,0 +1,225 @@
+"""A resumed fit is the undisturbed one, to the bit."""
+
+import os
+import stat
+from contextlib import suppress
+from functools import reduce
+from operator import add
+
+import dask
+import numpy as np
+import pytest
+import zarr
+from helpers import ROOT, assert_same_model, counted, memory_limit, mixtures, store
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.sparse import csr_array
+from sklearn.base import clone
+
+import dkcode
+from dkcode import NMF, PCA, DictionaryLearning, KernelCoding, KernelKMeans, KMeans, SparseCoding
+from dkcode.data import tree
+from dkcode.data.journal import KeptJournal
+from dkcode.signals import Stopped
+
+ROWS = mixtures(2400, 12, 5, noise=0.3)
+MODELS = [
+    KMeans(5),
+    KMeans(5, solver="minibatch", max_iter=40, batch_size=100, spherical=True),
+    KMeans(5, solver="full", n_init=2, max_iter=4),
+    PCA(3),
+    PCA(2, solver="krylov"),
+    NMF(3, max_iter=2, batch_size=100),
+    NMF(3, solver="full", max_iter=3, half_life=1000),
+    SparseCoding(4, solver="minibatch", max_iter=1.5),
+    DictionaryLearning(4, n_nonzero_coefs=2, solver="full", max_iter=4),
+    KernelKMeans(4, solver="exact", init="random", n_landmarks=4, max_iter=4),
+    KernelKMeans(4, solver="full", n_landmarks=20, max_iter=3),
+    KernelCoding(NMF(3, atoms="acute", solver="full", max_iter=2), n_landmarks=12),
+]
+
+
+@pytest.fixture(autouse=True)
+def many_small_steps(monkeypatch):
+    monkeypatch.setattr("dkcode.data.plan.BLOCK_BYTES", 20_000)
+    monkeypatch.setattr("dkcode.data.tree.BLOCKS_A_THREAD", 2)
+    monkeypatch.setattr("dkcode.data.journal.THRIFT", 0)
+    monkeypatch.setattr("dkcode.solvers.sample.FREE_WORK", 2**24)
+
+
+@pytest.fixture
+def fit_for(monkeypatch):
+    """Fit, and stop as at a signal after so many steps. Return the steps that were taken."""
+
+    def fit(n_steps, model, data, checkpoint, stop=None):
+        taken, original = [], KeptJournal.__init__
+
+        def start(self, entries, changed):
+            def count():
+                changed()
+                taken.append(1)
+                if len(taken) == n_steps:
+                    raise stop or Stopped(15)
+
+            original(self, entries, count)
+
+        with monkeypatch.context() as patch, suppress(Stopped):
+            patch.setattr(KeptJournal, "__init__", start)
+            model.fit(data, checkpoint=checkpoint)
+        return len(taken)
+
+    return fit
+
+
+@pytest.mark.parametrize("model", MODELS, ids=repr)
+def test_a_fit_that_is_stopped_again_and_again(model, fit_for, tmp_path):
+    model = clone(model).set_params(random_state=0)
+    expected = clone(model).fit(ROWS)
+    n_steps = fit_for(-1, clone(model), ROWS, tmp_path / "whole")
+    pace, n_runs, n_taken = max(n_steps // 9, 1) | 1, 0, 0
+    while not hasattr(resumed := model, "loss_"):
+        with dask.config.set(num_workers=1 + n_runs % 3):
+            n_taken += fit_for(pace + 1, resumed, ROWS, tmp_path / "c")
+        n_runs += 1
+        assert n_runs < 100
+    assert n_runs >= 2
+    assert n_taken <= 3 * n_steps
+    assert_same_model(resumed, expected)
+
+
+@pytest.mark.parametrize("model", [MODELS[1], MODELS[9]], ids=repr)
+@pytest.mark.parametrize("n_steps", [3, 9])
+def test_from_a_cluster_to_threads_and_back(model, n_steps, fit_for, two_workers, tmp_path):
+    model = clone(model).set_params(random_state=0, max_iter=3)
+    path = store(tmp_path / "x", ROWS, chunks=(200, 12))
+    expected = clone(model).fit(path)
+    for first, second in ((two_workers, "threads"), ("threads", two_workers)):
+        with dask.config.set(scheduler=first):
+            fit_for(n_steps, clone(model), path, checkpoint := tmp_path / str(first is two_workers))
+        with dask.config.set(scheduler=second):
+            assert_same_model(clone(model).fit(path, checkpoint=checkpoint), expected)
+
+
+def test_finished_blocks_are_not_read_again(fit_for, tmp_path, monkeypatch):
+    monkeypatch.setattr("dkcode.data.fingerprint._WHOLE_BYTES", 0)
+    monkeypatch.setattr("dkcode.data.fingerprint._STRETCH_ROWS", 4)
+    monkeypatch.setattr("dkcode.data.plan.BLOCK_BYTES", 1)
+    array, reads = counted(store(tmp_path / "x", ROWS, chunks=(60, 12)))
+    with dask.config.set(num_workers=2):
+        fit_for(2 + 7, PCA(2), array, tmp_path / "c")
+        reads.clear()
+        assert PCA(2).fit(array, checkpoint=tmp_path / "c").n_passes_ == 1
+    assert len(reads) == 40 - 7 * 4 + 2  # and two that show that the data is the same
+
+
+def test_the_seed_and_the_plan_are_kept(fit_for, tmp_path):
+    rows, model = csr_array(ROWS), KMeans(5, solver="full", max_iter=3)
+    fit_for(6, clone(model), rows, tmp_path / "a")
+    (tmp_path / "b").write_bytes((tmp_path / "a").read_bytes())
+    first = clone(model).fit(rows, checkpoint=tmp_path / "a")
+    with memory_limit("900MB"):
+        assert_same_model(clone(model).fit(rows, checkpoint=tmp_path / "b"), first)
+
+
+def changed(rows):
+    rows = rows.copy()
+    rows[1234, 5] += 1e-9
+    return rows
+
+
+@pytest.mark.parametrize(
+    ("model", "data", "weights", "difference"),
+    [
+        (KMeans(6), ROWS, None, "n_clusters is 5 there, and 6 here"),
+        (KMeans(5, random_state=1), ROWS, None, "random_state is None there, and 1 here"),
+        (KMeans(5, init=ROWS[:5]), ROWS, None, "init differs"),
+        (NMF(5), ROWS, None, "the estimator is KMeans there, and NMF here"),
+        (KMeans(5), ROWS[1:], None, r"shape is \[2400, 12\] there"),
+        (KMeans(5), ROWS.astype("f4"), None, "type is float64 there"),
+        (KMeans(5), changed(ROWS), None, "checksum of the data"),
+        (KMeans(5), ROWS[::-1], None, "checksum of the data"),
+        (KMeans(5), ROWS, np.arange(2400), "sample_weight"),
+    ],
+)
+def test_another_fit_is_refused(model, data, weights, difference, tmp_path):
+    KMeans(5).fit(ROWS, checkpoint=tmp_path / "c")
+    before = (tmp_path / "c").read_bytes()
+    with pytest.raises(ValueError, match=difference):
+        model.fit(data, sample_weight=weights, checkpoint=tmp_path / "c")
+    assert (tmp_path / "c").read_bytes() == before
+
+
+def test_a_large_store_that_changed_in_the_middle_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("dkcode.data.fingerprint._WHOLE_BYTES", 0)
+    PCA(2).fit(path := store(tmp_path / "x", ROWS, chunks=(100, 12)), checkpoint=tmp_path / "c")
+    zarr.open_array(path, mode="r+")[600:650] = 1
+    with pytest.raises(ValueError, match="stored size"):
+        PCA(2).fit(path, checkpoint=tmp_path / "c")
+
+
+def test_other_files_are_not_taken_for_checkpoints(tmp_path):
+    PCA(2).fit(ROWS, checkpoint=tmp_path / "c").save(tmp_path / "m")
+    with pytest.raises(ValueError, match="not a dkcode checkpoint"):
+        PCA(2).fit(ROWS, checkpoint=tmp_path / "m")
+    with pytest.raises(ValueError, match="not a dkcode model"):
+        dkcode.load(tmp_path / "c")
+    assert dkcode.load(tmp_path / "m").n_components_ == 2
+    assert stat.S_IMODE((tmp_path / "c").stat().st_mode) == 0o600
+
+
+def test_a_full_disk_leaves_the_earlier_checkpoint(fit_for, tmp_path, monkeypatch):
+    model = KMeans(5, solver="full", max_iter=3, random_state=0)
+    fit_for(8, clone(model), ROWS, tmp_path / "c")
+    before = (tmp_path / "c").read_bytes()
+
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="No space left"):
+        patch.setattr(os, "fsync", full)
+        assert_same_model(clone(model).fit(ROWS, checkpoint=tmp_path / "c"), clone(model).fit(ROWS))
+    assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("c", before)]
+
+
+def test_ctrl_c_keeps_both_a_model_and_the_checkpoint(fit_for, tmp_path):
+    model = KMeans(5, solver="full", max_iter=8, tol=0, random_state=0)
+    with pytest.raises(KeyboardInterrupt):
+        fit_for(30, model, ROWS, tmp_path / "c", KeyboardInterrupt())
+    assert model.loss_is_estimate_
+    assert -model.score(ROWS) <= model.inertia_ * (1 + 1e-9)
+    assert_same_model(model.fit(ROWS, checkpoint=tmp_path / "c"), clone(model).fit(ROWS))
+
+
+def test_bad_input_leaves_no_checkpoint(tmp_path):
+    with pytest.raises(ValueError, match="Negative"):
+        NMF(2).fit(np.vstack([ROWS, -ROWS[:1]]), checkpoint=tmp_path / "c")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("index", [2, 4, 5, 9])
+def test_checkpoints_of_format_1_resume(index, tmp_path):
+    """The data is whole numbers, so that its checksum is the same on every machine."""
+    rows = np.round(ROWS * 100)
+    model = clone(MODELS[index]).set_params(random_state=0)
+    stored = ROOT / "tests" / "models" / f"checkpoint-1-{index}.npz"
+    (tmp_path / "c").write_bytes(stored.read_bytes())
+    resumed = clone(model).fit(rows, checkpoint=tmp_path / "c")
+    assert resumed.loss_ == pytest.approx(model.fit(rows).loss_, rel=0.05)
+
+
+class Shape(str):
+    def __add__(self, other):
+        return Shape(f"({self} {other})")
+
+
+@given(st.integers(1, 300), st.lists(st.integers(1, 20), min_size=1, max_size=5))
+def test_the_tree_is_the_same_for_any_threads(n_blocks, threads):
+    def whole(level):
+        while len(level) > 1:
+            level = [reduce(add, level[i : i + 4]) for i in range(0, len(level), 4)]
+        return level[0]
+
+    leaves, done, turn = [Shape(i) for i in range(n_blocks)], tree.PartialSum(), 0
+    while part := next(tree.subtrees(leaves, done.n_blocks, threads[turn % len(threads)]), None):
+        done, turn = done.plus(part[0], whole(part[1])), turn + 1
+    assert done.total() == whole(leaves)
