@@ -47,8 +47,8 @@ def test_shards_of_sorted_rows_never_raise_the_loss_and_beat_full_passes():
     assert true_loss(rows, sharded.atoms) < true_loss(rows, full.atoms)
 
 
-@pytest.mark.parametrize("schedule", [shards(10, 3), moving_average(5, 2, 5, 4, seed=0)])
+@pytest.mark.parametrize("schedule", [shards(12, 3), moving_average(3, 4, 3, 4, seed=0)])
 def test_every_round_reads_every_block_once(schedule):
     for first in (0, 3, 6):
         read = [block for step in range(first, first + 3) for block in schedule.batch(step).blocks]
-        assert sorted(read) == list(range(10))
+        assert sorted(read) == list(range(12))

@@ -52,7 +52,6 @@ def test_masked_values_are_not_fitted(model):
         (ROWS[:, :0], "no columns"),
         (ROWS[:2], r"=3 is more than the number of rows \(n_samples=2\)"),
         (ROWS[:, 0], r"2D array.*\(1000,\)"),
-        (da.ones((4, 4, 4)), r"2D array.*\(4, 4, 4\)"),
         (da.ones((9, 4), dtype=complex), "real numbers.*complex"),
         (np.full((9, 4), "text"), "string"),
         (da.ones((9, 4)).map_blocks(lambda chunk: chunk[:5]), "declares a chunk"),
@@ -100,14 +99,15 @@ def test_bad_weights(model, weights, message):
 def test_a_missing_path_is_not_created(model, tmp_path):
     with pytest.raises(FileNotFoundError, match=r"typo\.zarr.*does not exist"):
         model.fit(tmp_path / "typo.zarr")
-    with pytest.raises(ValueError, match="not a readable zarr array"):
+    with pytest.raises(ValueError, match="not a zarr store"):
         model.fit(tmp_path)
     assert not list(tmp_path.iterdir())
 
 
 def test_a_group_lists_its_arrays(model, tmp_path):
     zarr.open_group(tmp_path, mode="w").create_array("counts", data=ROWS)
-    with pytest.raises(ValueError, match=r"zarr group.*counts"):
+    zarr.open_group(tmp_path).create_array("more", data=ROWS)
+    with pytest.raises(ValueError, match=r"several arrays.*counts, more"):
         model.fit(tmp_path)
 
 
@@ -122,19 +122,18 @@ def test_a_deleted_store_does_not_read_as_zeros(model, tmp_path):
 def test_a_truncated_chunk(model, tmp_path):
     chunk = store(tmp_path / "x", ROWS, chunks=(100, 4)) / "c" / "3" / "0"
     chunk.write_bytes(chunk.read_bytes()[:50])
-    with pytest.raises(OSError, match="a chunk may be damaged"):
+    with pytest.raises(OSError, match="the chunk c/3/0 may be damaged"):
         model.fit(tmp_path / "x")
 
 
 @pytest.mark.parametrize(
     ("layout", "message"),
     [
-        ({"attributes": {"scale_factor": 0.01}}, "packed values"),
-        ({"attributes": {"missing_value": -999}}, "Row 7 .* -999"),
-        ({"attributes": {"_FillValue": "AAAAAAA4j8A="}}, "Row 7 .* -999"),
+        ({"attributes": {"missing_value": -999}}, "missing value or NaN at row 7, column 1"),
+        ({"attributes": {"_FillValue": "AAAAAAA4j8A="}}, "missing value or NaN at row 7, column 1"),
         (
             {"attributes": {"_ARRAY_DIMENSIONS": ["a", "b"]}, "fill_value": -999, "zarr_format": 2},
-            "Row 7 .* -999",
+            "missing value or NaN at row 7, column 1",
         ),
     ],
 )

@@ -50,7 +50,12 @@ def coded(k, delta, tau, c=1):
 )
 def test_a_stated_radius_scales_the_tightest_gap(model, gap, b):
     found = certify(model.fit(ROWS), ROWS, radius=R)
-    assert (found.gap, found.cap) == (near(R**2 * gap), near(b * R**2))
+    assert found.gap == near(R**2 * gap)
+    assert (
+        model.reconstruction_error(R * ROWS / np.linalg.norm(ROWS, axis=1)[:, None]).max()
+        <= found.cap
+    )
+    assert found.cap <= b * R**2 * (1 + 1e-5)
     assert found.upper == near(model.loss_ + R**2 * gap)
     assert (found.clipped, found.lower, found.n_passes, found.n_rows) == (False, None, 1, M)
 

@@ -76,7 +76,7 @@ def test_a_fit_that_is_stopped_again_and_again(model, fit_for, tmp_path):
     model = clone(model).set_params(random_state=0)
     expected = clone(model).fit(ROWS)
     n_steps = fit_for(-1, clone(model), ROWS, tmp_path / "whole")
-    pace, n_runs, n_taken = max(n_steps // 9, 1) | 1, 0, 0
+    pace, n_runs, n_taken = max(n_steps // 7, 3) | 1, 0, 0
     while not hasattr(resumed := model, "loss_"):
         with dask.config.set(num_workers=1 + n_runs % 3):
             n_taken += fit_for(pace + 1, resumed, ROWS, tmp_path / "c")
@@ -109,7 +109,7 @@ def test_finished_blocks_are_not_read_again(fit_for, tmp_path, monkeypatch):
         fit_for(2 + 7, PCA(2), array, tmp_path / "c")
         reads.clear()
         assert PCA(2).fit(array, checkpoint=tmp_path / "c").n_passes_ == 1
-    assert len(reads) == 40 - 7 * 4 + 2  # and two that show that the data is the same
+    assert len(reads) == 40 - 7 * 4 + 3  # and three that show that the data is the same
 
 
 def test_the_seed_and_the_plan_are_kept(fit_for, tmp_path):
@@ -199,7 +199,7 @@ def test_bad_input_leaves_no_checkpoint(tmp_path):
 @pytest.mark.parametrize("index", [2, 4, 5, 9])
 def test_checkpoints_of_format_1_resume(index, tmp_path):
     """The data is whole numbers, so that its checksum is the same on every machine."""
-    rows = np.round(ROWS * 100)
+    rows = np.round(ROWS[: 600 if index == 9 else None] * 100)
     model = clone(MODELS[index]).set_params(random_state=0)
     stored = ROOT / "tests" / "models" / f"checkpoint-1-{index}.npz"
     (tmp_path / "c").write_bytes(stored.read_bytes())

@@ -34,7 +34,7 @@ def test_kmeans_from_fit_to_labels(run):
     assert run("encode m.npz x.zarr -o labels.zarr")[0] == 0
     assert_array_equal(zarr.open_array("labels.zarr")[:], model.predict(ROWS))
     assert "4 × 5" in run("info m.npz")[1]
-    assert json.loads(run("info labels.zarr --json")[1])["shape"] == [2000]
+    assert json.loads(run("info labels.zarr --json")[1])["data"] == [2000]
 
 
 def test_options_reach_the_model(run):

@@ -173,8 +173,8 @@ def test_a_sentinel_fill_value_is_missing_but_an_ordinary_one_is_data():
         assert np.isnan(values).all() if abs(fill) > 255 else (values == fill).all()
 
 
-def test_column_chunks_are_read_once_a_pass():
-    array, reads = counted(store("x", ROWS, chunks=(120, 1)))
+def test_column_chunks_are_read_once_a_pass(tmp_path):
+    array, reads = counted(store(tmp_path / "x", ROWS, chunks=(120, 1)))
     PCA(2).fit(array)
     assert set(reads.values()) == {1}
 

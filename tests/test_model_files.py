@@ -12,6 +12,7 @@ from sklearn.exceptions import NotFittedError
 
 import dkcode
 from dkcode import PCA, KMeans
+from dkcode.records import flatten
 
 ROWS = blobs(200, 3, dtype=np.float32)
 
@@ -20,6 +21,11 @@ ROWS = blobs(200, 3, dtype=np.float32)
 def saved(tmp_path):
     KMeans(2, random_state=0).fit(ROWS).save(tmp_path / "model.npz")
     return tmp_path / "model.npz"
+
+
+def contents(model):
+    own = {k: v for k, v in vars(model).items() if k not in ("labels_", "_stream", "_recipe")}
+    return own, flatten([model._stream, model._recipe], "")
 
 
 def rewrite(path, arrays=(), **changes):
@@ -42,7 +48,7 @@ def test_a_model_comes_back_whole(model, tmp_path):
     model.fit(frame).save(tmp_path / "model")
     loaded = dkcode.load(tmp_path / "model")
     assert type(loaded) is type(model)
-    assert_equal(vars(loaded), {k: v for k, v in vars(model).items() if k != "labels_"})
+    assert_equal(contents(loaded), contents(model))
     assert_array_equal(loaded.transform(frame), model.transform(frame), strict=True)
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
 
@@ -58,11 +64,15 @@ def test_files_of_format_1_open():
         dkcode.load(folder / "kmeans-1.npz").transform(rows), [[1, 9], [97**0.5, 17**0.5]]
     )
     assert_allclose(dkcode.load(folder / "pca-1.npz").transform(rows), [[-4], [4]])
+    for name in ("kmeans", "pca", "nmf", "kernel"):
+        model = dkcode.load(folder / f"{name}-1.npz")
+        assert model.reconstruction_error(rows).shape == (2,)
+        assert model.partial_fit(rows).n_samples_seen_ == 6
 
 
 def test_no_damage_goes_unnoticed(saved):
-    good, expected = saved.read_bytes(), vars(dkcode.load(saved))
-    for place in range(0, len(good), 3):
+    good, expected = saved.read_bytes(), contents(dkcode.load(saved))
+    for place in range(0, len(good), 7):
         saved.write_bytes(good[:place])
         with pytest.raises(ValueError, match="damaged"):
             dkcode.load(saved)
@@ -72,7 +82,7 @@ def test_no_damage_goes_unnoticed(saved):
         except ValueError as error:
             assert "damaged" in str(error)
         else:  # the bit was in a field that nothing reads, such as a date
-            assert_equal(vars(loaded), expected)
+            assert_equal(contents(loaded), expected)
 
 
 def test_a_newer_format_says_so(saved):

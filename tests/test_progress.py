@@ -1,4 +1,5 @@
 import io
+import re
 
 import pytest
 from helpers import blobs
@@ -18,7 +19,11 @@ class Terminal(io.StringIO):
 def test_a_bar_shows_only_for_long_work_in_a_terminal(stream, delay, shown, monkeypatch):
     monkeypatch.setattr("sys.stderr", stderr := stream())
     monkeypatch.setattr("dkcode.data.progress._DELAY_SECONDS", delay)
+    monkeypatch.setattr("dkcode.data.progress._REDRAW_SECONDS", 0)
     KMeans(50, solver="full", max_iter=3).fit(blobs(300_000))
     text = stderr.getvalue()
-    assert "<-" not in text  # a negative time left
-    assert ("KMeans: pass 3" in text and "loss" in text) if shown else not text
+    assert (
+        ("KMeans: pass 3" in text and re.search(r"loss .* rows/s, [\d:]+ left", text))
+        if shown
+        else not text
+    )

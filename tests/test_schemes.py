@@ -40,7 +40,8 @@ def test_the_reported_losses_are_those_of_the_returned_atoms(model, solver):
     if getattr(model, "alpha", 1) != 1:
         loss = loss / 2 + model.alpha * np.average(np.abs(codes).sum(axis=1), weights=weights)
     assert model.objective_ == pytest.approx(loss)
-    assert model.objective_ <= model.history_.min() * (1 + 1e-9)
+    if solver != "minibatch":  # whose short history is of averages over a few batches
+        assert model.objective_ <= model.history_.min() * (1 + 1e-9)
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,11 @@ import zarr
 
 import dkcode
 from dkcode import places
-from dkcode.cli.job import describe_table, open_table, show
-from dkcode.data.formats import is_data
+from dkcode.cli.job import READING, describe_table, open_table, show
+from dkcode.data.cleaning import Cleaning
+from dkcode.data.formats import Reading, is_data, open_any
 from dkcode.data.stores import arrays_behind
+from dkcode.data.table import Table
 from dkcode.estimators.summary import describe_model
 
 
@@ -21,7 +23,10 @@ def run(options: Namespace) -> None:
 
 
 def _describe_data(options: Namespace) -> dict[str, Any]:
-    table = open_table(options)
+    opened = open_any(options.data, Reading(*(getattr(options, name) for name in READING)))
+    table = Table(opened, Cleaning())
+    if options.drop_missing:
+        table = open_table(options)
     source, layout = table.opened.source, table.layout
     facts = describe_table(table) | {"bytes_in_memory": source.shape[0] * source.row_bytes}
     if layout.dims or len(layout.sample_shape + layout.feature_shape) > 2:

@@ -19,7 +19,7 @@ from dkcode.data.table import Table
 from dkcode.estimators.inputs import open_as_trained
 from dkcode.storage.atomic import require_file_destination
 
-_READING = ("key", "columns", "sample_dims", "header")
+READING = ("key", "columns", "sample_dims", "header")
 
 
 class Meter:
@@ -63,7 +63,7 @@ def resources(options: Namespace) -> Iterator[Meter]:
 
 def open_table(options: Namespace, model: Any = None) -> Table:
     """With a model, options that are not given are those of its training data."""
-    given = {name: value for name in _READING if (value := getattr(options, name)) is not None}
+    given = {name: value for name in READING if (value := getattr(options, name)) is not None}
     if model is None:
         return dkcode.open_data(
             options.data, **given, drop_missing=options.drop_missing, scale=options.scale
@@ -83,7 +83,7 @@ def describe_table(table: Table) -> dict[str, Any]:
         "data": table.shape,
         "data_type": f"{'sparse ' * stored.is_sparse}{stored.array.dtype}",
     }
-    if dropped := stored.shape[1] - table.shape[1]:
+    if dropped := stored.shape[-1] - table.shape[-1]:
         found["columns_dropped"] = dropped
     names = table.feature_names or table.opened.reading.columns
     return found | ({"columns": names} if names else {})

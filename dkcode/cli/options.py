@@ -40,7 +40,7 @@ def _dimensions(text: str) -> list[int | str]:
     return [int(part) if part.lstrip("-").isdigit() else part for part in _names(text)]
 
 
-def _add_reading(parser: argparse.ArgumentParser, has_model: bool) -> None:
+def _add_reading(parser: argparse.ArgumentParser, has_model: bool, scales: bool) -> None:
     group = parser.add_argument_group("reading the data", "by default as for the fit" * has_model)
     group.add_argument("--key", metavar="NAME", help="the array, where there are several")
     group.add_argument("--columns", type=_names, metavar="A,B", help="of a table (default: all)")
@@ -55,7 +55,7 @@ def _add_reading(parser: argparse.ArgumentParser, has_model: bool) -> None:
     )
     drops = ["rows"] if has_model else ["columns", "rows"]
     group.add_argument("--drop-missing", choices=drops, help="leave out those with missing values")
-    if not has_model:
+    if scales:
         group.add_argument(
             "--scale",
             choices=["standard", "deviation", "unit"],
@@ -161,6 +161,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     info = command("info", "describe a model or data")
     info.add_argument("data", metavar="MODEL|DATA")
+    info.set_defaults(scale=None)
 
     convert = command("convert", "write any data as a well-chunked, checksummed zarr array")
     convert.add_argument("data", metavar="SOURCE", help=_DATA)
@@ -179,7 +180,8 @@ def make_parser() -> argparse.ArgumentParser:
         judge.add_argument("--delta", type=float, default=0.05, help="the risk (default: 0.05)")
     jobs = (fit, update, encode, certify, select, convert, report)
     for reader in (*jobs, info):
-        _add_reading(reader, has_model=reader in (update, encode, certify, report))
+        has_model = reader in (update, encode, certify, report)
+        _add_reading(reader, has_model, scales=not has_model and reader is not info)
     for job in jobs:
         job.add_argument("--cluster", metavar="FILE|ADDRESS", help="a cluster file or a scheduler")
         job.add_argument("--memory-limit", metavar="SIZE", help="for each process, such as 2GB")

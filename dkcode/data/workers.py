@@ -91,10 +91,8 @@ class Workers:
 
 
 def _ends_soon(future: Any) -> bool:
-    from distributed import wait
-
     try:
-        future.done() or wait(future, _POLL_SECONDS)
+        future.done() or future.exception(_POLL_SECONDS)  # waits, and fetches no result
     except TimeoutError:
         return False
     return True

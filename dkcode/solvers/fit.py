@@ -150,6 +150,10 @@ class SchemeSolver:
     def draw(self, blocks: Blocks, rng: np.random.Generator) -> Sample:
         return self.settings.draw(blocks, rng)
 
+    def loss_beyond_sample(self) -> float:
+        """The mean loss that steps on the sample cannot see."""
+        return 0.0
+
     def _shape(self, rows: Source) -> tuple[int, int]:
         """The width of the atoms, and how many entries a row has in their space."""
         return rows.shape[1], rows.row_entries

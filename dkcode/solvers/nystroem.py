@@ -39,6 +39,7 @@ def nystroem_demand(settings: Settings, space: KernelSettings, rows: Source) -> 
 class NystroemSolver(KMeansSolver):
     features: Features
     sample: Sample  # of features
+    outside: float  # the mean loss outside the landmarks' span
 
     @classmethod
     def of(
@@ -47,9 +48,10 @@ class NystroemSolver(KMeansSolver):
         features, for_sample = space.features(pilot, rng)
         if not isinstance(settings.init, str):
             settings = replace(settings, init=features(settings.init))
-        return cls(
-            _SCHEME, settings, features, pilot.sample.mapped(for_sample, len(features.landmarks))
-        )
+        rows, weights = pilot.common
+        outside = np.average(for_sample.outside(rows, 0, for_sample(rows)), weights=weights)
+        sample = pilot.sample.mapped(for_sample, len(features.landmarks))
+        return cls(_SCHEME, settings, features, sample, float(outside))
 
     def with_atoms(self, n_atoms: int) -> "NystroemSolver":
         return replace(self, settings=replace(self.settings, n_atoms=n_atoms))
@@ -61,6 +63,9 @@ class NystroemSolver(KMeansSolver):
 
     def draw(self, blocks: Blocks, rng: np.random.Generator) -> Sample:
         return self.sample
+
+    def loss_beyond_sample(self) -> float:
+        return self.outside
 
     def _shape(self, rows: Source) -> tuple[int, int]:
         return self.features.whitening.shape

@@ -58,23 +58,28 @@ class _Stages:
 
     def _starts(self) -> list[list[Start]]:
         sample = cache(partial(self.solvers[-1].draw, self.blocks, self.rng))
-        offer = partial(self._offer, losses=())
-        return [solver.starts(self.blocks, sample, self.rng, offer) for solver in self.solvers]
+        return [
+            solver.starts(self.blocks, sample, self.rng, self._offer) for solver in self.solvers
+        ]
 
-    def _offer(self, state: State, losses: tuple[float, ...]) -> None:
+    def _offer(self, state: State, on_sample: bool = True) -> None:
+        def so_far() -> list[Fit]:
+            losses = () if on_sample else state.losses
+            return _best([*self._finished, [self._estimate(state, losses, on_sample)]])
+
         if len(self.solvers) == 1 and state.memory:
-            self.blocks.journal.clock.so_far = lambda: _best(
-                [*self._finished, [self._estimate(state, losses)]]
-            )
+            self.blocks.journal.clock.so_far = so_far
 
-    def _estimate(self, state: State, losses: tuple[float, ...]) -> Fit:
+    def _estimate(self, state: State, losses: tuple[float, ...], on_sample: bool) -> Fit:
         sums = state.statistics.scaled(self.blocks.total_weight / state.statistics.weight)
-        score = Score(sums.loss - 2 * sums.penalty, sums.penalty, sums.weight, sums.usage)
-        return Fit(state.atoms, score, losses or (sums.mean_loss,), False, sums.code_gram, True)
+        unseen = on_sample * sums.weight * self.solvers[-1].loss_beyond_sample()
+        score = Score(sums.loss + unseen - 2 * sums.penalty, sums.penalty, sums.weight, sums.usage)
+        losses = losses or (score.total / score.weight,)
+        return Fit(state.atoms, score, losses, False, sums.code_gram, True)
 
     def _refine(self, starts: Sequence[Start]) -> list[Fit]:
         settings, states = self.settings, [start.state for start in starts]
-        self._offer(states[-1], ())
+        self._offer(states[-1])
         if states[-1].losses and settings.max_iter is None and self._is_done_on_sample:
             for iteration, loss in enumerate(states[-1].losses, 1):
                 self.report(iteration, loss)
@@ -92,7 +97,7 @@ class _Stages:
             states = [replace(s, losses=s.losses[-ceil(spent - 1e-9) :]) for s in states]
             self.report(len(states[-1].losses), states[-1].losses[-1])
             if most < 1:
-                return [self._estimate(state, state.losses) for state in states]
+                return [self._estimate(state, (), True) for state in states]
             return self._scored(states, [state.atoms for state in states])
         return self._scored(*self._passes(states, int((most - spent) * self.schedule.n_steps)))
 
@@ -126,7 +131,7 @@ class _Stages:
 
         def offer(pairs: Pairs) -> None:
             if len((state := pairs[-1][0]).memory) == schedule.n_slots:
-                self._offer(state, state.losses)
+                self._offer(state, on_sample=False)
 
         blocks.stage = "train"
         first = [(State(start.atoms, start.atoms), start.atoms) for start in starts]

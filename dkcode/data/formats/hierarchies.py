@@ -134,7 +134,7 @@ def _coordinates_beside(array: zarr.Array) -> Any:
 def _hdf5_file(place: str) -> Iterator[Any]:
     h5py = require("h5py", "Reading HDF5", "io")
     if not places.is_url(place):
-        with h5py.File(place, "r", locking=False) as file:
+        with h5py.File(place, "r") as file:
             yield file
         return
     system, path = places.file_system(place)

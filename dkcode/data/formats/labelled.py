@@ -1,9 +1,12 @@
 """xarray's objects, and NetCDF files through them."""
 
+from pathlib import Path
 from typing import Any
 
+import dask
 import dask.array as da
 import numpy as np
+from scipy.io import netcdf_file
 
 from dkcode.data.formats.arrays import open_dask, open_in_memory
 from dkcode.data.formats.layout import Opened, Reading, arrange, choose_key
@@ -16,7 +19,13 @@ def open_netcdf(path: str, reading: Reading) -> Opened:
     xarray = require("xarray", "Reading NetCDF", "io")
     require("netCDF4", "Reading NetCDF", "io")
     options = {"mask_and_scale": False, "decode_timedelta": False, "cache": False}
-    return open_xarray(xarray.open_dataset(path, engine="netcdf4", **options), reading, path)
+    with Path(path).open("rb") as file:
+        if file.read(4) in (b"CDF\x01", b"CDF\x02"):
+            # netCDF4 reads zeros beyond the end of a classic file. SciPy refuses one cut short.
+            netcdf_file(path).close()
+    with dask.config.set(scheduler="threads"):  # or every read would take a cluster-wide lock
+        dataset = xarray.open_dataset(path, engine="netcdf4", **options)
+    return open_xarray(dataset, reading, path)
 
 
 def open_xarray(data: Any, reading: Reading, name: str = "The dataset") -> Opened:

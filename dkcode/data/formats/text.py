@@ -55,7 +55,7 @@ def open_csv(path: str, reading: Reading) -> Opened:
 
 def _columns(database: Any, pattern: str, options: str, name: str, reading: Reading) -> list[str]:
     query = f"SELECT SkipRows, HasHeader, Columns FROM sniff_csv($1, {options})"
-    n_skipped, has_header, found = database.execute(query, [pattern]).fetchone()
+    n_skipped, has_header, found = database.execute(query, [pattern]).fetchall()[0]
     if n_skipped:
         raise ValueError(
             f"The first {n_skipped} line(s) of {name} do not have the columns of the others. "
@@ -65,9 +65,9 @@ def _columns(database: Any, pattern: str, options: str, name: str, reading: Read
     if has_header and reading.columns is None and re.fullmatch(r"column0+", found[0]["name"]):
         del kinds[found[0]["name"]]  # pandas and R write the rows' labels under no name
     if reading.header is None:
-        first = database.execute(f"FROM read_csv($1, {options}) LIMIT 1", [pattern]).fetchone()
+        first = database.execute(f"FROM read_csv($1, {options}) LIMIT 1", [pattern]).fetchall()
         numbered = tuple(range(len(found)))
-        if not has_header and len(found) > 1 and first in (numbered, (None, *numbered[:-1])):
+        if not has_header and len(found) > 1 and first in ([numbered], [(None, *numbered[:-1])]):
             raise ValueError(
                 f"The first line of {name} is 0, 1, 2, ..., which may be a header or a row. "
                 "Say which, with header=True or False (--header, --no-header)."
