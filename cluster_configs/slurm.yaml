@@ -8,7 +8,7 @@ wait: 6h      # for a worker, whenever there is none
 
 # queue: batch
 # account: my-project
-# interface: ib0            # the network to use; or, as host:, the scheduler's address
+# interface: ib0            # the network to use
 # directives: [--qos=long]  # more options for sbatch
 # log_directory: ~/dkcode-logs
 # shared_directory: ~       # seen by every node; holds the TLS keys while the cluster runs

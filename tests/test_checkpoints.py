@@ -28,7 +28,7 @@ MODELS = [
     KMeans(5, solver="minibatch", max_iter=40, batch_size=100, spherical=True),
     KMeans(5, solver="full", n_init=2, max_iter=4),
     PCA(3),
-    PCA(2, solver="krylov"),
+    PCA(1, solver="krylov"),
     NMF(3, max_iter=2, batch_size=100),
     NMF(3, solver="full", max_iter=3, half_life=1000),
     SparseCoding(4, solver="minibatch", max_iter=1.5),

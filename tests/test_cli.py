@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import zarr
 from helpers import blobs, store, true_loss
@@ -112,6 +113,51 @@ def test_given_atoms(run):
     assert_array_equal(dkcode.load("n.npz").components_, ROWS[:3])
 
 
+def test_a_dry_run_fits_nothing_and_starts_nothing(run):
+    Path("c.yaml").write_text("kind: pbs\nworkers: 9\nthreads: 2\nmemory: 3GB")
+    status, out, _ = run("fit kernel-kmeans x.zarr -k 3 -o m.npz --dry-run --json --cluster c.yaml")
+    plan = json.loads(out)
+    assert (status, plan["solver"]) == (0, "exact")
+    assert plan["blocks"] * plan["rows_per_block"] >= 2000
+    assert 0 < plan["memory_needed_per_worker"] < 3e9
+    assert "krylov" in run("fit pca x.zarr -k 2 --solver krylov -o m.npz --dry-run")[1]
+    assert sorted(path.name for path in Path().iterdir()) == ["c.yaml", "x.zarr"]
+
+
+def test_update_reads_on_from_the_rows_seen(run):
+    assert run("fit pca x.zarr -k 2 -o m.npz")[0] == 0
+    zarr.open_array("x.zarr", mode="r+").append(ROWS[:500] + 3)
+    assert json.loads(run("update m.npz x.zarr -o m.npz --overwrite --json")[1])["new_rows"] == 500
+    expected = dkcode.PCA(2).fit("x.zarr")
+    assert_allclose(dkcode.load("m.npz").components_, expected.components_)
+    store("few.zarr", ROWS[:9])
+    assert "--from-row 0" in run("update m.npz few.zarr -o n.npz")[2]
+    assert run("update m.npz few.zarr -o n.npz --from-row 0")[0] == 0
+    assert dkcode.load("n.npz").n_samples_seen_ == 2509
+
+
+def test_a_table_from_fit_to_codes(run):
+    Path("t.csv").write_text("id;a;b\nx;1;10\ny;2;\nz;3;50\nw;5;20\n")
+    assert "--columns a,b" in run("fit pca t.csv -k 1 -o m.npz")[2]
+    assert "--drop-missing" in run("fit pca t.csv -k 1 -o m.npz --columns a,b")[2]
+    _, out, _ = run(
+        "fit pca t.csv -k 1 -o m.npz --columns a,b --drop-missing rows --scale standard"
+    )
+    assert all(part in out for part in ("4 × 2", "float64", "a, b"))
+    assert run("encode m.npz t.csv -o c.zarr")[0] == 0
+    rows = np.array([[1, 10], [3, 50], [5, 20]])
+    expected = dkcode.PCA(1).fit_transform((rows - rows.mean(0)) / rows.std(0))
+    assert_allclose(zarr.open_array("c.zarr")[:], np.insert(expected, 1, np.nan, axis=0))
+    assert run("convert t.csv t.zarr --columns b,a")[0] == 0
+    assert json.loads(run("info t.zarr --json")[1])["columns"] == ["b", "a"]
+
+
+def test_info_says_when_a_layout_is_slow(run):
+    for name, chunks in (("tall", (10**7, 1)), ("tiny", (100, 50)), ("good", (10**5, 50))):
+        zarr.create_array(name, shape=(10**7, 50), chunks=chunks, dtype="f4")
+        assert ("dkcode convert" in run(f"info {name}")[1]) == (name != "good")
+
+
 def test_a_running_cluster(run, two_workers):
     address = two_workers.scheduler.address
     before = two_workers.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks)
@@ -157,6 +203,7 @@ def test_a_mistake_is_one_message_and_changes_nothing(run, line, message):
     assert files() == before
 
 
+@pytest.mark.slow
 def test_the_demo_reports_true_losses(run):
     status, out, _ = run("demo -o demo")
     assert status == 0

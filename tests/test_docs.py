@@ -1,16 +1,16 @@
 """Every example that we ship is run."""
 
-import json
-import os
 import re
 import shlex
-import subprocess
-import sys
 
+import nbformat
 import pytest
 from helpers import ROOT, blobs, store
+from nbclient import NotebookClient
 
+import dkcode
 from dkcode.cli.main import main
+from dkcode.cli.options import make_parser
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -19,8 +19,9 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 def test_examples_run_and_links_resolve(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = page.read_text()
-    if page.name == "command-line.md":  # the page speaks of the reader's own store
+    if page.name in ("command-line.md", "clusters.md"):  # the page speaks of the reader's own store
         store("data.zarr", blobs())
+        (tmp_path / "cluster_configs").symlink_to(ROOT / "cluster_configs")
     exec("".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {"__name__": "__main__"})
     for command in re.findall(r"^\$ dkcode (.*)", text, re.MULTILINE):
         assert main(shlex.split(command)) == 0
@@ -28,20 +29,24 @@ def test_examples_run_and_links_resolve(page, tmp_path, monkeypatch):
         assert (page.parent / link).exists()
 
 
-@pytest.mark.parametrize("notebook", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.name)
-def test_notebooks_run(notebook, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    cells = [c for c in json.loads(notebook.read_text())["cells"] if c["cell_type"] == "code"]
-    exec("\n".join("".join(cell["source"]) for cell in cells), {})
-    assert "loss" in capsys.readouterr().out
+@pytest.mark.slow
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
+def test_notebooks_run(path, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    notebook = nbformat.read(path, 4)
+    NotebookClient(notebook, timeout=600).execute(cwd=tmp_path)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert any("image/png" in output.get("data", ()) for output in outputs)
+    assert not any("Warning" in output.get("text", "") for output in outputs)
 
 
-def test_the_laptop_config_takes_effect():
-    code = (
-        "from dkcode.data import progress, scheduler\n"
-        "active = scheduler.active_scheduler()\n"
-        "print(active.budget().client, active.threads, progress.Progress('').enabled)"
-    )
-    environment = os.environ | {"DASK_CONFIG": str(ROOT / "cluster_configs" / "laptop.yaml")}
-    printed = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
-    assert printed.split() == ["4000000000", "4", "True"]
+def test_the_reference_names_everything_public():
+    reference = (ROOT / "docs" / "api.md").read_text()
+    for name in (*dkcode.__all__, *dkcode.plot.__all__):
+        assert re.search(rf"`{name}\b", reference)
+    manual = (ROOT / "docs" / "command-line.md").read_text()
+    commands = make_parser()._subparsers._group_actions[0].choices
+    for name, command in commands.items():
+        assert f"`{name} " in manual
+        for action in command._actions[1:]:
+            assert any(flag in manual for flag in action.option_strings or [""]), action

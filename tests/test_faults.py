@@ -19,6 +19,7 @@ from numpy.testing import assert_array_equal
 
 import dkcode
 from dkcode.cli.main import main
+from dkcode.data import writing
 
 ROWS = blobs(30_000, 8, dtype=np.float32)
 FIT = "fit kmeans x.zarr -k 30 --solver full --tol 0 --max-iter 12 -o m.npz"
@@ -29,7 +30,8 @@ import dkcode.data.plan, dkcode.data.progress, dkcode.data.tasks, dkcode.storage
 from dkcode.cli.main import main
 dkcode.data.plan.BLOCK_BYTES = 100_000
 dkcode.data.progress._DELAY_SECONDS = 0
-dkcode.storage.checkpoint.PAUSE_SECONDS = dkcode.storage.checkpoint.THRIFT = float(sys.argv[1]) or 1e-9
+dkcode.storage.checkpoint.PAUSE_SECONDS = float(sys.argv[1])
+dkcode.storage.checkpoint.THRIFT = 2
 call = dkcode.data.tasks.BlockJob.__call__
 dkcode.data.tasks.BlockJob.__call__ = lambda *given: time.sleep(0.03) or call(*given)
 sys.exit(main(sys.argv[2:]))
@@ -96,7 +98,7 @@ def test_a_driver_that_is_killed_at_random_moments():
 
 @pytest.mark.parametrize("replaces", [False, True])
 def test_encode_resumes_without_redoing_blocks(replaces, monkeypatch, capsys):
-    model, written, write = undisturbed(), [], dkcode.data.writing._write
+    model, written, write = undisturbed(), [], writing._write
     line = "encode expected.npz x.zarr -o codes.zarr" + " --overwrite" * replaces
     if replaces:
         dkcode.write_zarr(np.arange(3), "codes.zarr")
@@ -108,6 +110,7 @@ def test_encode_resumes_without_redoing_blocks(replaces, monkeypatch, capsys):
         written.append(region)
 
     monkeypatch.setattr("dkcode.data.writing._write", failing)
+    monkeypatch.setattr("dkcode.data.writing.BLOCK_BYTES", 100_000)
     with dask.config.set(num_workers=1):
         limit = 2
         assert main(line.split()) == 1
@@ -153,7 +156,8 @@ def test_workers_that_die_leave_and_join_in_mid_pass(solver, tmp_path):
     data = dask.array.from_zarr(tmp_path / "x.zarr")
     model = dkcode.KMeans(8, solver=solver, max_iter=3, random_state=0)
     expected = dkcode.KMeans(**model.get_params()).fit(data)
-    with local_cluster(2) as client, dask.config.set(scheduler=client):
+    impatient = dask.config.set({"distributed.comm.timeouts.connect": "3s"})
+    with impatient, local_cluster(2, is_default=True) as client:
         client.cluster.scale(3)
         assert_same_model(model.fit(data.map_blocks(deadly, meta=ROWS[:0])), expected)
     assert (tmp_path / "read-(7, 0)-1").exists()

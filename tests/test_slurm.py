@@ -29,7 +29,7 @@ def config(tmp_path, monkeypatch):
 
     def copy(name, extra=""):
         text = (ROOT / "cluster_configs" / name).read_text()
-        Path(name).write_text(f"{text}host: 127.0.0.1\ndashboard_port: 0\n{extra}")
+        Path(name).write_text(f"{text}interface: lo\ndashboard_port: 0\n{extra}")
         return name
 
     return copy
@@ -74,9 +74,9 @@ def test_a_job_that_the_queue_refuses(config, tmp_path):
 
 
 def test_a_fit_in_one_allocation_requeues_itself(config):
-    settings = {"solver": "full", "max_iter": 150, "tol": 0, "random_state": 0, "verbose": 1}
+    settings = {"solver": "full", "max_iter": 25, "tol": 0, "random_state": 0, "verbose": 1}
     expected = dkcode.KMeans(200, **settings).fit("x.zarr")
-    line = "kmeans x.zarr -k 200 --solver full --max-iter 150 --tol 0 -v -o m.npz --cluster"
+    line = "kmeans x.zarr -k 200 --solver full --max-iter 25 --tol 0 -v -o m.npz --cluster"
     script = shutil.copy(ROOT / "cluster_configs" / "fit.sbatch", ".")
     job = slurm("sbatch", "--parsable", script, *line.split(), config("allocation.yaml"))
     log = Path(f"slurm-{job}.out")

@@ -30,7 +30,6 @@ class Config:
     tls_ca_file: str | None = None
     tls_cert: str | None = None
     tls_key: str | None = None
-    host: str | None = None
     interface: str | None = None
     queue: str | None = None
     account: str | None = None
@@ -42,7 +41,7 @@ class Config:
 
 _STARTED = ("dashboard_port", "threads", "memory")
 _BATCH = (
-    *(*_STARTED, "workers", "host", "interface", "queue", "account", "walltime"),
+    *(*_STARTED, "workers", "interface", "queue", "account", "walltime"),
     *("directives", "log_directory", "shared_directory"),
 )
 _KEYS = {
@@ -50,7 +49,7 @@ _KEYS = {
     "existing": ("address", "scheduler_file", "tls_ca_file", "tls_cert", "tls_key"),
     "slurm": _BATCH,
     "pbs": _BATCH,
-    "allocation": (*_STARTED, "host", "interface"),
+    "allocation": (*_STARTED, "interface"),
 }
 
 
@@ -109,11 +108,8 @@ def _checked(given: Any) -> Config:
     for key in ("workers", "threads", "memory") if kind in ("slurm", "pbs") else ():
         if key not in values:
             raise ValueError(f"kind: {kind} needs the key {key!r}.")
-    for pair in (("address", "scheduler_file"), ("host", "interface")):
-        if (count := len(values.keys() & pair)) > 1 or (
-            not count and pair[0] == "address" and kind == "existing"
-        ):
-            raise ValueError(f"give one of {pair[0]} and {pair[1]}.")
+    if kind == "existing" and len(values.keys() & {"address", "scheduler_file"}) != 1:
+        raise ValueError("give one of address and scheduler_file.")
     if len(values.keys() & {"tls_ca_file", "tls_cert", "tls_key"}) in (1, 2):
         raise ValueError("give tls_ca_file, tls_cert and tls_key together.")
     return Config(**values)

@@ -69,8 +69,7 @@ def batch_options(config: Config, shared_directory: str) -> dict[str, Any]:
         "log_directory": config.log_directory,
         "python": shlex.quote(sys.executable),
         "worker_extra_args": list(_QUIET_WORKER),
-        "shared_temp_directory": plain_word(shared_directory),
-        "security": _new_keys(),
+        "security": _keys_in(Path(plain_word(shared_directory))),
     }
 
 
@@ -114,18 +113,27 @@ def _batch(config: Config, stack: ExitStack) -> Any:
     shared = tempfile.TemporaryDirectory(
         prefix=".dkcode-", dir=config.shared_directory or Path.home()
     )
-    scheduler = {"dashboard_address": f"{_LOOPBACK}:{config.dashboard_port}"}
+    options = batch_options(config, stack.enter_context(shared))
     cluster = (jobqueue.SLURMCluster if config.kind == "slurm" else jobqueue.PBSCluster)(
-        scheduler_options=scheduler | ({"host": config.host} if config.host else {}),
-        **batch_options(config, stack.enter_context(shared)),
+        scheduler_options={"dashboard_address": f"{_LOOPBACK}:{config.dashboard_port}"}, **options
     )
     stack.enter_context(cluster)
-    least, most = config.workers or (1, 1)
+
+    async def try_a_job() -> None:  # when scaling, dask only logs that the queue refused one
+        job = cluster.job_cls(cluster.scheduler_address, name="trial", **options)
+        await job.start()
+        await job.close()
+
     try:
-        cluster.adapt(minimum=least, maximum=most) if least != most else cluster.scale(most)
-        cluster.sync(cluster._correct_state)  # or a refused job would only be logged
+        cluster.sync(try_a_job)
     except (RuntimeError, OSError) as error:
-        raise OSError(f"The batch system did not take the workers' jobs. {error}") from error
+        cause = str(error).rpartition("stderr:")[2].strip()
+        raise OSError(f"The batch system did not take a worker's job: {cause}") from error
+    least, most = config.workers or (1, 1)
+    if least == most:
+        cluster.scale(most)
+    else:
+        cluster.adapt(minimum=least, maximum=most)
     return cluster
 
 
@@ -133,7 +141,7 @@ def _allocation(config: Config, stack: ExitStack) -> Any:
     """The scheduler runs here, and a worker in each of the job's tasks."""
     if "SLURM_JOB_ID" not in os.environ:
         raise ValueError("kind: allocation works only inside a SLURM job; see fit.sbatch.")
-    keys, host = _new_keys(), config.host or (None if config.interface else socket.gethostname())
+    keys, host = _new_keys(), None if config.interface else socket.gethostname()
     cluster = LocalCluster(
         n_workers=0,
         host=host,
@@ -156,16 +164,22 @@ def _allocation(config: Config, stack: ExitStack) -> Any:
         "DASK_DISTRIBUTED__COMM__TLS__WORKER__KEY": keys.tls_worker_key,
         "DASK_LOGGING__DISTRIBUTED": "warning",
     }
-    with ExitStack() as own:
-        own.callback(cluster.close)
-        step = own.enter_context(subprocess.Popen(command, env=os.environ | secrets, stdout=2))
-        own.callback(step.terminate)
-        while not cluster.scheduler.workers:
-            if step.poll() is not None:
-                raise OSError(f"srun ended with status {step.returncode} before a worker arrived.")
-            time.sleep(0.1)
-        stack.enter_context(own.pop_all())
+    stack.callback(cluster.close)
+    step = stack.enter_context(subprocess.Popen(command, env=os.environ | secrets, stdout=2))
+    stack.callback(_end_step, step, cluster)
+    while not cluster.scheduler.workers:
+        if step.poll() is not None:
+            raise OSError(f"srun ended with status {step.returncode} before a worker arrived.")
+        time.sleep(0.1)
     return cluster
+
+
+def _end_step(step: subprocess.Popen[bytes], cluster: Any) -> None:
+    cluster.close()  # which tells the workers to leave
+    try:
+        step.wait(10)
+    except subprocess.TimeoutExpired:
+        step.terminate()
 
 
 def _memory_of_a_task(cpus: int) -> int:
@@ -173,6 +187,19 @@ def _memory_of_a_task(cpus: int) -> int:
         return int(megabytes) * 2**20 * cpus
     node = int(os.environ.get("SLURM_MEM_PER_NODE", 0)) * 2**20 or machine_memory()
     return node * cpus // (int(os.environ.get("SLURM_CPUS_ON_NODE", cpus)) + cpus)
+
+
+def _keys_in(folder: Path) -> Security:
+    keys, cert, key = _new_keys(), folder / "cert.pem", folder / "key.pem"
+    cert.write_text(keys.tls_worker_cert)
+    key.touch(0o600)
+    key.write_text(keys.tls_worker_key)
+    files = {
+        f"tls_{role}_{path.stem}": str(path)
+        for role in ("client", "scheduler", "worker")
+        for path in (cert, key)
+    }
+    return Security(require_encryption=True, tls_ca_file=str(cert), **files)
 
 
 def _new_keys() -> Security:

@@ -82,7 +82,7 @@ class Blocks:
         """Plan a job on the active scheduler. `prepare` is applied to every block read."""
         scheduler, journal = active_scheduler(), journal or Journal()
         plan = journal.plan(rows, weights, demand, scheduler.budget())
-        progress.link = scheduler.dashboard_link
+        progress.attach(scheduler)
         blocks = cls(rows, weights, plan, scheduler, progress, journal, prepare)
         if weights:
             blocks._weigh()

@@ -19,8 +19,8 @@ class Progress:
 
     def __init__(self, title: str, is_silent: bool = False) -> None:
         self.title = title
-        #: The dashboard's, if there is one.
         self.link: str | None = None
+        self._schedulers: list[Any] = []
         setting = not is_silent and dask.config.get("dkcode.progress", None)
         if setting is None:
             setting = _in_notebook() or sys.stderr.isatty()
@@ -31,6 +31,11 @@ class Progress:
         self._draws_at = time.monotonic() + _DELAY_SECONDS
         self._note = ""
         self.begin("", 1)
+
+    def attach(self, scheduler: Any) -> None:
+        """Show its dashboard's link, and clear away the job's tasks when the job ends."""
+        self.link = scheduler.dashboard_link
+        self._schedulers.append(scheduler)
 
     def begin(self, stage: str, n_blocks: int, n_rows: int = 0) -> None:
         self.stage, self._total, self._n_rows = stage, max(n_blocks, 1), n_rows
@@ -66,6 +71,8 @@ class Progress:
         return self
 
     def __exit__(self, *_: object) -> None:
+        for scheduler in self._schedulers:
+            scheduler.release()
         if self._display:
             self._display.close()
 

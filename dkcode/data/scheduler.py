@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 from uuid import uuid4
+from weakref import WeakValueDictionary
 
 import dask
 import dask.threaded
@@ -80,6 +81,9 @@ class LocalScheduler:
         """Compute the keys, and return graph nodes that stand for the results."""
         return [DataNode(None, value) for value in self.run(work)]
 
+    def release(self) -> None:
+        """Results in this process go with their last reference."""
+
 
 class ClusterScheduler:
     """Tasks run on the workers of a `distributed` client, whose threads the plan has sized."""
@@ -88,6 +92,7 @@ class ClusterScheduler:
 
     def __init__(self, client: Any) -> None:
         self._client, self._workers = client, Workers(client)
+        self._futures: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
     @property
     def dashboard_link(self) -> str:
@@ -110,20 +115,12 @@ class ClusterScheduler:
     def run_each(self, works: Iterable[Work]) -> Iterator[list[Any]]:
         """The next graph is always waiting, so no worker idles while one ends."""
         started: list[tuple[Work, list[Any], list[Any]]] = []
-        try:
-            for work in works:
-                started.append((work, *self._start(work)))
-                if len(started) == 2:
-                    yield self._finish(*started[0])
-                    del started[0]
-            while started:
-                yield self._finish(*started[0])
-                del started[0]
-        finally:
-            # A traceback may hold these futures for long.
-            for _, results, marks in started:
-                for future in (*results, *marks):
-                    future.release()
+        for work in works:
+            started.append((work, *self._start(work)))
+            if len(started) == 2:
+                yield self._finish(*started.pop(0))
+        for last in started:
+            yield self._finish(*last)
 
     def keep(self, work: Work, dealt: bool = False) -> list[Any]:
         """With `dealt`, the keys go to the workers in turn, so that any run of them is spread."""
@@ -140,11 +137,18 @@ class ClusterScheduler:
             futures.update(zip(keys, own, strict=True))
         return [futures[key] for key in work.keys]
 
+    def release(self) -> None:
+        """Free the workers at once: a traceback may hold the futures for long."""
+        for future in list(self._futures.values()):
+            future.release()
+
     def _submit(self, work: Work, graph: Graph, keys: list[Hashable], **where: Any) -> list[Any]:
         from distributed import span
 
         with span(work.progress.title, work.stage):
-            return list(self._client.get(graph, keys, sync=False, **where)) if keys else []
+            futures = list(self._client.get(graph, keys, sync=False, **where)) if keys else []
+        self._futures.update((id(future), future) for future in futures)
+        return futures
 
     def _start(self, work: Work) -> tuple[list[Any], list[Any]]:
         # Futures of the counted tasks themselves would hold all their results in memory.

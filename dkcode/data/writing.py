@@ -127,12 +127,13 @@ def _finished_chunks(place: str) -> set[str]:
 def _move_over(work: str, target: str) -> None:
     if places.is_url(target):  # objects cannot be renamed, only copied
         _remove(target)
-        system, destination = places.file_system(target)
-        system.mv(f"{places.file_system(work)[1]}/", f"{destination}/", recursive=True)
-        return
-    old = Path(target).rename(f"{target}.{uuid4().hex[:8]}.old")
+        (system, new), (_, old) = places.file_system(work), places.file_system(target)
+        names = system.find(new)
+        system.copy(names, [old + name.removeprefix(new) for name in names])
+        return _remove(work)
+    aside = Path(target).rename(f"{target}.{uuid4().hex[:8]}.old")
     Path(work).rename(target)
-    _remove(str(old))
+    _remove(str(aside))
 
 
 def _remove(place: str) -> None:
@@ -243,7 +244,7 @@ def _fill(store: zarr.Array, array: da.Array, sources: list[Any], done: set[str]
     limits.append(max(usable(scheduler.budget().client) // task_bytes, 1))
     with Progress("write_zarr") as progress:
         progress.begin(Path(stores.describe(store)).name, len(keys), len(keys) * shape[0])
-        progress.link = scheduler.dashboard_link
+        progress.attach(scheduler)
         scheduler.run(
             Work(cull(graph, keys)[0], keys, keys, progress, min(filter(None, limits)), "write")
         )

@@ -145,7 +145,8 @@ class Alternation:
 def levelled_off(tol: float, state: State) -> bool:
     """Whether the round's move of the atoms was worth at most `tol` of the loss."""
     statistics, shift = state.statistics, state.shift
-    return bool(np.vdot(statistics.absorbed(shift), shift) <= tol * statistics.loss)
+    worth = np.vdot(statistics.absorbed(shift), shift)
+    return bool(worth <= tol * statistics.loss or not statistics.loss)
 
 
 def stopped_falling(tol: float, patience: int, state: State) -> bool:

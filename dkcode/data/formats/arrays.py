@@ -78,9 +78,11 @@ class _NpyFile:
         self._path = path
         mapped = np.lib.format.open_memmap(path, "r")
         self.shape, self.dtype = mapped.shape, mapped.dtype
+        self._offset, self._order = mapped.offset, "C" if mapped.flags.c_contiguous else "F"
 
     def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
-        return np.array(np.lib.format.open_memmap(self._path, "r")[index])
+        layout: Any = self._offset, self.shape, self._order
+        return np.array(np.memmap(self._path, self.dtype, "r", *layout)[index])
 
 
 class _NpySource(ChunkedSource):
