@@ -26,16 +26,20 @@ def memory(n_rounds, schemes=tuple(_SIZES)):
             data = patch_store(gigabytes)
             with tempfile.TemporaryDirectory(dir=CACHE) as folder:
                 model, k = Path(folder) / "model.npz", _SIZES[scheme]
-                fit, fit_peak = _run("fit", scheme, data, "-k", k, "-o", model)
-                encode, encode_peak = _run("encode", model, data, "-o", Path(folder) / "codes")
+                fit, fit_peak = run_command("fit", scheme, data, "-k", k, "-o", model)
+                encode, encode_peak = run_command(
+                    "encode", model, data, "-o", Path(folder) / "codes"
+                )
             facts = [fit["passes"], fit["seconds"], fit_peak, encode["seconds"], encode_peak]
             rows.append([f"{scheme}, K = {k}", f"{gigabytes} GB", *facts])
     header = ["scheme", "data", "passes", "fit, s", "fit, MB", "encode, s", "encode, MB"]
     print_table("Peak resident memory with `--memory-limit 1GB`", header, rows)
 
 
-def _run(*arguments):
+def run_command(*arguments, limit="1GB"):
     command = [sys.executable, "-c", _MEASURE, *map(str, arguments)]
-    command += ["--memory-limit", "1GB", "--json"]
-    facts, peak = subprocess.check_output(command, text=True).splitlines()
+    command += ["--memory-limit", limit, "--json"]
+    facts, peak = subprocess.check_output(
+        command, text=True, stderr=subprocess.DEVNULL
+    ).splitlines()
     return json.loads(facts), round(int(peak) / 1e6)

@@ -29,7 +29,7 @@ _ENCODERS = {
 def nmf(n_rounds):
     modules = {"dkcode": "dkcode", "scikit-learn": "sklearn.decomposition"}
     systems = {name: partial(_nmf, module) for name, module in modules.items()}
-    report("Default NMF, images, K = 32", race(systems, n_rounds), loss=_nmf_loss)
+    report("Default NMF, images, K = 32", race(systems, n_rounds), loss=nmf_loss)
 
 
 def encode(n_rounds):
@@ -59,7 +59,7 @@ def _nmf(module, seed, warm_up):
     return lambda: model.fit(rows).components_
 
 
-def _nmf_loss(atoms):
+def nmf_loss(atoms):
     """The mean error of each row's best code, by SciPy's solver in the atoms' span."""
     rows, (frame, triangle) = load("images"), np.linalg.qr(atoms.T.astype(np.float64))
     inside = rows @ frame

@@ -6,12 +6,15 @@ import platform
 from importlib.metadata import version
 
 import bench_certificates
+import bench_cluster
+import bench_formats
 import bench_kernels
 import bench_kmeans
 import bench_memory
 import bench_pca
 import bench_schemes
 import bench_sparse
+import bench_streaming
 
 BENCHMARKS = {
     "lloyd": bench_kmeans.lloyd,
@@ -29,6 +32,16 @@ BENCHMARKS = {
     "pendigits": bench_kernels.pendigits,
     "coverage": bench_certificates.coverage,
     "held-out": bench_certificates.held_out,
+    "minibatch": bench_streaming.minibatch,
+    "order": bench_streaming.order,
+    "partial-fit": bench_streaming.partial_fit,
+    "long-stream": bench_streaming.long_stream,
+    "scaling": bench_cluster.scaling,
+    "checkpoints": bench_cluster.checkpoints,
+    "kills": bench_cluster.kills,
+    "many-blocks": bench_cluster.many_blocks,
+    "formats": bench_formats.formats,
+    "small-chunks": bench_formats.small_chunks,
     "memory": bench_memory.memory,
 }
 

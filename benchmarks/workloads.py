@@ -70,6 +70,19 @@ def load(name):
     return np.load(path)
 
 
+def stored(name, chunk_bytes=2**25):
+    """Return the path of the same rows in a zstd zarr store."""
+    import zarr
+
+    path = CACHE / f"{name}-{chunk_bytes}.zarr"
+    if not path.exists():
+        rows, partial = load(name), path.with_suffix(".partial")
+        chunks = (chunk_bytes // rows[0].nbytes, rows.shape[1])
+        zarr.create_array(partial, data=rows, chunks=chunks, overwrite=True)
+        partial.rename(path)
+    return path
+
+
 def rows_for(name, warm_up):
     """All rows, or enough of them to warm a system up."""
     rows = load(name)

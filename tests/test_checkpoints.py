@@ -153,7 +153,23 @@ def test_a_large_store_that_changed_in_the_middle_is_refused(tmp_path, monkeypat
     monkeypatch.setattr("dkcode.data.fingerprint._WHOLE_BYTES", 0)
     PCA(2).fit(path := store(tmp_path / "x", ROWS, chunks=(100, 12)), checkpoint=tmp_path / "c")
     zarr.open_array(path, mode="r+")[600:650] = 1
-    with pytest.raises(ValueError, match="stored size"):
+    with pytest.raises(ValueError, match="sizes and dates"):
+        PCA(2).fit(path, checkpoint=tmp_path / "c")
+
+
+def test_another_kernel_function_is_refused(tmp_path):
+    def model(power):
+        return KernelKMeans(2, kernel=lambda a, b: (a @ b.T) ** power)
+
+    model(1).fit(ROWS[:100], checkpoint=tmp_path / "c")
+    with pytest.raises(ValueError, match="kernel's code"):
+        model(2).fit(ROWS[:100], checkpoint=tmp_path / "c")
+
+
+def test_a_hurried_sample_does_not_serve_a_patient_fit(tmp_path):
+    path = store(tmp_path / "x", ROWS, chunks=(40, 12))
+    assert PCA(2, max_time=1e-9).fit(path, checkpoint=tmp_path / "c").loss_is_estimate_
+    with pytest.raises(ValueError, match="under max_time"):
         PCA(2).fit(path, checkpoint=tmp_path / "c")
 
 

@@ -130,6 +130,8 @@ def test_update_reads_on_from_the_rows_seen(run):
     assert json.loads(run("update m.npz x.zarr -o m.npz --overwrite --json")[1])["new_rows"] == 500
     expected = dkcode.PCA(2).fit("x.zarr")
     assert_allclose(dkcode.load("m.npz").components_, expected.components_)
+    store("other.zarr", np.tile(ROWS, (2, 1)))
+    assert "not the last row" in run("update m.npz other.zarr -o n.npz")[2]
     store("few.zarr", ROWS[:9])
     assert "--from-row 0" in run("update m.npz few.zarr -o n.npz")[2]
     assert run("update m.npz few.zarr -o n.npz --from-row 0")[0] == 0

@@ -4,9 +4,11 @@ import shutil
 import sys
 
 import anndata
+import dask
 import dask.array as da
 import dask.dataframe as dd
 import h5py
+import netCDF4
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -92,6 +94,7 @@ SOURCES = {
     "xarray on disk": lambda: xr.open_dataset(written("x.nc", CUBE.to_netcdf)),
     "numpy cube": lambda: CUBE.values,
     "dask cube": lambda: da.from_array(CUBE.values, (17, 1, 2)),
+    "frame of arrays": lambda: pd.DataFrame({"v": list(ROWS)}),
     "lists": lambda: lists("x.parquet", ROWS.tolist(), row_group_size=50),
 }
 NAMED = {
@@ -126,8 +129,10 @@ def test_values_names_and_fits(kind):
 @pytest.mark.parametrize(
     "kind", ["zip", "npy folder", "hdf5", "netcdf4", "sparse h5ad", "parquet folder", "csv"]
 )
-def test_workers_read_for_themselves(kind, cluster):
-    found = PCA(2).fit((SOURCES | NAMED)[kind]())
+def test_workers_read_for_themselves(kind, two_workers):
+    source = (SOURCES | NAMED)[kind]()
+    with dask.config.set(scheduler=two_workers):
+        found = PCA(2).fit(source)
     assert_allclose(found.explained_variance_, np.linalg.eigvalsh(np.cov(ROWS.T))[:-3:-1])
 
 
@@ -167,6 +172,17 @@ def test_packed_and_masked_values_are_decoded(route, encoding):
         PCA(2).fit(source)
 
 
+def test_netcdf_masks_as_its_own_library_does():
+    with netCDF4.Dataset("x.nc", "w") as file:
+        file.createDimension("row", 3), file.createDimension("column", 2)
+        packed, ranged = (file.createVariable(n, n, ("row", "column")) for n in ("i2", "f4"))
+        packed.scale_factor, ranged.valid_range = 0.1, np.float32([0, 100])
+        packed[:2], ranged[:2] = [[1, 2], [3, 4]], [[1, 500], [3, 4]]
+    with netCDF4.Dataset("x.nc") as file:
+        for key in ("i2", "f4"):
+            assert_allclose(open_data("x.nc", key).compute(), file[key][:].filled(np.nan))
+
+
 def test_a_sentinel_fill_value_is_missing_but_an_ordinary_one_is_data():
     for fill in (1, 255, -9999, 1e20):
         values = open_data(zarr.full((4, 2), fill, dtype="f4")).compute()
@@ -197,6 +213,7 @@ def text_file(content, name="x.csv"):
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("6\n", "6\n\n\n") + "\n",
         CLEAN.strip(),
+        CLEAN.replace("\n", ",\n"),
         '"' + CLEAN.replace(",", '","').replace("\n", '"\n"')[:-1],
     ],
 )
@@ -242,8 +259,16 @@ def two_arrays():
         (lambda: text_file("Results\n" + CLEAN), {}, "title"),
         (lambda: text_file("1,2\n" + "1,2,3\n" * 9), {}, "first 1 line"),
         (lambda: text_file("a;b\n1,5;2,5\n3,5;4,5\n"), {}, "not numbers|first 1 line"),
+        (lambda: text_file("1,#DIV/0!,3\n5,6,7\n8,9,1\n"), {}, "header or a row"),
+        (lambda: text_file(CLEAN.replace("8", "−8")), {}, r"b \(text, such as '−8'\)"),
         (lambda: text_file("0,1,2\n5,6,7\n"), {}, "header or a row"),
         (lambda: text_file("a,b\n"), {}, "no rows|not numbers"),
+        (lambda: da.from_zarr(zarr.full((9, 2), 1e20))[1:], {}, "does not decode"),
+        (
+            lambda: written(SOURCES["npy folder"](), lambda p: text_file("", f"{p}/3")),
+            {},
+            "left out: 3",
+        ),
         (lambda: text_file(CLEAN, "x.xlsx"), {}, "not in a format"),
         (lambda: cells("x.h5ad", lambda x: csr_array(x).tocsc()), {}, "CSC"),
         (lambda: folder(lambda n, part: np.save(n, ROWS[:, : part.stop]), ".npy", "p"), {}, None),
@@ -289,5 +314,10 @@ def test_a_model_remembers_how_to_read():
     FRAME[NAMES[::-1]].to_parquet("x.parquet")
     with pytest.raises(ValueError, match="not those of the fit, in its order: f for a"):
         PCA(2).fit(FRAME).transform("x.parquet")
-    model = PCA(2).fit(CUBE)
+    model = PCA(2).fit(open_data(CUBE.values, sample_dims=[0, 1]))
+    assert_allclose(model.transform(ROWS.reshape(-1, 3)), model.transform(CUBE.values))
+    model = PCA(2).fit(placed := CUBE.assign_coords(lat=[1, 2]))
+    for other, message in ((placed[:, ::-1], "latitudes"), (ROWS.reshape(-1, 3, 2), "has shape")):
+        with pytest.raises(ValueError, match=message):
+            model.transform(other)
     assert_allclose(model.transform(CUBE.transpose("lon", "time", "lat")), model.transform(CUBE))

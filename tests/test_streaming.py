@@ -318,6 +318,43 @@ def test_iterators_with_weights_and_with_faults():
         model.transform(iter(parts))
 
 
+@pytest.mark.parametrize(
+    "model", [KMeans(3), KMeans(3, spherical=True), PCA(2), STREAMERS[6]], ids=repr
+)
+def test_batches_with_nothing_to_learn_are_passed_over(model):
+    model = seeded(model).partial_fit(ROWS[:1], sample_weight=[0]).partial_fit(ROWS[::40])
+    before = model.transform(ROWS[:9])
+    model.partial_fit(ROWS[:0]).partial_fit(ROWS[:5], sample_weight=0)
+    model.partial_fit(dkcode.open_data(ROWS[:2] * np.nan, drop_missing="rows"))
+    assert_array_equal(model.transform(ROWS[:9]), before)
+    assert model.n_samples_seen_ == 1 + 300 + 5 + 2
+
+
+@pytest.mark.parametrize("model", [STREAMERS[0], STREAMERS[6]], ids=repr)
+def test_clusters_keep_their_numbers(model):
+    labels = seeded(model).fit(ROWS[::20]).labels_
+    model = seeded(model).fit(ROWS[::20])
+    for first in range(1, 4):
+        assert np.mean(model.partial_fit(ROWS[first::20]).predict(ROWS[::20]) == labels) > 0.95
+
+
+def test_a_wider_type_widens_the_model():
+    rows = ROWS[::10] + 1e8
+    model = KMeans(6, random_state=0).partial_fit(rows[:1].astype("f4")).partial_fit(rows)
+    assert loss_on(model, rows) < 1.5 * KMeans(6, random_state=0).fit(rows).loss_
+
+
+def test_a_slow_endless_iterator_ends_at_max_time():
+    model = KMeans(2, max_time=0.05).fit(time.sleep(0.02) or ROWS[:3] for _ in iter(int, 1))
+    assert model.n_samples_seen_ <= 9
+
+
+def test_a_budget_on_weighted_rows_finds_the_weight(tmp_path):
+    path = store(tmp_path / "x", ROWS, chunks=(250, 10))
+    model = KMeans(1, solver="minibatch", max_iter=0.05, half_life=10).fit(path)
+    assert loss_on(model, ROWS[-1000:]) < 1.2
+
+
 def test_what_is_kept_does_not_grow_with_the_stream():
     rows, model, sizes = blobs(20_000), KMeans(6, random_state=0), []
     with memory_limit("1GB"):

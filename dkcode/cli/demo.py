@@ -52,7 +52,7 @@ def run(options: Namespace) -> None:
 
 
 def photograph_patches() -> np.ndarray:
-    """Grey windows, two pixels apart, of the two photographs that scikit-learn ships."""
+    """Grey windows, three pixels apart, of the two photographs that scikit-learn ships."""
     grey = np.mean(load_sample_images().images, axis=-1, dtype=np.float32) / 255
     windows = np.lib.stride_tricks.sliding_window_view(grey, (_SIDE, _SIDE), axis=(1, 2))
-    return windows[:, ::2, ::2].reshape(-1, _SIDE**2)
+    return windows[:, ::3, ::3].reshape(-1, _SIDE**2)

@@ -9,7 +9,14 @@ import numpy as np
 import dkcode
 from dkcode import places
 from dkcode.cli.dry_run import rehearse
-from dkcode.cli.job import checked_output, describe_table, open_table, resources, show
+from dkcode.cli.job import (
+    checked_output,
+    describe_table,
+    open_table,
+    resources,
+    save_with_last_row,
+    show,
+)
 from dkcode.data.formats import is_data
 from dkcode.estimators.summary import describe_model
 
@@ -47,7 +54,7 @@ def run(options: Namespace) -> None:
     with resources(options) as meter:
         table = open_table(options)
         model.fit(table, sample_weight=options.weights, checkpoint=checkpoint)
-        model.save(output)
+        save_with_last_row(model, table, output)
         if checkpoint and places.exists(checkpoint):
             system, path = places.file_system(checkpoint)
             system.rm_file(path)

@@ -69,7 +69,9 @@ def open_table(options: Namespace, model: Any = None) -> Table:
             options.data, **given, drop_missing=options.drop_missing, scale=options.scale
         )
     reading = model._recipe.reading._replace(**given)
-    reading = reading._replace(feature_dims=None) if "sample_dims" in given else reading
+    reading = (
+        reading._replace(feature_dims=None, n_axes=None) if "sample_dims" in given else reading
+    )
     cleaning = model._recipe.cleaning
     cleaning = cleaning._replace(skips_rows=cleaning.skips_rows or bool(options.drop_missing))
     return open_as_trained(
@@ -98,6 +100,12 @@ def checked_output(options: Namespace) -> str:
     require_file_destination(output)
     refuse_existing(output, options.overwrite)
     return output
+
+
+def save_with_last_row(model: Any, table: Table, output: str) -> None:
+    if model.n_samples_seen_ == len(table):
+        model._recipe = model._recipe._replace(last_row=table.checksum_of(len(table) - 1))
+    model.save(output)
 
 
 def refuse_existing(place: places.Place, overwrite: bool) -> None:

@@ -1,9 +1,17 @@
 """dkcode update"""
 
+import warnings
 from argparse import Namespace
 
 import dkcode
-from dkcode.cli.job import checked_output, describe_table, open_table, resources, show
+from dkcode.cli.job import (
+    checked_output,
+    describe_table,
+    open_table,
+    resources,
+    save_with_last_row,
+    show,
+)
 from dkcode.estimators.summary import describe_model
 
 
@@ -21,8 +29,16 @@ def run(options: Namespace) -> None:
                 f"The new rows would start at {start:,}, but {options.data} has {len(table):,}. "
                 "If it holds only new rows, add --from-row 0."
             )
+        mark = model._recipe.last_row if options.from_row is None else None
+        if mark is not None and mark != table.checksum_of(start - 1):
+            raise ValueError(
+                f"Row {start - 1:,} of {options.data} is not the last row that the model saw. "
+                "Say where the new rows start, as with --from-row 0."
+            )
+        if start == len(table):
+            warnings.warn(f"{options.data} has no new rows.", stacklevel=1)
         model.partial_fit(table, sample_weight=options.weights, start=start)
-        model.save(output)
+        save_with_last_row(model, table, output)
         facts = {"first_new_row": start, "new_rows": len(table) - start}
         facts |= meter.facts((len(table) - start) * model.n_passes_)
     show(describe_table(table) | describe_model(model) | facts | {"output": output}, options.json)

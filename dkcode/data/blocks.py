@@ -14,7 +14,7 @@ from dask.task_spec import DataNode, Task, TaskRef
 
 from dkcode.data import tree
 from dkcode.data.blas import on_one_blas_thread
-from dkcode.data.checks import check_weights
+from dkcode.data.checks import NothingToFit, check_weights
 from dkcode.data.journal import Journal
 from dkcode.data.plan import FAN_IN, Demand, Plan
 from dkcode.data.progress import Progress
@@ -61,6 +61,7 @@ class Blocks:
         self._weights = weights.reads(plan.edges) if weights else Reads([None] * len(self), {})
         self._weight_source, self._to_keep = weights, plan.keep
         self._unchecked = set(() if is_sample else range(len(self)))
+        self.is_weighted = weights is not None
         self._shown = 0, ""
         #: Says what the reads are for, on the progress bar and the dashboard.
         self.stage = "pass"
@@ -262,7 +263,7 @@ class Blocks:
         self.progress.begin("weights", len(self))
         total, count = self._add_up(_weigh, range(len(self)), Journal(), self._weights)
         if not count:
-            raise ValueError("Every sample_weight is zero; at least one must be above zero.")
+            raise NothingToFit("Every sample_weight is zero; at least one must be above zero.")
         self.total_weight, self.n_weighted = float(total), int(count)
 
     def _keep(self) -> None:

@@ -9,6 +9,10 @@ from dkcode.matrices import Rows, entries, place_of_entry
 _LARGEST = {np.dtype(np.float32): 1e18, np.dtype(np.float64): 1e140}
 
 
+class NothingToFit(ValueError):
+    """No row counts. In a stream, such a batch is passed over."""
+
+
 def check_rows(rows: Rows, start: int) -> None:
     if issparse(rows):
         rows.check_format()  # compiled loops trust the column numbers

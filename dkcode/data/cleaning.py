@@ -8,7 +8,7 @@ import numpy as np
 from scipy.sparse import issparse
 
 from dkcode.data.blocks import Block, Blocks
-from dkcode.data.checks import check_rows
+from dkcode.data.checks import NothingToFit, check_rows
 from dkcode.data.missing import incomplete
 from dkcode.data.plan import Demand
 from dkcode.data.progress import Progress
@@ -43,7 +43,7 @@ class Cleaning(NamedTuple):
         if scale in (None, "unit"):
             return plain
         mean, spread = survey.mean[kept], np.sqrt(survey.scatter[kept] / survey.n_rows)
-        spread[spread <= 4 * np.finfo(rows.dtype).eps * np.abs(mean)] = 1  # a constant column
+        spread[spread <= 1e-11 * np.abs(mean)] = 1  # a constant column
         centres = scale == "standard" and not rows.is_sparse
         return plain._replace(centre=mean if centres else None, spread=spread)
 
@@ -96,7 +96,7 @@ def complete_rows(rows: Source, weights: Source | None) -> tuple[Source, Source 
         blocks = _unchecked(rows, weights, progress)
         sizes = blocks.reduce(_count_complete)
     if not sum(sizes):
-        raise ValueError('Every row has a missing value. Try drop_missing="columns".')
+        raise NothingToFit('Every row has a missing value. Try drop_missing="columns".')
     meta = np.empty((0, rows.shape[1]), rows.dtype)
     left = blocks.lazily(_complete, "complete", rows.like(meta), sizes)
     source = DaskSource(left, rows.row_entries if rows.is_sparse else None)

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
+from zlib import crc32
 
 import numpy as np
 from scipy.sparse import issparse
 
+from dkcode import places
 from dkcode.data.blocks import Block, Blocks
 from dkcode.data.plan import Demand
 from dkcode.data.progress import Progress
@@ -19,9 +21,9 @@ _STRETCH_ROWS = 256
 
 
 def fingerprint(rows: Source, weights: Source | None = None) -> dict[str, Any]:
-    """Small data is hashed whole. Of larger data a few stretches are, with its stored size.
+    """Small data is hashed whole. Of larger data a few stretches are, and its files are listed.
 
-    No fact depends on the blocks or on the data's place, so a copy elsewhere passes.
+    No fact depends on the blocks or on the data's place, so a copy that keeps its dates passes.
     """
     n_rows = rows.shape[0]
     stretches = [(0, n_rows)]
@@ -37,14 +39,27 @@ def fingerprint(rows: Source, weights: Source | None = None) -> dict[str, Any]:
         if any(start < last and first < stop for start, stop in stretches)
     ]
     values, of_weights = blocks.reduce(partial(_digests, stretches), which).tolist()
-    stored = None if is_small else rows.stored_bytes()
+    stored = [] if is_small else [fact for place in rows.files for fact in _listing(place)]
     return {
         "the data's shape": list(map(int, rows.shape)),
         "the data's type": f"{'sparse ' * rows.is_sparse}{rows.dtype}",
         "the checksum of the data": f"{values:016x}",
         "the checksum of sample_weight": f"{of_weights:016x}",
         "the total of sample_weight": float(f"{blocks.total_weight:.10g}"),
-    } | ({"the data's stored size": stored} if stored else {})
+    } | (
+        {"the checksum of its files' sizes and dates": crc32(repr(stored).encode())}
+        if stored
+        else {}
+    )
+
+
+def _listing(place: str) -> list[tuple[Any, ...]]:
+    system, path = places.file_system(place)
+    files = system.find(path, detail=True)
+    return sorted(
+        (name.removeprefix(path), facts["size"], round(facts.get("mtime", 0), 2), facts.get("ETag"))
+        for name, facts in files.items()
+    )
 
 
 def _digests(stretches: Sequence[tuple[int, int]], block: Block) -> np.ndarray:

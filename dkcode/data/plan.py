@@ -17,6 +17,7 @@ TASK_WORK = 2**27
 #: Summaries added by one task.
 FAN_IN = 4
 _WANTED_BLOCKS = 32
+_PARTIAL_BLOCKS = 256
 # Summaries that wait for their siblings: up to FAN_IN − 1 on each level of the tree.
 _WAITING_SUMMARIES = 10
 # A block's weights, and about three more numbers a row while it is summarised.
@@ -37,6 +38,8 @@ class Demand:
     least_sample: int = 0  # rows
     wanted_sample: int = 0  # rows
     rereads: bool = False
+    #: Whether only some blocks may be read. They are then small, to come from many places.
+    is_partial: bool = False
     solver: str = ""  # as a dry run names it
 
     @classmethod
@@ -101,7 +104,9 @@ def make_plan(
     most = min(most, 8 * result_rows)
     worthwhile = max(TASK_WORK // demand.row_work, 8 * demand.summary_bytes // row_bytes)
     target = min(
-        max(-(-n_rows // _WANTED_BLOCKS), worthwhile),
+        -(-n_rows // _PARTIAL_BLOCKS)
+        if demand.is_partial
+        else max(-(-n_rows // _WANTED_BLOCKS), worthwhile),
         max(BLOCK_BYTES // (row_bytes + demand.row_bytes), 1),
         # Threads in the client share one allowance, so leave room for several.
         most if budget.workers else rows_within((allowance + 3 * task_need(least)) / 4),

@@ -102,13 +102,14 @@ class _Cell:
     _handle: Any = None
 
     def draw(self, progress: Progress) -> None:
-        link = (
-            progress.link and f' · <a href="{escape(progress.link)}" target="_blank">dashboard</a>'
-        )
-        self._show(
-            f'<progress value="{progress.share:.3f}"></progress> <b>{escape(progress.title)}</b> '
-            f"{escape(progress.stage)} · {escape(progress.details)}{link or ''}"
-        )
+        parts = [
+            f"<b>{escape(progress.title)}</b> {escape(progress.stage)}",
+            escape(progress.details),
+        ]
+        if progress.link:
+            parts.append(f'<a href="{escape(progress.link)}" target="_blank">dashboard</a>')
+        bar = f'<progress value="{progress.share:.3f}"></progress> '
+        self._show(bar + " · ".join(filter(None, parts)))
 
     def close(self) -> None:
         if self._handle:

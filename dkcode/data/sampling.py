@@ -9,6 +9,7 @@ import numpy as np
 from dask.task_spec import Task
 
 from dkcode.data.blocks import Block, Blocks
+from dkcode.data.checks import NothingToFit
 from dkcode.data.journal import Journal
 from dkcode.data.plan import Plan
 from dkcode.data.scheduler import LocalScheduler, Scheduler
@@ -183,7 +184,7 @@ def shuffled(seed: int, pieces: list[Weighted]) -> Weighted:
     """Join the pieces in random order. The list is emptied on the way, to free them."""
     n_rows, rng = sum(len(weights) for _, weights in pieces), np.random.default_rng(seed)
     if not n_rows:
-        raise ValueError("There is nothing to fit: the rows are all zero, or have no weight.")
+        raise NothingToFit("There is nothing to fit: the rows are all zero, or have no weight.")
     width, dtype = pieces[0].rows.shape[1], pieces[0].rows.dtype
     is_small = n_rows * dtype.itemsize * width <= _MERGED_BYTES
     if is_small or not isinstance(pieces[0].rows, np.ndarray):

@@ -74,6 +74,11 @@ def local_path(array: zarr.Array) -> Path | None:
     return Path(store.path) if isinstance(store, ZipStore) else None
 
 
+def files_of(arrays: list[zarr.Array]) -> list[str]:
+    """Of those arrays that anyone could open by their place alone."""
+    return [str(path) for path in map(local_path, arrays) if path]
+
+
 def describe(array: zarr.Array) -> str:
     store = array.store
     if isinstance(store, FsspecStore) and not local_path(array):

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from copy import copy
 from typing import Any, NamedTuple
+from zlib import crc32
 
 import dask.array as da
 import numpy as np
@@ -28,7 +29,9 @@ class Recipe(NamedTuple):
     cleaning: Cleaning = Cleaning()
     feature_shape: tuple[int, ...] = ()
     #: Whether a row is a map whose latitudes rise.
-    is_south_first: bool = False
+    is_south_first: bool | None = None
+    #: A checksum of the last row seen, by which `dkcode update` knows the store again.
+    last_row: int | None = None
 
 
 class Table:
@@ -54,9 +57,9 @@ class Table:
 
     @property
     def recipe(self) -> Recipe:
-        shape, rises = tuple(map(int, self.layout.feature_shape)), False
+        shape, rises = tuple(map(int, self.layout.feature_shape)), None
         if len(shape) == 2 and (name := self._dims[-2]).lower().startswith("lat"):
-            with suppress(ImportError, KeyError):  # only pictures need it
+            with suppress(ImportError, KeyError):
                 rises = bool(np.all(np.diff(self.layout.coordinates()[name]) > 0))
         return Recipe(self.opened.reading, self.cleaning, shape, rises)
 
@@ -69,6 +72,10 @@ class Table:
         blocks = Blocks.open(source, None, Demand(1), Progress("open_data"))
         meta = source.like(np.empty((0, self.shape[1]), source.dtype))
         return blocks.lazily(_rows, "rows", meta, np.diff(blocks.plan.edges).tolist())
+
+    def checksum_of(self, row: int) -> int:
+        values = dense(Table(self.opened, Cleaning()).to_dask()[row : row + 1].compute())
+        return crc32(np.nan_to_num(values.astype(np.float64)).tobytes())
 
     def compute(self) -> Rows:
         """Load every row."""
@@ -171,6 +178,8 @@ def open_data(
         parameters.choice("drop_missing", drop_missing, ("columns", "rows"))
     if scale is not None:
         parameters.choice("scale", scale, SCALINGS)
+    if isinstance(source, Table):
+        raise TypeError("This data is open already. Give all the options to one open_data call.")
     asked = Reading(key, _as_list(columns), _as_list(sample_dims), header)
     opened = open_matrix(source, asked)
     for name, value in asked._asdict().items():
@@ -180,7 +189,7 @@ def open_data(
 
 
 def open_matrix(data: Any, reading: Reading) -> Opened:
-    opened = open_any(data.source if isinstance(data, Table) else data, reading)
+    opened = open_any(data, reading)
     require_matrix(opened.source)
     return opened
 
@@ -202,7 +211,7 @@ def require_matrix(source: Source) -> None:
 def _as_list(value: Any) -> list[Any] | None:
     if value is None:
         return None
-    values = [value] if isinstance(value, str | int) else list(value)
+    values: list[Any] = [value] if np.isscalar(value) else list(value)
     return [item if isinstance(item, str) else int(item) for item in values]
 
 

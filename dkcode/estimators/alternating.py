@@ -89,7 +89,8 @@ class AlternatingEstimator(CodingEstimator):
         atoms = None if isinstance(init, str) else solver.from_given(init, job.rows.dtype)
         if is_fitted and len(self.components_) != n_atoms:
             raise ValueError(f"K has changed to {n_atoms}. Call fit to start again.")
-        atoms = self.components_ if is_fitted else atoms
+        if is_fitted:
+            atoms = self.components_.astype(np.result_type(self.components_, job.rows.dtype))
         size = reservoir_size(n_atoms, job.rows)
         demand = replace(solver.demand(job.rows), least_sample=size, wanted_sample=2 * size)
         self._measure([self], blocks := self._blocks(job, demand), before.weight)

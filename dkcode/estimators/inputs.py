@@ -1,8 +1,8 @@
 """Turn what users pass into sources, checking shapes but reading no lazy data."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import pairwise, repeat
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import validate_data
 
 from dkcode.data.cleaning import Cleaning
+from dkcode.data.clock import Clock
 from dkcode.data.formats import Opened, Reading, open_any
 from dkcode.data.formats.layout import listed, table_of
 from dkcode.data.sources import Reads, Source, shaped
@@ -40,6 +41,12 @@ def open_as_trained(estimator: Any, data: Any, recipe: Recipe) -> Table:
     ours, theirs = recipe.reading.feature_dims, table.opened.reading.feature_dims
     if ours and theirs and ours != theirs and sorted(ours) == sorted(theirs):
         raise ValueError(f"The dimensions are in the order {theirs}, but the model has {ours}.")
+    if min(len(recipe.feature_shape), len(table.layout.feature_shape)) > 1:
+        grid = table.recipe
+        if grid.feature_shape != recipe.feature_shape:
+            raise ValueError(f"A row has shape {grid.feature_shape}, not {recipe.feature_shape}.")
+        if {grid.is_south_first, recipe.is_south_first} == {True, False}:
+            raise ValueError("The latitudes run the other way than in the fit. Sort them alike.")
     opened, cleaning = table.opened, recipe.cleaning
     if table.cleaning.changes_rows and not cleaning.changes_rows:
         opened = table_of(table.source, table.feature_names)
@@ -59,6 +66,7 @@ def match_columns(estimator: BaseEstimator, data: Any, opened: Opened, reset: bo
     """Record the width and column names of the data, or compare them with those recorded."""
     source, names = opened.source, opened.layout.feature_names
     is_frame = hasattr(data, "columns") and not source.lazy and opened.reading.columns is None
+    is_frame = is_frame and len(data.columns) == source.shape[1]
     if is_frame or reset or not names:
         described = data if is_frame else shaped(source.shape, source.dtype)
         validate_data(estimator, described, reset=reset, skip_check_array=True)
@@ -95,27 +103,40 @@ def aged(weights: Source | None, n_rows: int, half_life: float | None) -> Source
     return MappedSource(weights or _Constant(1.0, n_rows), partial(_age, n_rows, half_life), None)
 
 
-def batches(arrays: Iterator[Any], weights: Any) -> Iterator[tuple[Any, Any]]:
-    """Pair an iterator's items with their weights, and join runs of small arrays."""
+def is_empty(data: Any) -> bool:
+    shape: Any = getattr(data, "shape", ())
+    return bool(shape) and isinstance(shape[0], int) and shape[0] == 0
+
+
+def batches(arrays: Iterator[Any], weights: Any, clock: Clock) -> Iterator[tuple[Any, Any]]:
+    """Pair an iterator's items with their weights, and join runs of small arrays.
+
+    The runs start short and double, so that a slow iterator soon has a model.
+    """
     if weights is not None and not isinstance(weights, Iterator):
         raise ValueError("With an iterator of rows, sample_weight must be an iterator too.")
-    pairs: Iterable[Any] = zip(arrays, weights or repeat(None), strict=weights is not None)
     run: list[tuple[Any, Any]] = []
-    n_bytes = 0
-    for rows, own in pairs:
+    n_bytes, most = 0, 2**15
+    for rows in arrays:
+        own: Any = weights and next(weights, ...)
+        if own is ...:
+            raise ValueError("The iterator of sample_weight ended before that of the rows.")
+        if is_empty(rows):
+            continue
         is_plain = (type(rows) is np.ndarray or issparse(rows)) and rows.ndim > 1
         is_plain = is_plain and (own is None or np.shape(own) == rows.shape[:1])
-        if run and not (is_plain and _kind(rows) == _kind(run[0][0])):
+        if run and not (is_plain and _kind(rows, own) == _kind(*run[0])):
             yield _joined(run)
-            n_bytes = 0
         if not is_plain:
             yield rows, own
-        elif rows.shape[0]:  # copied, as an iterator may fill one buffer again and again
-            rows = rows.tocsr(copy=True) if issparse(rows) else rows.copy()
-            run.append((rows, None if own is None else np.array(own)))
-            if (n_bytes := n_bytes + entries(rows).nbytes + 200) >= _BATCH_BYTES:
-                yield _joined(run)
-                n_bytes = 0
+            continue
+        # Copied, as an iterator may fill one buffer again and again.
+        rows = rows.tocsr(copy=True) if issparse(rows) else rows.copy()
+        n_bytes = n_bytes * bool(run) + entries(rows).nbytes + 200
+        run.append((rows, None if own is None else np.array(own)))
+        if n_bytes >= min(most, _BATCH_BYTES) or clock.seconds_left < 0:
+            yield _joined(run)
+            most = min(2 * most, _BATCH_BYTES)
     if run:
         yield _joined(run)
 
@@ -135,8 +156,8 @@ def _age(n_rows: int, half_life: float, weights: np.ndarray, start: int) -> np.n
     return weights * np.exp2(-np.minimum(halvings, 100)) * (halvings < 100)
 
 
-def _kind(rows: Any) -> tuple[Any, ...]:
-    return issparse(rows), rows.shape[1:]
+def _kind(rows: Any, weights: Any) -> tuple[Any, ...]:
+    return issparse(rows), rows.shape[1:], weights is None
 
 
 def _joined(run: list[tuple[Any, Any]]) -> tuple[Any, Any]:

@@ -23,7 +23,7 @@ from dkcode.data.sampling import Weighted
 from dkcode.data.sources import Source, in_memory
 from dkcode.estimators.base import CodingEstimator, Data, Job
 from dkcode.estimators.inputs import as_table
-from dkcode.estimators.parts import AbsentPart, describe_part
+from dkcode.estimators.parts import AbsentPart, code_checksum, describe_part
 from dkcode.estimators.streaming import going_on
 from dkcode.solvers.landmarks import KernelSettings, Pilot
 from dkcode.solvers.stream import Stream, reservoir_size
@@ -113,6 +113,9 @@ converged_ : bool
     def _for_reservoir(self) -> tuple[int, dict[str, Any]]:
         """Return K, and the parameters that differ in a fit to the reservoir."""
 
+    def _keep_numbering(self, successor: Any, rows: Block) -> None:
+        """Give the successor's clusters the numbers of those that they replace."""
+
     def _learn(self, job: Job, ageing: float) -> None:
         """Sums in one set of landmarks mean nothing in the next, so only reviews change it."""
         stream, job = going_on(self._stream, job, ageing)
@@ -129,6 +132,8 @@ converged_ : bool
             twin = clone(self).set_params(half_life=None, random_state=seed, **changes)
             with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
                 twin._fit_beside([twin], as_table(kept), in_memory(weights), Journal())
+            if errors:
+                self._keep_numbering(twin, Block(kept, weights, 0))
             own = ("labels_", "n_features_in_", "n_samples_seen_")
             self.__dict__.update(
                 {k: v for k, v in vars(twin).items() if k[-1] == "_" and k not in own}
@@ -170,6 +175,11 @@ converged_ : bool
         tiles = KernelSettings(kernel, None, min(n_landmarks, 2048)).scratch_bytes(width)
         model = sum(value.nbytes for value in vars(self).values() if isinstance(value, np.ndarray))
         return Demand(n_landmarks * kernel.entry_work(width), row_bytes, tiles + 2 * model)
+
+    def _identity(self) -> dict[str, Any]:
+        return super()._identity() | {
+            "the checksum of the kernel's code": code_checksum(self.kernel)
+        }
 
     def _saved_parameters(self) -> dict[str, Any]:
         settings = super()._saved_parameters()

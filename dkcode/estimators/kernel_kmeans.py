@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from scipy.optimize import linear_sum_assignment
 from sklearn.base import ClusterMixin
 
 from dkcode import parameters
@@ -163,6 +164,14 @@ class KernelKMeans(KernelEstimator, ClusterMixin, AlternatingEstimator):
             "max_iter": None if self.max_iter else self.max_iter,
         }
         return parameters.integer("n_clusters", self.n_clusters, 1), changes
+
+    def _keep_numbering(self, successor: Any, rows: Block) -> None:
+        if len(self.center_norms_) == self.n_clusters:
+            shared = np.zeros((self.n_clusters, self.n_clusters))
+            np.add.at(shared, (self._bound(_labels)(rows), successor.labels_), rows.weights)
+            _, order = linear_sum_assignment(shared, maximize=True)
+            successor.dual_coef_ = np.ascontiguousarray(successor.dual_coef_[:, order])
+            successor.center_norms_ = successor.center_norms_[order]
 
     def _learn(self, job: Job, ageing: float) -> None:
         super()._learn(job, ageing)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, is_dataclass
 from numbers import Real
 from typing import Any, NoReturn
+from zlib import crc32
 
 import numpy as np
 
@@ -47,6 +48,18 @@ def describe_part(role: str, part: Any) -> dict[str, Any]:
         role: name if _BUILT_IN.get(role, {}).get(name) is type(part) else _OWN + name,
         **numbers,
     }
+
+
+def code_checksum(function: Any) -> int:
+    """Tells apart functions of one name, by their instructions and the numbers that they hold."""
+    if (code := getattr(function, "__code__", None)) is None:
+        return 0
+    held = [cell.cell_contents for cell in function.__closure__ or ()]
+    held += [function.__globals__.get(name) for name in code.co_names]
+    numbers = [
+        v for v in (*code.co_consts, *(function.__defaults__ or ()), *held) if _is_numeric(v)
+    ]
+    return crc32(code.co_code + repr((code.co_names, numbers)).encode())
 
 
 def restore_part(role: str, settings: dict[str, Any], given: Any) -> Any:

@@ -117,6 +117,7 @@ class PCA(CodingEstimator):
             parameters.choice("solver", self.solver, ("auto", "full", "krylov", "minibatch")),
             parameters.passes(self.max_iter, self.solver, 1),
             parameters.non_negative("tol", self.tol),
+            self._max_time() is not None,
         )
 
     def _require_rows(self, n_rows: int) -> None:
@@ -157,7 +158,7 @@ class PCA(CodingEstimator):
         self.n_samples_ = getattr(self, "n_samples_", 0) + rows.shape[0]
         # This loss is exact, unless an earlier fit read only a part of its rows.
         self.loss_is_estimate_ = getattr(self, "loss_is_estimate_", False)
-        dtype = self.mean_.dtype if self.__sklearn_is_fitted__() else rows.dtype
+        dtype = np.result_type(getattr(self, "mean_", rows.dtype), rows.dtype)
         self._describe(solver.diagonalise(self._stream), dtype)
 
     def _warn_of_doubts(self) -> None:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from copy import copy
 from typing import Any, NamedTuple, Self
 
@@ -12,6 +12,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from dkcode import parameters, places
+from dkcode.data.checks import NothingToFit
 from dkcode.data.cleaning import complete_rows
 from dkcode.data.fingerprint import fingerprint
 from dkcode.data.journal import Journal
@@ -150,7 +151,7 @@ class Trainable(BaseEstimator, ABC):
         clock.limit(self._max_time() or np.inf)
 
         def consume() -> dict[str, Any]:
-            for rows, own in inputs.batches(arrays, weights):
+            for rows, own in inputs.batches(arrays, weights, clock):
                 fresh._take(rows, own, 0, getattr(fresh, "n_samples_seen_", 0))
                 if fresh.__sklearn_is_fitted__():
                     clock.so_far = dict(vars(fresh)).copy
@@ -158,7 +159,7 @@ class Trainable(BaseEstimator, ABC):
             if not hasattr(fresh, "n_samples_seen_"):
                 raise ValueError("The data has no rows: the iterator gave none.")
             fresh._require_rows(fresh.n_samples_seen_)
-            check_is_fitted(fresh, msg="%(name)s needs more rows than K, but the iterator ended.")
+            check_is_fitted(fresh, msg="%(name)s got too few rows that count from the iterator.")
             return fresh.__dict__
 
         self.__dict__ = clock.best_effort(consume)
@@ -169,6 +170,8 @@ class Trainable(BaseEstimator, ABC):
     def _take(self, X: Data, sample_weight: Data, start: int, first_row: int = 0) -> Source | None:
         """Learn from a batch, and return its rows. `first_row` numbers them in messages."""
         if seen := getattr(self, "n_samples_seen_", 0):
+            if inputs.is_empty(X):
+                return None
             table = inputs.open_as_trained(self, X, self._recipe)
         else:
             self._start_anew(X, table := inputs.as_table(X))
@@ -180,9 +183,11 @@ class Trainable(BaseEstimator, ABC):
         if start:
             rows, weights = Tail(rows, start), weights and Tail(weights, start)
         rows.first_row += first_row
-        with self._job(rows, weights, parameters.generator(self.random_state), Journal()) as job:
+        rng = parameters.generator(self.random_state)
+        with suppress(NothingToFit), self._job(rows, weights, rng, Journal()) as job:
             self._learn(job, 0.5 ** (job.rows.shape[0] / (self.half_life or np.inf)))
-        self.n_samples_seen_ = seen + rows.shape[0]
+        self.n_samples_seen_ = (start or seen) + rows.shape[0]
+        self._recipe = self._recipe._replace(last_row=None)
         return rows
 
     @contextmanager

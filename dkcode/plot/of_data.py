@@ -53,7 +53,14 @@ def codes(model: Any, X: Any, ax: Axes = None, *, n_rows: int = 3000) -> Axes:
         points, names[1] = np.column_stack([points, np.arange(len(points))]), "sampled row"
     ax = axes_or_new(ax)
     colours = {} if labels is None else {"c": labels % 20, "cmap": "tab20", "vmin": 0, "vmax": 19}
-    ax.scatter(points[:, 0], points[:, 1], s=7, alpha=0.7, linewidths=0, **colours)
+    ax.scatter(
+        points[:, 0],
+        points[:, 1],
+        s=7 if len(points) > 300 else 30,
+        alpha=0.7,
+        linewidths=0,
+        **colours,
+    )
     title = "Codes of {:,} rows" if labels is None else "{:,} rows, by cluster"
     ax.set(title=title.format(len(points)), xlabel=names[0], ylabel=names[1])
     return ax

@@ -62,7 +62,6 @@ def _section(model: Any, table: Table | None, held_out: bool) -> str:
     if hasattr(getattr(model, "estimator_", model), "explained_variance_ratio_"):
         pictures.append(partial(of_model.scree, model))
     if table is not None:
-        tables.append(_certificate(model, table, held_out))
         drawers = [of_data.usage, of_data.codes, *[of_data.reconstructions] * (not is_in_kernel)]
         pictures += [partial(draw, model, table) for draw in drawers]
     if table is not None and getattr(model, "kernel", None) != "precomputed":
@@ -71,7 +70,8 @@ def _section(model: Any, table: Table | None, held_out: bool) -> str:
         tables.append(facts.as_html("The largest squared errors", errors))
         pictures.append(partial(of_data.draw_worst, model, worst))
     images = "".join(map(_image, pictures))
-    return f'<div class="grid">{"".join(tables)}</div><div class="grid">{images}</div>'
+    certificate = "" if table is None else _certificate(model, table, held_out)
+    return f'<div class="grid">{tables[0]}{images}{"".join(tables[1:])}</div>{certificate}'
 
 
 def _certificate(model: Any, table: Table, held_out: bool) -> str:

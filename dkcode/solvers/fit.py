@@ -107,7 +107,9 @@ class SchemeSolver:
             least_sample=samples * min(max(4 * n_atoms, 64), n_rows),
             # Most of the data costs more to pick out than all of it.
             wanted_sample=samples * (n_rows if n_rows < 1.5 * wanted else wanted),
-            rereads=(settings.max_iter or 1) >= 1 and not settings.is_timed,
+            rereads=(settings.max_iter or 1) >= 1 and (rows.resident or not settings.is_timed),
+            is_partial=0 < (settings.max_iter or 0) < 1
+            or (settings.is_timed and not rows.resident),
             solver=settings.solver,
         )
 

@@ -76,6 +76,7 @@ class SpectralSolver:
     solver: str
     max_iter: float
     tol: float
+    is_timed: bool
 
     def fit(
         self,
@@ -121,7 +122,8 @@ class SpectralSolver:
             task_bytes=2 * summary * rows.is_sparse,
             summary_bytes=summary,
             client_bytes=summary * (4 if solver == "full" else 4 * _BASIS_PROBES + 4),
-            rereads=solver != "full" and self.max_iter >= 1,
+            rereads=solver != "full" and self.max_iter >= 1 and not self.is_timed,
+            is_partial=self.max_iter < 1 or (self.is_timed and not rows.resident),
             solver=solver,
         )
 

@@ -76,7 +76,7 @@ class Certificate:
         ]
         if self.clipped:
             sentences.append(
-                f"{self.n_clipped:,} of these rows were clipped. Rare rows beyond the clip could "
+                f"Of these rows, {self.n_clipped:,} were clipped. Rare rows beyond the clip could "
                 "make the unclipped error any size, unless a radius is known that no row exceeds."
             )
         if self.is_trivial:

@@ -66,6 +66,11 @@ def certify(
             "These rows have the model's training loss to seven digits, so they seem to be its "
             "training rows. Leave out held_out=True, or make held-out rows with dkcode.split."
         )
+    if cap is None and 2 * tally.n_clipped > tally.n_rows:
+        raise ValueError(
+            f"Most errors are above the default cap of {certificate.cap:.3g}, which follows the "
+            "training loss: the model is overfitted, or these rows differ. Give cap= or radius=."
+        )
     return certificate
 
 
@@ -102,7 +107,7 @@ def on_held_out(
         )
     _check(tallies[0], known)
     unseen = "These rows had no part in fitting or choosing the model."
-    assumptions = (_INDEPENDENT, unseen, *notes, *geometries[0].assumptions)
+    assumptions = (_INDEPENDENT, unseen, *notes, *geometries[0].assumptions, *_units(models[0]))
 
     def certificate(tally: Tally, level: float, limit: float | None) -> Certificate:
         def gap(n_rows: int) -> float:
@@ -185,8 +190,15 @@ def _uniform(
         n_passes=blocks.passes,
         radius=reach,
         rows_needed=_rows_to_beat(cap, tally, gap),
-        assumptions=(_INDEPENDENT, fixed, *notes, *geometry.assumptions),
+        assumptions=(_INDEPENDENT, fixed, *notes, *geometry.assumptions, *_units(model)),
     )
+
+
+def _units(model: Any) -> tuple[str, ...]:
+    cleaning = model._recipe.cleaning
+    if cleaning.spread is None and not cleaning.has_unit_rows:
+        return ()
+    return ("Errors and lengths are those of the scaled rows, not in the data's own units.",)
 
 
 def _known_radius(geometry: Geometry, stated: float | None) -> tuple[float | None, tuple[str, ...]]:

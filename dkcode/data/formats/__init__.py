@@ -35,6 +35,7 @@ _FORMATS: dict[str, tuple[Reader, tuple[str, ...]]] = {
     "CSV": (open_csv, (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz", ".txt.gz")),
 }
 _NEED_A_LOCAL_FILE = ("NumPy", "NetCDF", "CSV")
+_NOTES = (".md", ".txt", ".json", ".yaml", ".yml", ".crc")
 _ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
 
 
@@ -48,8 +49,7 @@ def open_any(data: Any, reading: Reading) -> Opened:
     if isinstance(data, zarr.Array | zarr.Group):
         return open_zarr_node(data, reading)
     if isinstance(data, da.Array):
-        store = _packed_store_of(data)
-        return open_zarr_node(store, reading) if store else open_dask(data, reading)
+        return _open_undecoded(data, reading) or open_dask(data, reading)
     if library == "xarray":
         return open_xarray(data, reading)
     if library == "h5py":
@@ -105,10 +105,13 @@ def _format_of(place: str) -> str:
 
 
 def _open_as(kind: str, place: str, reading: Reading) -> Opened:
+    local = place
     if kind in _NEED_A_LOCAL_FILE and places.is_url(place):
-        place = str(fsspec.open_local(f"simplecache::{place}"))
+        local = str(fsspec.open_local(f"simplecache::{place}"))
     try:
-        return _FORMATS[kind][0](place, reading)
+        opened = _FORMATS[kind][0](local, reading)
+        opened.source.files = opened.source.files or [place]
+        return opened
     except (ImportError, MemoryError):
         raise
     except Exception as error:  # each library has its own kinds
@@ -145,7 +148,13 @@ def _open_folder(place: str, names: list[str], reading: Reading) -> Opened:
             f"{shown} is not a zarr store, nor a folder of .npy or Parquet files: it holds {has}."
         )
     ((kind, files),) = found.items()
-    parts = [_open_as(kind, place + name, reading) for name in files]
+    if odd := [n[1:] for n in {*names} - {*files} if not n.lower().endswith(_NOTES)]:
+        raise ValueError(
+            f"{shown} also holds files that would be left out: {listed(sorted(odd), 5)}."
+        )
+    every = {name: _open_as(kind, place + name, reading) for name in files}
+    files = [name for name in files if every[name].source.shape[0]] or files[:1]
+    parts = [every[name] for name in files]
     for name, part in zip(files, parts, strict=True):
         if part.layout[1:4] != parts[0].layout[1:4]:
             raise ValueError(
@@ -173,9 +182,16 @@ def _open_anndata(data: Any, reading: Reading) -> Opened:
     return table_of(open_any(arrays[key], Reading()).source, names, key=key)
 
 
-def _packed_store_of(array: da.Array) -> zarr.Array | None:
-    """da.from_zarr gives packed values as they are stored, so read such a store directly."""
-    if not array.name.startswith("from-zarr"):
+def _open_undecoded(array: da.Array, reading: Reading) -> Opened | None:
+    """da.from_zarr gives packed and masked values as they are stored."""
+    if not any(str(layer).startswith("from-zarr") for layer in array.dask.layers):
         return None
-    found = list(stores.arrays_behind(array.dask))
-    return found[0] if len(found) == 1 and packing_of(found[0]) != Packing() else None
+    found = [store for store in stores.arrays_behind(array.dask) if packing_of(store) != Packing()]
+    if len(found) == 1 and array.name.startswith("from-zarr"):
+        return open_zarr_node(found[0], reading)
+    if found:  # there is no telling whether the user's steps have decoded it
+        raise ValueError(
+            f"{stores.describe(found[0])} holds packed or masked values, which da.from_zarr does "
+            "not decode. Start from dkcode.open_data(path).to_dask(), or from xarray."
+        )
+    return None

@@ -1,7 +1,6 @@
 """NumPy, SciPy and dask arrays, and .npy files."""
 
 from math import prod
-from pathlib import Path
 from typing import Any
 
 import dask.array as da
@@ -68,7 +67,7 @@ def open_dask(
 def open_npy(path: str, reading: Reading) -> Opened:
     stored = _NpyFile(path)
     axes, n_leading, layout, used = arrange(stored.shape, None, reading)
-    return Opened(_NpySource(stored, path, None, Packing(), axes, n_leading), layout, used)
+    return Opened(ChunkedSource(stored, path, None, Packing(), axes, n_leading), layout, used)
 
 
 class _NpyFile:
@@ -83,8 +82,3 @@ class _NpyFile:
     def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
         layout: Any = self._offset, self.shape, self._order
         return np.array(np.memmap(self._path, self.dtype, "r", *layout)[index])
-
-
-class _NpySource(ChunkedSource):
-    def stored_bytes(self) -> int:
-        return Path(self.name).stat().st_size

@@ -20,6 +20,12 @@ def open_frame(frame: Any, reading: Reading) -> Opened:
         labels = {str(name): name for name in frame.columns}
         frame = frame[[labels[name] for name in chosen]]
     names = list(frame.columns) if all(isinstance(name, str) for name in frame.columns) else None
+    if kinds[chosen[0]] == "list":
+        if len(lengths := {len(cell) for cell in frame.iloc[:, 0]}) > 1:
+            raise ValueError(
+                f"The lists in {chosen[0]} are ragged: they have {sorted(lengths)[:5]} values."
+            )
+        frame, names = np.stack(frame.iloc[:, 0].tolist()), None
     if not is_lazy:
         return table_of(open_in_memory(frame, Reading()).source, names, columns=reading.columns)
     is_single = all(str(dtype).lower() == "float32" for dtype in frame.dtypes)
@@ -34,5 +40,7 @@ def _kind(dtype: Any, column: Any) -> str:
         return "number"
     if column is None or dtype.kind != "O":
         return "text" if dtype.kind in "OU" else str(dtype)
+    if len(column) and all(isinstance(cell, list | np.ndarray) for cell in column):
+        return "list"
     is_number = infer_dtype(column) in ("integer", "floating", "mixed-integer-float", "boolean")
     return "number" if is_number else "text"

@@ -23,6 +23,7 @@ from dkcode.extras import require
 
 #: The attribute in which `dkcode convert` keeps the names of the columns.
 FEATURE_NAMES = "feature_names"
+_ANNDATA_PARTS = ("X", "layers", "obsm", "obsp", "varm", "raw/X")
 
 
 def open_zarr(place: str, reading: Reading) -> Opened:
@@ -56,8 +57,10 @@ def open_hdf5(place: str, reading: Reading, inside: str = "/") -> Opened:
 
 
 def _open_group(group: Any, place: str, reading: Reading) -> Opened:
-    nodes = dict(_arrays_in(group))
-    is_anndata = "X" in nodes and "var" in group
+    is_anndata = "X" in group and "var" in group
+    # AnnData's other parts hold no rows, and may be of types that zarr cannot even list.
+    parts = [(name, group[name]) for name in _ANNDATA_PARTS if is_anndata and name in group]
+    nodes = dict(_arrays_in(dict(parts) or group))
     key = "X" if is_anndata and reading.key is None else reading.key
     matrices = [name for name, node in nodes.items() if len(_shape(node)) >= 2]
     node = nodes[key := choose_key(places.shown(place), key, list(nodes), matrices)]

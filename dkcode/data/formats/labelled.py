@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import dask
 import dask.array as da
 import numpy as np
 from scipy.io import netcdf_file
@@ -23,9 +22,7 @@ def open_netcdf(path: str, reading: Reading) -> Opened:
         if file.read(4) in (b"CDF\x01", b"CDF\x02"):
             # netCDF4 reads zeros beyond the end of a classic file. SciPy refuses one cut short.
             netcdf_file(path).close()
-    with dask.config.set(scheduler="threads"):  # or every read would take a cluster-wide lock
-        dataset = xarray.open_dataset(path, engine="netcdf4", **options)
-    return open_xarray(dataset, reading, path)
+    return open_xarray(xarray.open_dataset(path, engine="netcdf4", **options), reading, path)
 
 
 def open_xarray(data: Any, reading: Reading, name: str = "The dataset") -> Opened:
@@ -42,7 +39,9 @@ def open_xarray(data: Any, reading: Reading, name: str = "The dataset") -> Opene
 def _open_variable(data: Any, reading: Reading, name: str) -> Opened:
     # Where xarray has decoded the values, it has taken these attributes away.
     packing, coordinates = Packing.of(data.attrs, data.dtype), data.coords
-    if "source" in data.encoding:
+    if {"scale_factor", "add_offset"} & data.encoding.keys():
+        packing = Packing()  # a range that is left may be in the stored units
+    elif "source" in data.encoding:
         packing = packing.with_netcdf_fill(data.dtype)
     if data.chunks is not None:
         array: da.Array = data.data

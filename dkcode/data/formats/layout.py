@@ -17,6 +17,8 @@ class Reading(NamedTuple):
     header: bool | None = None
     #: The order of a model's columns, which new data may store in another.
     feature_dims: list[str] | None = None
+    #: Numbered `sample_dims` mean nothing for data with another count of axes.
+    n_axes: int | None = None
 
 
 class Layout(NamedTuple):
@@ -50,8 +52,9 @@ def arrange(
     if names and reading.feature_dims and not {*(wanted or ())} <= {*names}:  # from a model
         wanted = [name for name in names if name not in reading.feature_dims]
         wanted = wanted if len(wanted) + len(reading.feature_dims) == len(names) else None
-    if wanted and not names and not all(isinstance(dim, int) for dim in wanted):
-        wanted = None  # names mean nothing here
+    is_named = not all(isinstance(dim, int) for dim in wanted or ())
+    if (is_named and not names) or reading.n_axes not in (None, len(shape)):
+        wanted = None
     leading = [_axis(dim, names, len(shape)) for dim in wanted or [0]] if shape else []
     if len(set(leading)) < len(leading):
         raise ValueError(f"sample_dims names a dimension twice: {wanted}.")
@@ -68,7 +71,7 @@ def arrange(
     if names:  # by name, so that a model finds its rows in any order of the dimensions
         wanted, features = [names[axis] for axis in leading], [names[axis] for axis in others]
         return axes, len(leading), layout, Reading(sample_dims=wanted, feature_dims=features)
-    return axes, len(leading), layout, Reading(sample_dims=wanted)
+    return axes, len(leading), layout, Reading(sample_dims=wanted, n_axes=len(shape))
 
 
 def choose_key(place: str, key: str | None, keys: Sequence[str], matrices: Sequence[str]) -> str:

@@ -35,11 +35,13 @@ class _ParquetSource(StoredSource):
         self._place, self.name, self._columns, self._is_list = place, name, columns, is_list
         groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
         self._starts = [0, *accumulate(group.num_rows for group in groups)]
-        self._stored_bytes = sum(group.total_byte_size for group in groups)
         types, width = [file.schema_arrow.field(column).type for column in columns], len(columns)
         if is_list:
-            first = next(file.iter_batches(1, columns=columns), None)
-            types, width = [types[0].value_type], len(first[0][0].as_py() or ()) if first else 0
+            heads = (
+                batch[0].drop_null()[:1].to_pylist()
+                for batch in file.iter_batches(16, columns=columns)
+            )
+            types, width = [types[0].value_type], next((len(head[0]) for head in heads if head), 0)
         is_single = all(str(kind) in ("float", "halffloat") for kind in types)
         super().__init__(shaped((self._starts[-1], width), "f4" if is_single else "f8"))
 
@@ -56,9 +58,6 @@ class _ParquetSource(StoredSource):
         if self._tallest * self.row_bytes > 2**28:
             return "Its row groups are large, so each may be decoded several times a pass."
         return None
-
-    def stored_bytes(self) -> int:
-        return self._stored_bytes
 
     def read(self, start: int, stop: int) -> np.ndarray:
         rows = np.empty((stop - start, self.shape[1]), self.dtype)
@@ -93,7 +92,7 @@ class _ParquetSource(StoredSource):
         if len(odd := np.flatnonzero((lengths != rows.shape[1]) & (lengths >= 0))):
             raise BadRows(
                 f"The lists in {self.name} are ragged: row {start + odd[0]} has {lengths[odd[0]]} "
-                f"values, and row 0 has {rows.shape[1]}."
+                f"values, and the first has {rows.shape[1]}."
             )
         rows[lengths < 0] = np.nan
         rows[lengths >= 0] = values(batch[0].flatten()).reshape(-1, rows.shape[1])

@@ -18,6 +18,7 @@ _MISSING = ["", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None"]
 # Whole numbers are no type of their own: later rows would be rounded to fit. No line is a comment.
 _OPTIONS = f"auto_type_candidates=['BOOLEAN', 'DOUBLE', 'VARCHAR'], comment='', nullstr={_MISSING}"
 _GROUP_BYTES = 2**23
+_EXAMINED_CELLS = 200_000
 
 
 def open_csv(path: str, reading: Reading) -> Opened:
@@ -61,15 +62,39 @@ def _columns(database: Any, pattern: str, options: str, name: str, reading: Read
             f"The first {n_skipped} line(s) of {name} do not have the columns of the others. "
             "Remove any title or blank lines above the table, or mend those rows."
         )
-    kinds = {c["name"]: "text" if c["type"] == "VARCHAR" else "number" for c in found}
-    if has_header and reading.columns is None and re.fullmatch(r"column0+", found[0]["name"]):
-        del kinds[found[0]["name"]]  # pandas and R write the rows' labels under no name
+    names, rows = [column["name"] for column in found], f"read_csv($1, {options})"
+    head = database.execute(
+        f"FROM {rows} LIMIT {_EXAMINED_CELLS // len(names) + 1}", [pattern]
+    ).fetchall()
     if reading.header is None:
-        first = database.execute(f"FROM read_csv($1, {options}) LIMIT 1", [pattern]).fetchall()
-        numbered = tuple(range(len(found)))
-        if not has_header and len(found) > 1 and first in ([numbered], [(None, *numbered[:-1])]):
+        numbered = tuple(range(len(names)))
+        is_numbered = len(names) > 1 and head[:1] in ([numbered], [(None, *numbered[:-1])])
+        if any(map(_is_number, names)) if has_header else is_numbered:
             raise ValueError(
-                f"The first line of {name} is 0, 1, 2, ..., which may be a header or a row. "
+                f"The first line of {name} may be a header or a row. "
                 "Say which, with header=True or False (--header, --no-header)."
             )
+    kinds = {}
+    for place, column in enumerate(found):
+        cells = [row[place] for row in head if row[place] is not None]
+        # pandas and R write the rows' labels first, under no name. A last separator adds a blank.
+        is_spare = (has_header and place == 0) or (place == len(names) - 1 and not cells)
+        if is_spare and reading.columns is None and re.fullmatch(r"column\d+", column["name"]):
+            continue
+        kinds[column["name"]] = "number" if column["type"] != "VARCHAR" else _as_text(cells)
+    if "number" not in kinds.values() and head:
+        raise ValueError(
+            f"{name} has columns that are not numbers, and no others. Its rows begin with "
+            f"{str(head[0])[:60]}. Look for a title, a second header, a line of spaces, or "
+            "decimal commas."
+        )
     return choose_columns(name, kinds, reading.columns)
+
+
+def _as_text(cells: list[str]) -> str:
+    odd = next((cell for cell in cells if not _is_number(cell)), None)
+    return "empty" if not cells else "text" if odd is None else f"text, such as {odd[:30]!r}"
+
+
+def _is_number(text: str) -> bool:
+    return bool(re.fullmatch(r"\s*[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?\s*", text))

@@ -27,6 +27,8 @@ class Source(ABC):
     resident = False
     #: Passes spent in opening it.
     passes_spent = 0
+    #: The files or folders that hold it, as far as they are known.
+    files: Sequence[str] = ()
     #: The number that messages give to its first row.
     first_row = 0
     #: Whether a row with a missing value is passed over, and is not an error.
@@ -74,10 +76,6 @@ class Source(ABC):
 
     def slowness(self) -> str | None:
         """Say why its layout is slow to read, if it is."""
-        return None
-
-    def stored_bytes(self) -> int | None:
-        """Its size in storage, if that can be had without reading it."""
         return None
 
     @abstractmethod

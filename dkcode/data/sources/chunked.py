@@ -107,9 +107,7 @@ class ZarrSource(ChunkedSource):
     def __init__(self, array: zarr.Array, axes: Sequence[int], n_sample_axes: int) -> None:
         name, packing = stores.describe(array), packing_of(array)
         super().__init__(array, name, array.chunks, packing, axes, n_sample_axes)
-
-    def stored_bytes(self) -> int:
-        return int(self._stored.nbytes_stored())
+        self.files = stores.files_of([array])
 
     def read(self, start: int, stop: int) -> np.ndarray:
         rows = super().read(start, stop)

@@ -22,6 +22,7 @@ class _Derived(Source):
         super().__init__(array, entries)
         self._base, self.lazy, self.passes_spent = base, base.lazy, base.passes_spent
         self.first_row, self.skips_missing = base.first_row, base.skips_missing
+        self.files = base.files
 
     @property
     def least_rows(self) -> int:
@@ -29,9 +30,6 @@ class _Derived(Source):
 
     def warn_of_waste(self, n_rows: int) -> None:
         self._base.warn_of_waste(n_rows)
-
-    def stored_bytes(self) -> int | None:
-        return self._base.stored_bytes()
 
 
 class MappedSource(_Derived):
@@ -95,6 +93,7 @@ class Joined(StoredSource):
 
     def __init__(self, parts: Sequence[StoredSource], name: str) -> None:
         self._parts, self.name = parts, name
+        self.files = [file for part in parts for file in part.files]
         self._starts = [0, *accumulate(part.shape[0] for part in parts)]
         dtype = np.result_type(*{part.array.dtype for part in parts})
         super().__init__(shaped((self._starts[-1], *parts[0].shape[1:]), dtype))
@@ -114,9 +113,6 @@ class Joined(StoredSource):
 
     def slowness(self) -> str | None:
         return next(filter(None, (part.slowness() for part in self._parts)), None)
-
-    def stored_bytes(self) -> int:
-        return sum(part.stored_bytes() or 0 for part in self._parts)
 
     def read(self, start: int, stop: int) -> Rows:
         return stack([part.read(a, b) for part, a, b in self._spans(start, stop)])

@@ -27,6 +27,7 @@ class DaskSource(Source):
                 f"not {type(array._meta).__name__}."
             )
         self._stores = list(stores.arrays_behind(array.dask))
+        self.files = stores.files_of(self._stores)
         for store in self._stores:
             stores.require_complete(store)
         if np.isnan(array.shape).any():
