@@ -119,7 +119,7 @@ def kills(n_rounds):
         for index, model in enumerate(models):
             model.set_params(random_state=0).fit(rows[:3000])  # compiles
             whole = _seconds(partial(run, model, f"whole{index}"))
-            for _ in range(7 if n_rounds > 1 else 1):
+            for _ in range(8 if n_rounds > 1 else 1):
                 if run(model, index, rng.uniform(0.1, 0.6) * whole):
                     n_kills += 1
                     n_resumed += Path(f"{folder}/{index}").exists()
