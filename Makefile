@@ -22,5 +22,5 @@ benchmark: $(VENV)-benchmark/installed
 # Each target has its own environment, with the extra of the same name. The demo needs none.
 $(VENV)-%/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --editable ".$(if $(filter demo,$*),,[$*])"
+	$(@D)/bin/pip install --quiet --no-compile --editable ".$(if $(filter demo,$*),,[$*])"
 	touch $@

@@ -12,23 +12,26 @@ from bench_memory import run_command
 from timing import print_table, race, report
 from workloads import CACHE, load, stored
 
-_LIMIT_MB = 500
+# pyarrow and DuckDB take some 100 MB more than the other libraries, before any row is read.
+_LIMITS_MB = {"Parquet": 800, "CSV": 800}
 
 
-def formats(n_rounds):
+def formats(n_rounds, names=None):
     """The rows repeat, which changes nothing in reading them."""
     piece = load("patches")[:100_000]
-    n_pieces = -(-5 * _LIMIT_MB * 10**6 // piece.nbytes) if n_rounds > 1 else 2
     table = []
-    for name, write in _WRITERS.items():
+    for name in names or _WRITERS:
+        write, limit = _WRITERS[name], _LIMITS_MB.get(name, 500)
+        n_pieces = -(-5 * limit * 10**6 // piece.nbytes) if n_rounds > 1 else 2
         with tempfile.TemporaryDirectory(dir=CACHE) as folder:
             path = write(Path(folder), piece, n_pieces)
-            run = partial(run_command, limit=f"{_LIMIT_MB}MB")
+            run = partial(run_command, limit=f"{limit}MB")
             copied, copy_peak = run("convert", path, f"{folder}/copy.zarr")
             fitted, fit_peak = run("fit", "pca", path, "-k", 8, "-o", f"{folder}/m.npz")
         table.append(
             [
                 name,
+                limit,
                 f"{copied['data'][0]:,}",
                 copied["seconds"],
                 copy_peak,
@@ -36,8 +39,8 @@ def formats(n_rounds):
                 fit_peak,
             ]
         )
-    header = ["format", "rows", "convert, s", "convert, MB", "PCA, s", "PCA, MB"]
-    print_table(f"Data five times a limit of {_LIMIT_MB} MB", header, table)
+    header = ["format", "limit, MB", "rows", "convert, s", "convert, MB", "PCA, s", "PCA, MB"]
+    print_table("Data five times the limit", header, table)
 
 
 def small_chunks(n_rounds):

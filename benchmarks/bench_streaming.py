@@ -11,7 +11,7 @@ import numpy as np
 from bench_kmeans import SIPU
 from bench_schemes import nmf_loss
 from timing import print_table, race, report
-from workloads import load, mean_loss, rows_for, stored
+from workloads import cut_patches, load, mean_loss, rows_for, stored
 
 _STREAM = """
 import resource, sys, time
@@ -45,7 +45,7 @@ def order(n_rounds):
 
     import dkcode
 
-    rows = load("patches")
+    rows = cut_patches(load("images"), 3_000_000, 0)
     labels = dkcode.KMeans(16, random_state=0).fit_predict(rows)
     settings = {"solver": "minibatch", "random_state": 0, "tol": 1e-3}
     models = {
@@ -59,10 +59,10 @@ def order(n_rounds):
     table = [[name] for name in models]
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         for name, version in (("shuffled", rows), ("sorted", rows[np.argsort(labels)])):
-            store = zarr.create_array(f"{folder}/{name}", data=version, chunks=(8192, 64))
+            store = zarr.create_array(f"{folder}/{name}", data=version, chunks=(4096, 64))
             for line, model in zip(table, models.values(), strict=True):
                 # A task's scratch for a kernel alone is larger than a tenth of these rows.
-                limit = rows.nbytes // (3 if hasattr(model, "kernel") else 10)
+                limit = rows.nbytes // (4 if hasattr(model, "kernel") else 10)
                 with dask.config.set({"dkcode.memory-limit": limit}):
                     line.append(getattr(model.fit(store), "objective_", model.loss_))
     table = [[name, f"{a:.6g}", f"{b:.6g}", f"{b / a - 1:+.2%}"] for name, a, b in table]

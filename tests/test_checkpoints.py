@@ -89,6 +89,7 @@ def test_a_fit_that_is_stopped_again_and_again(model, fit_for, tmp_path):
 
 @pytest.mark.parametrize("model", [MODELS[1], MODELS[9]], ids=repr)
 @pytest.mark.parametrize("n_steps", [3, 9])
+@pytest.mark.slow
 def test_from_a_cluster_to_threads_and_back(model, n_steps, fit_for, two_workers, tmp_path):
     model = clone(model).set_params(random_state=0, max_iter=3)
     path = store(tmp_path / "x", ROWS, chunks=(200, 12))

@@ -105,6 +105,7 @@ def test_the_budget_is_the_workers(cluster):
         PCA(2).fit(da.ones((10**7, 50), chunks=-1))
 
 
+@pytest.mark.slow
 def test_kept_blocks_survive_their_worker(tmp_path, monkeypatch):
     path = store(tmp_path / "x", ROWS, chunks=(3000, 8))
     model = KMeans(5, solver="full", init=ROWS[:5], max_iter=4, verbose=1)

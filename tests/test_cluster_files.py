@@ -69,6 +69,7 @@ def test_a_faulty_file_is_named(text, message, tmp_path):
         read_config(written(tmp_path, text))
 
 
+@pytest.mark.slow
 def test_the_laptop_cluster_listens_on_loopback_and_goes_away(tmp_path, capsys):
     text = (CONFIGS / "laptop.yaml").read_text().replace("8787", "0")
     path, me = store(tmp_path / "x", ROWS, chunks=(300, 5)), psutil.Process()

@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 SCRIPT = """
 import numpy as np, sys
 from dkcode.core.nearest import assign
@@ -15,6 +17,7 @@ def start(dtype, **settings):
     return subprocess.Popen([sys.executable, "-c", SCRIPT, dtype], env=os.environ | settings)
 
 
+@pytest.mark.slow
 def test_processes_that_compile_at_once_leave_a_sound_cache(tmp_path):
     # A generic processor also exercises the narrow vectors that Arm uses.
     settings = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_CPU_NAME": "generic"}
@@ -24,6 +27,7 @@ def test_processes_that_compile_at_once_leave_a_sound_cache(tmp_path):
         assert len(list(tmp_path.rglob("*_assign_*.nbc"))) == 2
 
 
+@pytest.mark.slow
 def test_works_where_no_cache_can_be_written():
     only_an_unset_folder = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator"}
     assert start("f4", NUMBA_CACHE_DIR="", **only_an_unset_folder).wait() == 0

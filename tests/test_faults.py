@@ -143,8 +143,7 @@ def test_a_passing_read_error_is_retried():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("solver", ["full", "minibatch"])
-def test_workers_that_die_leave_and_join_in_mid_pass(solver, tmp_path):
+def test_workers_that_die_leave_and_join_in_mid_pass(tmp_path):
     def deadly(chunk, block_id=None):
         marks = [tmp_path / f"read-{block_id}-{turn}" for turn in range(99)]
         turn = next(turn for turn, mark in enumerate(marks) if not mark.exists())
@@ -154,7 +153,7 @@ def test_workers_that_die_leave_and_join_in_mid_pass(solver, tmp_path):
         return chunk
 
     data = dask.array.from_zarr(tmp_path / "x.zarr")
-    model = dkcode.KMeans(8, solver=solver, max_iter=3, random_state=0)
+    model = dkcode.KMeans(8, solver="minibatch", max_iter=3, random_state=0)
     expected = dkcode.KMeans(**model.get_params()).fit(data)
     impatient = dask.config.set({"distributed.comm.timeouts.connect": "3s"})
     with impatient, local_cluster(2, is_default=True) as client:

@@ -180,6 +180,7 @@ def test_codes_of_integers_are_written_as_floats(model, tmp_path):
     assert_allclose(written[:], model.transform(rows))
 
 
+@pytest.mark.slow
 def test_a_model_outlives_its_cluster_and_its_data(tmp_path):
     rows = blobs()
     path = store(tmp_path / "rows", rows, chunks=(100, 5))
@@ -199,6 +200,7 @@ def test_a_model_outlives_its_cluster_and_its_data(tmp_path):
         assert_array_equal(np.load(tmp_path / f"{name}.npy"), model.transform(rows))
 
 
+@pytest.mark.slow
 def test_many_clusters_make_no_distance_matrix():
     data = da.from_array(normal(250_000, 2).astype(np.float32), -1)
     tracemalloc.start()
@@ -220,6 +222,7 @@ def test_a_half_precision_memmap_is_converted_block_by_block(model, tmp_path):
     assert model.loss_ == pytest.approx(model.reconstruction_error(rows[:1000]).mean(), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_ties_give_identical_bits_on_any_number_of_workers(tmp_path):
     rows = np.random.default_rng(0).integers(6, size=(400_000, 8)).astype(np.float32)
     path = store(tmp_path / "rows", rows, chunks=(10_000, 8))

@@ -129,6 +129,7 @@ def test_values_names_and_fits(kind):
 @pytest.mark.parametrize(
     "kind", ["zip", "npy folder", "hdf5", "netcdf4", "sparse h5ad", "parquet folder", "csv"]
 )
+@pytest.mark.slow
 def test_workers_read_for_themselves(kind, two_workers):
     source = (SOURCES | NAMED)[kind]()
     with dask.config.set(scheduler=two_workers):

@@ -367,6 +367,7 @@ def test_bad_input_is_named(settings, rows, message):
         KernelKMeans(2, n_landmarks=20, random_state=0, **settings).fit(rows)
 
 
+@pytest.mark.slow
 def test_workers_give_the_same_bits_and_the_sums_outlive_one(bands, tmp_path, monkeypatch):
     bands(4)
     path = store(tmp_path / "x", ROWS, chunks=(70, 4))

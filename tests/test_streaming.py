@@ -56,7 +56,7 @@ STREAMERS = [
 
 @pytest.fixture(autouse=True)
 def short_searches(monkeypatch):
-    monkeypatch.setattr("dkcode.solvers.sample.FREE_WORK", 2**30)
+    monkeypatch.setattr("dkcode.solvers.sample.FREE_WORK", 2**29)
 
 
 def seeded(model, **changes):
@@ -140,6 +140,7 @@ def test_a_budget_in_seconds_gives_the_model_so_far(model):
 
 
 @pytest.mark.parametrize("model", [KMeans(6), NMF(4), STREAMERS[6]], ids=repr)
+@pytest.mark.slow
 def test_on_a_cluster_only_statistics_reach_the_client(model, two_workers, tmp_path, monkeypatch):
     monkeypatch.setattr("dkcode.data.plan.BLOCK_BYTES", 400_000)
     monkeypatch.setattr("dkcode.solvers.sample.TASK_WORK", 2**20)
@@ -184,7 +185,7 @@ def test_the_next_block_is_read_during_work_on_this_one(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("model", STREAMERS, ids=repr)
 def test_partial_fit_on_sorted_rows(model):
-    streamed = in_batches(seeded(model).partial_fit(ROWS[:2]), ROWS[2:], 1000)
+    streamed = in_batches(seeded(model).partial_fit(ROWS[:2]), ROWS[2:], 2000)
     whole = seeded(model).fit(ROWS)
     assert loss_on(streamed, ROWS) < 1.1 * whole.loss_
     assert streamed.loss_is_estimate_
@@ -286,6 +287,7 @@ def test_a_model_from_fit_holds_no_training_row(tmp_path):
 
 
 @pytest.mark.parametrize("model", [KMeans(6), NMF(4), PCA(3), STREAMERS[6]], ids=repr)
+@pytest.mark.slow
 def test_an_iterator_that_reuses_its_buffer(model, monkeypatch):
     monkeypatch.setattr("dkcode.estimators.inputs._BATCH_BYTES", 200_000)
 

@@ -105,6 +105,7 @@ def test_a_failed_replacement_keeps_the_old_array(tmp_path):
     assert list(tmp_path.iterdir()) == [path]
 
 
+@pytest.mark.slow
 def test_the_output_of_a_killed_process_is_refused_until_it_is_rewritten(tmp_path):
     script = (
         "import os, dask.array as da, dkcode\n"

@@ -29,6 +29,9 @@ _BASIS_PROBES = 6
 # Residuals under this share of the largest eigenvalue are rounding.
 _NOISE = 1e-13
 
+#: A matrix as runs of its columns. Joining them would copy the largest arrays of a fit.
+Panels = tuple[np.ndarray, ...]
+
 
 @recorded
 @dataclass(frozen=True)
@@ -61,8 +64,8 @@ class Decomposition(NamedTuple):
 @recorded
 @dataclass(frozen=True)
 class Krylov:
-    basis: np.ndarray  # orthonormal columns
-    images: np.ndarray  # scatter · basis
+    basis: Panels  # orthonormal columns
+    images: Panels  # scatter · basis
     probe: np.ndarray  # what the next pass adds to the basis
     spectrum: Spectrum | None = None
 
@@ -189,7 +192,7 @@ class SpectralSolver:
 
         first = min(most, 32) if self._is_fraction else most
         probe = np.linalg.qr(rng.standard_normal((blocks.width, first + _EXTRA_PROBES))).Q
-        start, record = blocks.journal.resume("krylov", Krylov(probe[:, :0], probe[:, :0], probe))
+        start, record = blocks.journal.resume("krylov", Krylov((), (), probe))
         step = partial(self._krylov_step, blocks, which, most)
         found = iterate(step, start, stop, [record, observe]).spectrum
         assert found is not None
@@ -207,19 +210,19 @@ class SpectralSolver:
     ) -> Krylov:
         moments = moments_of(blocks, which, state.probe)
         moments = moments if self.center else moments.about_zero()
-        basis = np.hstack([state.basis, state.probe])
-        images = np.hstack([state.images, moments.scatter])
-        values, rotation = _leading_eigenpairs(basis.T @ images, basis.shape[1])
+        basis, images = (*state.basis, state.probe), (*state.images, moments.scatter)
+        projected = np.block([[left.T @ right for right in images] for left in basis])
+        values, rotation = _leading_eigenpairs(projected, len(projected))
         count = min(self._count(values, moments), most)
         size = count + _EXTRA_PROBES
-        vectors = basis @ rotation[:, :size]
-        residuals = images @ rotation[:, :size] - vectors * values[:size]
+        vectors = _times(basis, rotation[:, :size])
+        residuals = _times(images, rotation[:, :size]) - vectors * values[:size]
         lengths, noise = np.linalg.norm(residuals, axis=0), _NOISE * values[0]
         # An eigenvalue lies within a residual's length of each estimate.
         accurate = lengths[:count] <= self.tol * values[:count] + noise
-        if basis.shape[1] + size > _BASIS_PROBES * size:
+        if len(projected) + size > _BASIS_PROBES * size:
             best = rotation[:, : _BASIS_PROBES // 2 * size]
-            basis, images = basis @ best, images @ best
+            basis, images = (_times(basis, best),), (_times(images, best),)
         useful = lengths > noise
         probe = _new_directions(residuals[:, useful] / lengths[useful], basis)
         converged = (len(accurate) == count and bool(accurate.all())) or not probe.size
@@ -271,10 +274,19 @@ def _mean_loss(moments: Moments, values: np.ndarray) -> float:
     return float(max(moments.trace - values.sum(), 0) / moments.weight)
 
 
-def _new_directions(candidates: np.ndarray, basis: np.ndarray) -> np.ndarray:
+def _times(panels: Panels, matrix: np.ndarray) -> np.ndarray:
+    parts = np.split(matrix, np.cumsum([panel.shape[1] for panel in panels[:-1]], dtype=int))
+    total = panels[0] @ parts[0]
+    for panel, part in zip(panels[1:], parts[1:], strict=True):
+        total += panel @ part
+    return total
+
+
+def _new_directions(candidates: np.ndarray, basis: Panels) -> np.ndarray:
     """Orthonormalise unit columns against a basis, dropping those that it nearly spans."""
     for _ in range(2):  # the second time removes the first's rounding
-        candidates = candidates - basis @ (basis.T @ candidates)
+        for panel in basis:
+            candidates = candidates - panel @ (panel.T @ candidates)
         directions, strengths, _ = np.linalg.svd(candidates, full_matrices=False)
         candidates = directions[:, strengths > 1e-8]
     return candidates
