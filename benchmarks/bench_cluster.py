@@ -29,7 +29,7 @@ def scaling(n_rounds):
 
     path, start = stored("patches"), load("patches")[:4096]
     streamed = dkcode.DictionaryLearning(
-        128, alpha=0.15, solver="minibatch", max_iter=2.6, random_state=0
+        128, alpha=0.15, solver="minibatch", max_iter=4.6, random_state=0
     )
     one_pass = dkcode.KMeans(4096, init=start, max_iter=0)
     table, atoms = [], []
