@@ -143,7 +143,7 @@ def test_a_budget_in_seconds_gives_the_model_so_far(model):
 @pytest.mark.slow
 def test_on_a_cluster_only_statistics_reach_the_client(model, two_workers, tmp_path, monkeypatch):
     monkeypatch.setattr("dkcode.data.plan.BLOCK_BYTES", 400_000)
-    monkeypatch.setattr("dkcode.solvers.sample.TASK_WORK", 2**20)
+    monkeypatch.setattr("dkcode.solvers.sample.TASK_WORK", 2**18)
     rows = in_classes(30_000)
     path, model = store(tmp_path / "x", rows, chunks=(2500, 10)), seeded(model, solver="minibatch")
     model.set_params(max_iter=1, batch_size=3000)
