@@ -49,7 +49,7 @@ def test_scaling_is_scikit_learns_and_is_saved(scale, form, tmp_path):
         KMeans(3, solver="full", init=ROWS[1:4]),
         NMF(2, solver="full", init=ROWS[1:3], max_iter=3),
         KernelKMeans(3, solver="exact", init=ROWS[1:4], gamma=1e-4),
-        KernelCoding(PCA(2), kernel="linear"),
+        KernelCoding(PCA(2), kernel="linear", random_state=0),
     ],
     ids=lambda model: type(model).__name__,
 )
