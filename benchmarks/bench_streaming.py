@@ -3,7 +3,6 @@
 import subprocess
 import sys
 import tempfile
-import warnings
 from functools import partial
 from importlib import import_module
 
@@ -13,6 +12,7 @@ from bench_schemes import nmf_loss
 from timing import print_table, race, report
 from workloads import cut_patches, load, mean_loss, rows_for, stored
 
+_ORDER_SETTINGS = {"solver": "minibatch", "random_state": 0, "tol": 1e-3}
 _STREAM = """
 import resource, sys, time
 import dkcode, numpy as np
@@ -40,31 +40,38 @@ def minibatch(n_rounds):
 
 def order(n_rounds):
     """The same patches, shuffled and sorted by cluster, under a tenth of their size in memory."""
+    import dkcode
+
+    models = {
+        "k-means, K = 64": dkcode.KMeans(64, **_ORDER_SETTINGS),
+        "PCA, K = 16": dkcode.PCA(16, solver="minibatch"),
+        "NMF, K = 8": dkcode.NMF(8, **_ORDER_SETTINGS),
+        "ℓ1 coding, K = 8": dkcode.SparseCoding(8, **_ORDER_SETTINGS),
+        "lasso dictionary, K = 8": dkcode.DictionaryLearning(8, alpha=0.15, **_ORDER_SETTINGS),
+    }
+    _compare_orders(models, 3_000_000)
+    kernel_order(n_rounds)
+
+
+def kernel_order(n_rounds):
+    """A kernel needs a higher limit. Its width is given, so that both losses are in one space."""
+    gamma = 1 / float(load("patches")[:100_000].var(axis=0).sum()) / 2
+    model = import_module("dkcode").KernelKMeans(16, gamma=gamma, **_ORDER_SETTINGS)
+    _compare_orders({"kernel k-means, K = 16": model}, 8_000_000)
+
+
+def _compare_orders(models, n_rows):
     import dask
     import zarr
 
-    import dkcode
-
-    rows = cut_patches(load("images"), 3_000_000, 0)
-    labels = dkcode.KMeans(16, random_state=0).fit_predict(rows)
-    settings = {"solver": "minibatch", "random_state": 0, "tol": 1e-3}
-    models = {
-        "k-means, K = 64": dkcode.KMeans(64, **settings),
-        "PCA, K = 16": dkcode.PCA(16, solver="minibatch"),
-        "NMF, K = 8": dkcode.NMF(8, **settings),
-        "ℓ1 coding, K = 8": dkcode.SparseCoding(8, **settings),
-        "lasso dictionary, K = 8": dkcode.DictionaryLearning(8, alpha=0.15, **settings),
-        "kernel k-means, K = 16": dkcode.KernelKMeans(16, n_landmarks=64, **settings),
-    }
-    table = [[name] for name in models]
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+    rows, table = cut_patches(load("images"), n_rows, 0), [[name] for name in models]
+    labels = import_module("dkcode").KMeans(16, random_state=0).fit_predict(rows)
+    limit = dask.config.set({"dkcode.memory-limit": rows.nbytes // 10})
+    with limit, tempfile.TemporaryDirectory() as folder:
         for name, version in (("shuffled", rows), ("sorted", rows[np.argsort(labels)])):
             store = zarr.create_array(f"{folder}/{name}", data=version, chunks=(4096, 64))
             for line, model in zip(table, models.values(), strict=True):
-                # A task's scratch for a kernel alone is larger than a tenth of these rows.
-                limit = rows.nbytes // (4 if hasattr(model, "kernel") else 10)
-                with dask.config.set({"dkcode.memory-limit": limit}):
-                    line.append(getattr(model.fit(store), "objective_", model.loss_))
+                line.append(getattr(model.fit(store), "objective_", model.loss_))
     table = [[name, f"{a:.6g}", f"{b:.6g}", f"{b / a - 1:+.2%}"] for name, a, b in table]
     print_table("A store ten times the limit", ["scheme", "shuffled", "sorted", "change"], table)
 
