@@ -15,14 +15,28 @@ _MODULES = {"dkcode": "dkcode", "scikit-learn": "sklearn.cluster", "dask-ml": "d
 
 def lloyd(n_rounds):
     for data, k, n_iterations in (("images", 256, 10), ("patches", 256, 5), ("patches", 16, 10)):
-        systems = {name: partial(_lloyd, name, data, k, n_iterations) for name in _MODULES}
+        rows, work = load(data), (data, k, n_iterations)
+        systems = {name: partial(_lloyd, name, *work) for name in _MODULES}
+        systems["faiss"] = partial(_lloyd_by_faiss, *work)
+        systems["SuperKMeans"] = partial(_lloyd_by_superkmeans, *work)
         title = f"Lloyd, {data}, K = {k}, {n_iterations} iterations"
-        report(title, race(systems, n_rounds), loss=partial(mean_loss, load(data)))
+        products = rows.size * k * (n_iterations + 1)
+        report(title, race(systems, n_rounds), products, loss=partial(mean_loss, rows))
 
 
 def default(n_rounds):
+    for data, k in (("images", 256), ("patches", 256), ("embeddings", 256), ("patches", 4096)):
+        systems = {
+            "dkcode": partial(_default, "dkcode", data, k),
+            "e-means": partial(e_means, data, k, 5),
+        }
+        title = f"Default KMeans, {data}, K = {k}"
+        report(title, race(systems, n_rounds), loss=partial(mean_loss, load(data)))
+
+
+def default_beside_scikit_learn(n_rounds):
     for data in ("images", "patches"):
-        systems = {name: partial(_default, name, data) for name in ("dkcode", "scikit-learn")}
+        systems = {name: partial(_default, name, data, 256) for name in ("dkcode", "scikit-learn")}
         title = f"Default KMeans, {data}, K = 256"
         report(title, race(systems, n_rounds), loss=partial(mean_loss, load(data)))
 
@@ -46,18 +60,55 @@ def _estimator(name, k, **settings):
     return import_module(_MODULES[name]).KMeans(k, **settings)
 
 
+def _start(rows, k, seed):
+    return rows[np.random.default_rng(seed).choice(len(rows), k, replace=False)]
+
+
 def _lloyd(name, data, k, n_iterations, seed, warm_up):
     rows = rows_for(data, warm_up)
-    start = rows[np.random.default_rng(seed).choice(len(rows), k, replace=False)]
     solver = {"solver": "full"} if name == "dkcode" else {}
-    model = _estimator(name, k, init=start, max_iter=n_iterations, tol=0, **solver)
+    model = _estimator(name, k, init=_start(rows, k, seed), max_iter=n_iterations, tol=0, **solver)
     given = as_dask(rows) if name == "dask-ml" else rows
     return lambda: model.fit(given).cluster_centers_
 
 
-def _default(name, data, seed, warm_up):
-    rows, model = rows_for(data, warm_up), _estimator(name, 256, random_state=seed)
+def _lloyd_by_faiss(data, k, n_iterations, seed, warm_up):
+    rows = rows_for(data, warm_up)
+    every_row = {"min_points_per_centroid": 1, "max_points_per_centroid": len(rows)}
+    model = import_module("faiss").Kmeans(rows.shape[1], k, niter=n_iterations, **every_row)
+    start = _start(rows, k, seed)
+
+    def fit():
+        model.train(rows, init_centroids=start)
+        return model.centroids
+
+    return fit
+
+
+def _lloyd_by_superkmeans(data, k, n_iterations, seed, warm_up):
+    """It takes no start, and draws rows of its own."""
+    rows = rows_for(data, warm_up)
+    plain = {"hierarchical": False, "early_termination": False, "iters": n_iterations}
+    every_row = {"sampling_fraction": 1.0, "max_points_per_cluster": len(rows)}
+    kind = import_module("superkmeans").SuperKMeans
+    return partial(kind(k, rows.shape[1], seed=seed, **plain, **every_row).train, rows)
+
+
+def _default(name, data, k, seed, warm_up):
+    rows, model = rows_for(data, warm_up), _estimator(name, k, random_state=seed)
     return lambda: model.fit(rows).cluster_centers_
+
+
+def e_means(data, k, n_epochs, seed, warm_up):
+    rows, kind = rows_for(data, warm_up), import_module("faiss.contrib.e_means").NumpyEmeans
+    model = kind(rows.shape[1], k, nepochs=n_epochs, seed=seed)
+
+    def fit():
+        centres, _ = model.train(rows)
+        model.assign(rows)
+        return centres
+
+    return fit
 
 
 def _finds_every_cluster(name, rows, truth, seed):

@@ -19,6 +19,7 @@ import bench_streaming
 BENCHMARKS = {
     "lloyd": bench_kmeans.lloyd,
     "kmeans": bench_kmeans.default,
+    "kmeans-sklearn": bench_kmeans.default_beside_scikit_learn,
     "sipu": bench_kmeans.sipu,
     "pca": bench_pca.pca,
     "nmf": bench_schemes.nmf,
@@ -58,6 +59,8 @@ def main():
         "scikit-learn",
         "dask",
         "dask-ml",
+        "faiss-cpu",
+        "superkmeans",
         "spams-bin",
         "tslearn",
         "numba",

@@ -3,11 +3,13 @@
 import multiprocessing
 import threading
 import time
+import timeit
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from statistics import median
 from typing import NamedTuple
 
+import numpy as np
 import psutil
 
 #: A system that takes longer than this is timed once.
@@ -17,6 +19,8 @@ _SLOW_SECONDS = 120
 class Runs(NamedTuple):
     seconds: list
     results: list
+    #: How far the process grew during each call.
+    megabytes: list
 
     def times_slower_than(self, other):
         """The median over rounds of this system's time divided by the other's."""
@@ -30,7 +34,7 @@ def race(systems, n_rounds):
     A system is a function of (seed, warm_up) that prepares its input, untimed, and returns the
     call to time. With `warm_up` it may use a part of the data.
     """
-    runs = {name: Runs([], []) for name in systems}
+    runs = {name: Runs([], [], []) for name in systems}
     with ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
         homes = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in systems}
@@ -39,25 +43,39 @@ def race(systems, n_rounds):
         for seed in range(n_rounds):
             for name, system in systems.items():
                 if sum(runs[name].seconds[:1]) < _SLOW_SECONDS:
-                    seconds, result = homes[name].submit(_time, system, seed, False).result()
-                    runs[name].seconds.append(seconds)
-                    runs[name].results.append(result)
+                    measures = homes[name].submit(_time, system, seed, False).result()
+                    for series, measure in zip(runs[name], measures, strict=True):
+                        series.append(measure)
     return runs
 
 
-def report(title, runs, **scorers):
-    """Print a table. The first system is dkcode; each scorer maps a result to a number."""
+def report(title, runs, multiply_adds=None, **scorers):
+    """Print a table. The first system is dkcode; each scorer maps a result to a number.
+
+    `multiply_adds` is what the plain algorithm's products take.
+    """
     ours = next(iter(runs.values()))
     rows = [
         [
             name,
-            f"{median(own.seconds):.2f}",
+            f"{median(own.seconds):.3g}",
             f"{own.times_slower_than(ours):.2f}×",
+            f"{max(own.megabytes):.0f}",
             *(f"{median(map(score, own.results)):.6g}" for score in scorers.values()),
         ]
         for name, own in runs.items()
     ]
-    print_table(title, ["system", "seconds", "of dkcode's time", *scorers], rows)
+    print_table(title, ["system", "seconds", "of dkcode's time", "MB", *scorers], rows)
+    if multiply_adds:
+        rate = product_rate()
+        share = multiply_adds / median(ours.seconds) / rate
+        print(f"\ndkcode runs at {share:.0%} of BLAS's {2 * rate / 1e9:.0f} GFLOP/s in float32.")
+
+
+def product_rate():
+    """The float32 multiply-adds a second of a large matrix product, on all cores, at its best."""
+    matrix = np.ones((2048, 2048), np.float32)
+    return 2048**3 / min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=8))
 
 
 def print_table(title, header, rows):
@@ -82,6 +100,6 @@ def peak_memory(work):
 
 def _time(system, seed, warm_up):
     call = system(seed, warm_up)
-    start = time.perf_counter()
-    result = call()
-    return time.perf_counter() - start, result
+    before, start = psutil.Process().memory_info().rss, time.perf_counter()
+    peak, result = peak_memory(call)
+    return time.perf_counter() - start, result, max(peak - before, 0) / 1e6

@@ -1,4 +1,4 @@
-"""The benchmark data, built once from Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017)."""
+"""The benchmark data, built once, mostly from Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017)."""
 
 import gzip
 import os
@@ -39,6 +39,16 @@ def unit_patches():
     return (rows / np.maximum(lengths, 0.1))[lengths[:, 0] > 0.1]
 
 
+def embeddings():
+    """250,037 × 384: the token vectors of a multilingual model (Reimers and Gurevych, 2020)."""
+    from huggingface_hub import hf_hub_download
+    from safetensors import safe_open
+
+    model = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+    with safe_open(hf_hub_download(model, "model.safetensors"), "np") as weights:
+        return weights.get_tensor("embeddings.word_embeddings.weight")
+
+
 def documents(n_rows, width=30_000, n_entries=100, n_topics=50):
     """Synthetic word weights in CSR form. Each row mixes two topics of Zipf-like frequencies."""
     path = CACHE / f"documents-{n_rows}.npz"
@@ -62,11 +72,12 @@ def documents(n_rows, width=30_000, n_entries=100, n_topics=50):
 
 
 def load(name):
-    """Return "images", "patches" or "unit_patches" in memory."""
+    """Return "images", "patches", "unit_patches" or "embeddings" in memory."""
     path = CACHE / f"{name}.npy"
     if not path.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
-        np.save(path, {"images": images, "patches": patches, "unit_patches": unit_patches}[name]())
+        makers = {make.__name__: make for make in (images, patches, unit_patches, embeddings)}
+        np.save(path, makers[name]())
     return np.load(path)
 
 
