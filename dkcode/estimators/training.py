@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 from dkcode import parameters, places
 from dkcode.data.checks import NothingToFit
 from dkcode.data.cleaning import complete_rows
+from dkcode.data.clock import Clock
 from dkcode.data.fingerprint import fingerprint
 from dkcode.data.journal import Journal
 from dkcode.data.progress import Progress
@@ -146,7 +147,7 @@ class Trainable(BaseEstimator, ABC):
     def _fit_iterator(self, arrays: Iterator[Any], weights: Any) -> Self:
         if not self._can_stream():
             raise ValueError("This solver or kernel needs several passes, so it takes no iterator.")
-        clock, fresh = Journal().clock, copy(self)
+        clock, fresh = Clock(), copy(self)
         fresh._forget()
         clock.limit(self._max_time() or np.inf)
 
