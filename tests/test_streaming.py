@@ -27,7 +27,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.sparse import csr_array
-from sklearn.base import clone
+from sklearn.base import clone, is_clusterer
 
 import dkcode
 from dkcode import NMF, PCA, KernelCoding, KernelKMeans, KMeans
@@ -318,6 +318,15 @@ def test_iterators_with_weights_and_with_faults():
         assert model.n_samples_seen_ == len(ROWS)
     with pytest.raises(TypeError, match="only fit takes one"):
         model.transform(iter(parts))
+
+
+@pytest.mark.parametrize("model", [KMeans(6), PCA(3), NMF(4), *STREAMERS[6:]], ids=repr)
+def test_methods_that_read_twice_leave_an_iterator_unread(model):
+    parts = iter([ROWS])
+    for name in ("fit_transform", "fit_predict")[: 1 + is_clusterer(model)]:
+        with pytest.raises(TypeError, match=f"{name} reads the rows again"):
+            getattr(seeded(model), name)(parts)
+    assert next(parts) is ROWS
 
 
 @pytest.mark.parametrize(

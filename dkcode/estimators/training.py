@@ -4,10 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from copy import copy
+from functools import wraps
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, is_clusterer
+from sklearn.base import BaseEstimator, ClusterMixin, TransformerMixin, is_clusterer
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
@@ -49,6 +50,13 @@ class Trainable(BaseEstimator, ABC):
     _recipe = Recipe()
     #: What `partial_fit` goes on from.
     _stream: Any = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        # scikit-learn's mixins come before this class, so plain methods would not override theirs.
+        for method in (TransformerMixin.fit_transform, ClusterMixin.fit_predict):
+            if getattr(cls, method.__name__, None) is method:
+                setattr(cls, method.__name__, _refusing_iterators(method))
+        super().__init_subclass__(**options)
 
     def fit(
         self,
@@ -245,3 +253,16 @@ class Trainable(BaseEstimator, ABC):
 
     def __sklearn_is_fitted__(self) -> bool:
         return "loss_" in vars(self)
+
+
+def _refusing_iterators(method: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(method)
+    def checked(self: Trainable, X: Data, *others: Any, **named: Any) -> Any:
+        if isinstance(X, Iterator):
+            raise TypeError(
+                f"{method.__name__} reads the rows again after the fit, so it takes no iterator. "
+                f"Call fit, and then {method.__name__.removeprefix('fit_')} on each array."
+            )
+        return method(self, X, *others, **named)
+
+    return checked
