@@ -28,6 +28,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.sparse import csr_array
 from sklearn.base import clone, is_clusterer
+from sklearn.exceptions import NotFittedError
 
 import dkcode
 from dkcode import NMF, PCA, KernelCoding, KernelKMeans, KMeans
@@ -339,6 +340,15 @@ def test_batches_with_nothing_to_learn_are_passed_over(model):
     model.partial_fit(dkcode.open_data(ROWS[:2] * np.nan, drop_missing="rows"))
     assert_array_equal(model.transform(ROWS[:9]), before)
     assert model.n_samples_seen_ == 1 + 300 + 5 + 2
+
+
+@pytest.mark.parametrize("model", [KernelKMeans(3), KernelCoding(PCA(3))], ids=repr)
+def test_a_kernel_model_asks_for_more_rows(model):
+    model = seeded(model).partial_fit(ROWS[:3])
+    for use in (dkcode.plot.loss, lambda model: clone(model).fit(iter([ROWS[:3]]))):
+        with pytest.raises(NotFittedError, match="needs more rows: of the 3 that"):
+            use(model)
+    assert model.partial_fit(ROWS[3::500]).transform(ROWS[:5]).shape == (5, 3)
 
 
 @pytest.mark.parametrize("model", [STREAMERS[0], STREAMERS[6]], ids=repr)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClusterMixin, TransformerMixin, is_clusterer
+from sklearn.exceptions import NotFittedError
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
@@ -168,7 +169,7 @@ class Trainable(BaseEstimator, ABC):
             if not hasattr(fresh, "n_samples_seen_"):
                 raise ValueError("The data has no rows: the iterator gave none.")
             fresh._require_rows(fresh.n_samples_seen_)
-            check_is_fitted(fresh, msg="%(name)s got too few rows that count from the iterator.")
+            fresh._require_fitted()
             return fresh.__dict__
 
         self.__dict__ = clock.best_effort(consume)
@@ -227,6 +228,16 @@ class Trainable(BaseEstimator, ABC):
 
     def _require_rows(self, n_rows: int) -> None:
         """Refuse a K that this many rows cannot serve."""
+
+    def _require_fitted(self) -> None:
+        if self.__sklearn_is_fitted__():
+            return
+        if seen := getattr(self, "n_samples_seen_", 0):
+            raise NotFittedError(
+                f"{type(self).__name__} needs more rows: of the {seen:,} that it has seen, too few "
+                "count. A row needs weight to count, and a kernel model needs more than K rows."
+            )
+        check_is_fitted(self)
 
     def _start_anew(self, X: Data, table: Table) -> None:
         self._forget()

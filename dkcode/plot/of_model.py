@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import is_clusterer
-from sklearn.utils.validation import check_is_fitted
 
 from dkcode import parameters
 from dkcode.plot.drawing import (
@@ -21,7 +20,7 @@ from dkcode.plot.drawing import (
 
 def loss(model: Any, ax: Axes = None) -> Axes:
     """Draw the objective met in each training pass, and that of the returned model."""
-    check_is_fitted(model)
+    model._require_fitted()
     ax, history = axes_or_new(ax), model.history_
     inner = getattr(model, "estimator_", model)
     is_penalised = getattr(inner, "objective_", inner.loss_) != inner.loss_
@@ -43,7 +42,7 @@ def atoms(model: Any, ax: Axes = None, *, shape: Shape = None, limit: int | None
     `shape` is that of one row: (height, width), (height, width, 3), or (n_columns,) for spectra.
     By default it is the shape in the training data, or a square if the width allows.
     """
-    check_is_fitted(model)
+    model._require_fitted()
     if hasattr(model, "landmarks_"):
         raise ValueError("Atoms in a kernel's space cannot be drawn. Try plot.codes or plot.usage.")
     ax, cleaning, image = axes_or_new(ax), model._recipe.cleaning, image_shape(model, shape)
@@ -63,7 +62,7 @@ def atoms(model: Any, ax: Axes = None, *, shape: Shape = None, limit: int | None
 
 def scree(model: Any, ax: Axes = None) -> Axes:
     """Draw the share of the variance that each component of a PCA explains."""
-    check_is_fitted(model)
+    model._require_fitted()
     shares = getattr(getattr(model, "estimator_", model), "explained_variance_ratio_", None)
     if shares is None:
         raise ValueError(f"A scree plot is for PCA, not for {type(model).__name__}.")
