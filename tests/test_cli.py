@@ -225,3 +225,10 @@ def test_help_imports_nothing_heavy():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "encode" in done.stdout
     assert "numpy" not in done.stderr
+
+
+def test_a_fit_imports_no_other_scheme_and_no_cluster_code():
+    script = "import sys, dkcode.cli.fit; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "dkcode.cli.fit" in loaded
+    assert not {"dkcode.cli.dry_run", "dkcode.cluster", "dkcode.solvers"} & {*loaded}

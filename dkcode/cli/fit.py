@@ -8,7 +8,6 @@ import numpy as np
 
 import dkcode
 from dkcode import places
-from dkcode.cli.dry_run import rehearse
 from dkcode.cli.job import (
     checked_output,
     describe_table,
@@ -17,17 +16,10 @@ from dkcode.cli.job import (
     save_with_last_row,
     show,
 )
+from dkcode.cli.options import SCHEMES
 from dkcode.data.formats import is_data
 from dkcode.estimators.summary import describe_model
 
-_SCHEMES: dict[str, Any] = {
-    "kmeans": dkcode.KMeans,
-    "pca": dkcode.PCA,
-    "nmf": dkcode.NMF,
-    "sparse": dkcode.SparseCoding,
-    "dictionary": dkcode.DictionaryLearning,
-    "kernel-kmeans": dkcode.KernelKMeans,
-}
 _OPTIONS = (
     *("solver", "init", "max_iter", "tol", "batch_size", "max_time", "half_life"),
     *("spherical", "whiten", "center", "atoms", "p", "radius", "alpha", "n_nonzero_coefs"),
@@ -45,6 +37,8 @@ def run(options: Namespace) -> None:
         model.set_params(init=atoms)
     output = checked_output(options)
     if options.dry_run:
+        from dkcode.cli.dry_run import rehearse
+
         return show(rehearse(model, options), options.json)
     checkpoint = None if options.no_checkpoint else options.checkpoint or f"{output}.checkpoint"
     if checkpoint and places.resolved(checkpoint) == output:
@@ -63,12 +57,12 @@ def run(options: Namespace) -> None:
 
 
 def estimator_for(options: Namespace, count: Any) -> Any:
-    model = _SCHEMES[options.scheme](count, random_state=options.seed)
+    model = getattr(dkcode, SCHEMES[options.scheme])(count, random_state=options.seed)
     known = model.get_params()
     given = {name: value for name in _OPTIONS if (value := vars(options).get(name)) is not None}
     for name in given.keys() - known:
         flag = {"center": "--no-center", "p": "-p"}.get(name, f"--{name.replace('_', '-')}")
-        owners = [scheme for scheme, kind in _SCHEMES.items() if name in kind().get_params()]
+        owners = [s for s, kind in SCHEMES.items() if name in getattr(dkcode, kind)().get_params()]
         raise ValueError(f"{flag} applies only to {', '.join(owners)}.")
     return model.set_params(verbose=int(options.verbose), **given)
 

@@ -5,12 +5,18 @@ from typing import Any
 
 import dkcode
 
+SCHEMES = {
+    "kmeans": "KMeans",
+    "pca": "PCA",
+    "nmf": "NMF",
+    "sparse": "SparseCoding",
+    "dictionary": "DictionaryLearning",
+    "kernel-kmeans": "KernelKMeans",
+}
 _KERNELS = "rbf (default), linear, poly, laplacian, cosine, chi2 or precomputed"
 # Options that were not given stay None, so that a scheme can refuse those of another.
 _SETS_TRUE: dict[str, Any] = {"action": "store_const", "const": True}
 _UNSETS_CENTER: dict[str, Any] = {"action": "store_const", "const": False, "dest": "center"}
-
-
 _DATA = "a file, folder or URL: zarr, .npy, HDF5, NetCDF, AnnData, Parquet or CSV"
 
 
@@ -64,9 +70,7 @@ def _add_reading(parser: argparse.ArgumentParser, has_model: bool, scales: bool)
 
 
 def _add_scheme(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "scheme", choices=["kmeans", "pca", "nmf", "sparse", "dictionary", "kernel-kmeans"]
-    )
+    parser.add_argument("scheme", choices=SCHEMES)
     parser.add_argument("data", metavar="DATA", help=_DATA)
     parser.add_argument(
         "--solver",
