@@ -3,8 +3,6 @@
 from argparse import Namespace
 from typing import Any
 
-import zarr
-
 import dkcode
 from dkcode import places
 from dkcode.cli.job import READING, describe_table, open_table, show
@@ -23,18 +21,17 @@ def run(options: Namespace) -> None:
 
 
 def _describe_data(options: Namespace) -> dict[str, Any]:
-    opened = open_any(options.data, Reading(*(getattr(options, name) for name in READING)))
-    table = Table(opened, Cleaning())
     if options.drop_missing:
         table = open_table(options)
+    else:  # labels and weights are not matrices, so open_table would refuse them
+        reading = Reading(*(getattr(options, name) for name in READING))
+        table = Table(open_any(options.data, reading), Cleaning())
     source, layout = table.opened.source, table.layout
     facts = describe_table(table) | {"bytes_in_memory": source.shape[0] * source.row_bytes}
-    if layout.dims or len(layout.sample_shape + layout.feature_shape) > 2:
-        names = layout.dims or range(len(layout.sample_shape + layout.feature_shape))
-        facts["dimensions"] = dict(
-            zip(names, layout.sample_shape + layout.feature_shape, strict=True)
-        )
-    if len(stores := list(arrays_behind(source, zarr.Array))) == 1:
+    sizes = layout.sample_shape + layout.feature_shape
+    if layout.dims or len(sizes) > 2:
+        facts["dimensions"] = dict(zip(layout.dims or range(len(sizes)), sizes, strict=True))
+    if len(stores := list(arrays_behind(source))) == 1:
         facts |= {"zarr_format": stores[0].metadata.zarr_format, "chunks": stores[0].chunks}
         facts |= {"shards": stores[0].shards} if stores[0].shards else {}
     if reason := source.slowness():

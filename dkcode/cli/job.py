@@ -68,15 +68,12 @@ def open_table(options: Namespace, model: Any = None) -> Table:
         return dkcode.open_data(
             options.data, **given, drop_missing=options.drop_missing, scale=options.scale
         )
-    reading = model._recipe.reading._replace(**given)
-    reading = (
-        reading._replace(feature_dims=None, n_axes=None) if "sample_dims" in given else reading
-    )
-    cleaning = model._recipe.cleaning
-    cleaning = cleaning._replace(skips_rows=cleaning.skips_rows or bool(options.drop_missing))
-    return open_as_trained(
-        model, options.data, model._recipe._replace(reading=reading, cleaning=cleaning)
-    )
+    if "sample_dims" in given:
+        given |= {"feature_dims": None, "n_axes": None}
+    recipe = model._recipe._replace(reading=model._recipe.reading._replace(**given))
+    if options.drop_missing:
+        recipe = recipe._replace(cleaning=recipe.cleaning._replace(skips_rows=True))
+    return open_as_trained(model, options.data, recipe)
 
 
 def describe_table(table: Table) -> dict[str, Any]:

@@ -113,6 +113,11 @@ def make_parser() -> argparse.ArgumentParser:
     def command(name: str, purpose: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=purpose, description=purpose)
 
+    def model_command(name: str, purpose: str) -> argparse.ArgumentParser:
+        own = command(name, purpose)
+        own.add_argument("model", metavar="MODEL", help="a file written by dkcode fit")
+        return own
+
     fit = command("fit", "fit a model; run it again to resume")
     _add_scheme(fit)
     fit.add_argument(
@@ -120,36 +125,36 @@ def make_parser() -> argparse.ArgumentParser:
         type=_count_or_fraction,
         help="clusters, components or atoms (needed without --init); for pca, also a fraction",
     )
-    fit.add_argument("-o", "--output", metavar="MODEL", required=True, help="the file to write")
-    fit.add_argument("--weights", metavar="PATH", help="an array with a weight for each row")
     fit.add_argument("--init", metavar="PATH", help="a model or an array of atoms to start from")
-
     fit.add_argument("--max-time", type=float, metavar="SECONDS", help="then keep the best so far")
     fit.add_argument("--dry-run", action="store_true", help="print the plan, and fit nothing")
     keeping = fit.add_mutually_exclusive_group()
     keeping.add_argument("--checkpoint", metavar="PATH", help="default: MODEL.checkpoint")
     keeping.add_argument("--no-checkpoint", action="store_true", help="keep none")
 
-    update = command("update", "continue a model on the rows that a store has gained")
-    update.add_argument("model", metavar="MODEL", help="a file written by dkcode fit")
+    update = model_command("update", "continue a model on the rows that a store has gained")
     update.add_argument("data", metavar="DATA", help=_DATA)
-    update.add_argument("-o", "--output", metavar="MODEL", required=True, help="the file to write")
     update.add_argument(
         "--from-row", type=int, metavar="N", help="the first new row (default: the rows seen)"
     )
-    update.add_argument("--weights", metavar="PATH", help="an array with a weight for each row")
     for learner in (fit, update):
+        learner.add_argument(
+            "-o", "--output", metavar="MODEL", required=True, help="the file to write"
+        )
+        learner.add_argument(
+            "--weights", metavar="PATH", help="an array with a weight for each row"
+        )
         learner.add_argument(
             "--half-life", type=float, metavar="ROWS", help="after which a row counts for half"
         )
 
-    encode = command("encode", "write each row's code (for clusters, its label) to a zarr array")
-    encode.add_argument("model", metavar="MODEL", help="a file written by dkcode fit")
+    encode = model_command(
+        "encode", "write each row's code (for clusters, its label) to a zarr array"
+    )
     encode.add_argument("data", metavar="DATA", help=_DATA)
     encode.add_argument("-o", "--output", metavar="CODES", required=True, help="the store to write")
 
-    certify = command("certify", "bound a model's expected error on new rows")
-    certify.add_argument("model", metavar="MODEL", help="a file written by dkcode fit")
+    certify = model_command("certify", "bound a model's expected error on new rows")
     certify.add_argument("data", metavar="DATA", help="its training rows, or held-out ones")
     certify.add_argument("--held-out", action="store_true", help="DATA had no part in the fit")
     certify.add_argument("--radius", type=float, help="a length that no row can exceed")
@@ -171,8 +176,7 @@ def make_parser() -> argparse.ArgumentParser:
     convert.add_argument("data", metavar="SOURCE", help=_DATA)
     convert.add_argument("output", metavar="DEST", help="the store to write")
 
-    report = command("report", "write one HTML page with a model's pictures and certificate")
-    report.add_argument("model", metavar="MODEL", help="a file written by dkcode fit")
+    report = model_command("report", "write one HTML page with a model's pictures and certificate")
     report.add_argument("data", metavar="DATA", nargs="?", help="its training rows, or others")
     report.add_argument("-o", "--output", metavar="PAGE", required=True, help="the file to write")
     report.add_argument("--held-out", action="store_true", help="DATA had no part in the fit")
