@@ -48,3 +48,10 @@ def shown(text: object) -> str:
     """Leave out the passwords and signatures of any URLs."""
     text = re.sub(r"://[^/\s]*@", "://", str(text))
     return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", text)
+
+
+def unseen_by_worker(name: str) -> FileNotFoundError:
+    return FileNotFoundError(
+        f"A worker cannot see {name}. Either it was deleted, or it is not at that path on every "
+        "worker: use an absolute path on a shared file system."
+    )

@@ -16,19 +16,21 @@ from dkcode import places
 
 #: False from the moment dkcode creates an array until its last chunk is written.
 COMPLETE = "dkcode_complete"
+#: The attribute in which `dkcode convert` keeps the names of the columns.
+FEATURE_NAMES = "feature_names"
+#: The files that make a folder a store.
+MARKS = ("zarr.json", ".zarray", ".zgroup")
 
 _CONFIRMED_BY_A_TASK = 8
 _GRAPH_MODULES = ("dask.", "dkcode.", "functools", "toolz.", "xarray.")
 
 
-def open_store(source: places.Place | zarr.Array) -> zarr.Array:
+def open_store(array: zarr.Array) -> zarr.Array:
     """Open for reading, by an absolute path: workers may run in other folders."""
-    if isinstance(source, zarr.Array):
-        if not isinstance(source.store, LocalStore) or source.store.root.is_absolute():
-            require_complete(source)
-            return source
-        source = source.store.root / source.path
-    return open_store(zarr.open_array(places.absolute(source), mode="r"))
+    if isinstance(array.store, LocalStore) and not array.store.root.is_absolute():
+        array = zarr.open_array(places.absolute(array.store.root / array.path), mode="r")
+    require_complete(array)
+    return array
 
 
 def require_complete(array: zarr.Array) -> None:
@@ -47,10 +49,7 @@ def require_visible(array: zarr.Array) -> None:
         version = array.metadata.zarr_format
         shape = zarr.open_array(array.store_path, zarr_format=version, mode="r").shape
     if shape is None:
-        raise FileNotFoundError(
-            f"A worker cannot see {describe(array)}. Either it was deleted, or it is not at that "
-            "path on every worker: use an absolute path on a shared file system."
-        )
+        raise places.unseen_by_worker(describe(array))
     if shape[1:] != array.shape[1:] or shape[:1] < array.shape[:1]:
         raise ValueError(f"A worker sees {describe(array)} with shape {shape}, not {array.shape}.")
 

@@ -19,7 +19,6 @@ from dkcode import places
 from dkcode.data import stores
 from dkcode.data.blocks import MAX_TASKS
 from dkcode.data.budget import usable
-from dkcode.data.formats.hierarchies import FEATURE_NAMES
 from dkcode.data.plan import BLOCK_BYTES
 from dkcode.data.progress import Progress
 from dkcode.data.scheduler import Work, active_scheduler, unique_name
@@ -80,7 +79,7 @@ def write_store(
         lazy = _densified(lazy)
     work = f"{target}.{(job or uuid4().hex)[:8]}.partial" if replaces else target
     names = array.feature_names if isinstance(array, Table) else None
-    attributes = {stores.COMPLETE: False, _JOB: job, FEATURE_NAMES: names}
+    attributes = {stores.COMPLETE: False, _JOB: job, stores.FEATURE_NAMES: names}
     # With every chunk stored, those that exist are those that are done.
     with zarr.config.set({"array.write_empty_chunks": True}):
         if _is_unfinished(work, job):

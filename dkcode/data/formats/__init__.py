@@ -36,7 +36,6 @@ _FORMATS: dict[str, tuple[Reader, tuple[str, ...]]] = {
 }
 _NEED_A_LOCAL_FILE = ("NumPy", "NetCDF", "CSV")
 _NOTES = (".md", ".txt", ".json", ".yaml", ".yml", ".crc")
-_ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
 
 
 def open_any(data: Any, reading: Reading) -> Opened:
@@ -80,16 +79,15 @@ def is_data(place: places.Place) -> bool:
 
 def _open_place(place: str, reading: Reading) -> Opened:
     system, path = places.file_system(place)
-    if places.is_url(place) and any(system.exists(f"{path}/{mark}") for mark in _ZARR_MARKS):
-        return _open_as("zarr", place, reading)  # a web server may list no folder
+    # First, as a web server may list no folder.
+    if any(system.exists(f"{path}/{mark}") for mark in stores.MARKS):
+        return _open_as("zarr", place, reading)
     if not system.exists(path):
         raise FileNotFoundError(f"There is no data at {places.shown(place)}: it does not exist.")
     if not system.isdir(path):
         if not system.size(path):
             raise ValueError(f"{places.shown(place)} is empty: it has 0 bytes.")
         return _open_as(_format_of(place), place, reading)
-    if any(system.exists(f"{path}/{mark}") for mark in _ZARR_MARKS):
-        return _open_as("zarr", place, reading)
     names = [name.removeprefix(path) for name in system.find(path)]
     return _open_folder(place, [n for n in names if not re.search(r"/[._]", n)], reading)
 

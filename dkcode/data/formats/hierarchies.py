@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
+from zipfile import ZipFile
 
 import numpy as np
 import zarr
@@ -21,8 +22,6 @@ from dkcode.data.sources.packing import Packing
 from dkcode.data.sources.stored import StoredSource
 from dkcode.extras import require
 
-#: The attribute in which `dkcode convert` keeps the names of the columns.
-FEATURE_NAMES = "feature_names"
 _ANNDATA_PARTS = ("X", "layers", "obsm", "obsp", "varm", "raw/X")
 
 
@@ -45,7 +44,7 @@ def open_zarr_node(node: Any, reading: Reading) -> Opened:
     dims = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS")
     coordinates = partial(_coordinates_beside, array)
     axes, n_leading, layout, used = arrange(array.shape, dims, reading, coordinates)  # type: ignore[arg-type]
-    names: Any = array.attrs.get(FEATURE_NAMES) if axes == [0, 1] else None
+    names: Any = array.attrs.get(stores.FEATURE_NAMES) if axes == [0, 1] else None
     return Opened(ZarrSource(array, axes, n_leading), layout._replace(feature_names=names), used)
 
 
@@ -113,11 +112,8 @@ def _genes(table: Any) -> list[str]:
 
 
 def _top_folder(path: str) -> str:
-    from zipfile import ZipFile
-
     with ZipFile(path) as archive:
-        marks = ("zarr.json", ".zgroup", ".zarray")
-        folders = [Path(name).parent for name in archive.namelist() if Path(name).name in marks]
+        folders = [p.parent for p in map(Path, archive.namelist()) if p.name in stores.MARKS]
     return min(folders, key=lambda folder: len(folder.parts), default=Path()).as_posix().strip(".")
 
 

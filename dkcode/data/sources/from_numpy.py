@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from dask.task_spec import DataNode, Task
 
+from dkcode import places
 from dkcode.data.sources.base import Reads, Source
 
 
@@ -41,7 +42,7 @@ class _Mapped:
             return np.asarray(self._view)
         path, *layout = self._place
         if not os.access(path, os.R_OK):
-            raise FileNotFoundError(f"A worker cannot see {path}. Use a shared file system.")
+            raise places.unseen_by_worker(path)
         shape, dtype, offset, strides = layout
         return np.ndarray(shape, dtype, np.memmap(path, np.uint8, "r"), offset, strides)
 

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 from dask.task_spec import DataNode, Task, TaskRef
 
+from dkcode import places
 from dkcode.data.scheduler import unique_name
 from dkcode.data.sources.base import Reads, Source, shaped
 from dkcode.matrices import Rows
@@ -58,10 +59,7 @@ def _read(source: StoredSource, start: int, stop: int) -> Rows:
             time.sleep(pause)
     # Not chained: not every library's errors survive the trip from a worker.
     if is_missing:
-        raise FileNotFoundError(
-            f"A worker cannot see {source.name}. Either it was deleted, or it is not at that "
-            "path on every worker: use an absolute path on a shared file system."
-        )
+        raise places.unseen_by_worker(source.name)
     raise OSError(
         f"Cannot read rows {start} to {stop - 1} of {source.name}; "
         f"{source.fault_in(start, stop)}: {cause}"
