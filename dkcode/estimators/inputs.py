@@ -1,12 +1,9 @@
 """Turn what users pass into sources, checking shapes but reading no lazy data."""
 
-from collections.abc import Iterator, Sequence
-from functools import partial
-from itertools import pairwise
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from dask.task_spec import Task
 from scipy.sparse import issparse
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import validate_data
@@ -15,8 +12,8 @@ from dkcode.data.cleaning import Cleaning
 from dkcode.data.clock import Clock
 from dkcode.data.formats import Opened, Reading, open_any
 from dkcode.data.formats.layout import listed, table_of
-from dkcode.data.sources import Reads, Source, shaped
-from dkcode.data.sources.derived import MappedSource
+from dkcode.data.sources import Source, shaped
+from dkcode.data.sources.derived import Constant
 from dkcode.data.table import Recipe, Table, open_matrix
 from dkcode.matrices import entries, stack
 
@@ -87,20 +84,13 @@ def open_weights(sample_weight: Any, n_rows: int) -> Source | None:
     if sample_weight is None:
         return None
     if isinstance(sample_weight, int | float | np.number):
-        return _Constant(float(sample_weight), n_rows)
+        return Constant(float(sample_weight), n_rows)
     source = open_array(sample_weight)
     if source.shape != (n_rows,):
         raise ValueError(
             f"sample_weight must have one weight a row, shape {(n_rows,)}, not {source.shape}."
         )
     return source
-
-
-def aged(weights: Source | None, n_rows: int, half_life: float | None) -> Source | None:
-    """Halve a row's weight for every `half_life` rows that follow it."""
-    if half_life is None:
-        return weights
-    return MappedSource(weights or _Constant(1.0, n_rows), partial(_age, n_rows, half_life), None)
 
 
 def is_empty(data: Any) -> bool:
@@ -139,21 +129,6 @@ def batches(arrays: Iterator[Any], weights: Any, clock: Clock) -> Iterator[tuple
             most = min(2 * most, _BATCH_BYTES)
     if run:
         yield _joined(run)
-
-
-class _Constant(Source):
-    def __init__(self, value: float, n_rows: int) -> None:
-        super().__init__(shaped((n_rows,), float))
-        self._value = value
-
-    def reads(self, edges: Sequence[int]) -> Reads:
-        return Reads([Task(None, np.full, b - a, self._value) for a, b in pairwise(edges)], {})
-
-
-def _age(n_rows: int, half_life: float, weights: np.ndarray, start: int) -> np.ndarray:
-    halvings = (n_rows - 1 - start - np.arange(len(weights))) / half_life
-    # Far smaller weights would count for nothing, and are slow to compute with.
-    return weights * np.exp2(-np.minimum(halvings, 100)) * (halvings < 100)
 
 
 def _kind(rows: Any, weights: Any) -> tuple[Any, ...]:

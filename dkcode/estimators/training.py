@@ -21,7 +21,7 @@ from dkcode.data.fingerprint import fingerprint
 from dkcode.data.journal import Journal
 from dkcode.data.progress import Progress
 from dkcode.data.sources import Source
-from dkcode.data.sources.derived import Tail
+from dkcode.data.sources.derived import Tail, aged
 from dkcode.data.table import Recipe, Table
 from dkcode.estimators import inputs
 from dkcode.storage.checkpoint import checkpointing
@@ -213,7 +213,7 @@ class Trainable(BaseEstimator, ABC):
                 if self.verbose:
                     progress.log(f"iteration {iteration}, loss {loss:.6g}")
 
-            weights = inputs.aged(weights, rows.shape[0], half_life)
+            weights = aged(weights, rows.shape[0], half_life)
             yield Job(rows, weights, rng, progress, report, journal)
 
     def _journal(

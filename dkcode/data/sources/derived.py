@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -131,6 +132,30 @@ class Joined(StoredSource):
             for part, (first, last) in zip(self._parts, pairwise(self._starts), strict=True)
             if max(start, first) < min(stop, last)
         ]
+
+
+class Constant(Source):
+    """One weight for all rows."""
+
+    def __init__(self, value: float, n_rows: int) -> None:
+        super().__init__(shaped((n_rows,), float))
+        self._value = value
+
+    def reads(self, edges: Sequence[int]) -> Reads:
+        return Reads([Task(None, np.full, b - a, self._value) for a, b in pairwise(edges)], {})
+
+
+def aged(weights: Source | None, n_rows: int, half_life: float | None) -> Source | None:
+    """Halve a row's weight for every `half_life` rows that follow it."""
+    if half_life is None:
+        return weights
+    return MappedSource(weights or Constant(1.0, n_rows), partial(_age, n_rows, half_life), None)
+
+
+def _age(n_rows: int, half_life: float, weights: np.ndarray, start: int) -> np.ndarray:
+    halvings = (n_rows - 1 - start - np.arange(len(weights))) / half_life
+    # Far smaller weights would count for nothing, and are slow to compute with.
+    return weights * np.exp2(-np.minimum(halvings, 100)) * (halvings < 100)
 
 
 def _apply(function: RowMap, dtype: np.dtype, start: int, rows: Rows) -> Rows:
