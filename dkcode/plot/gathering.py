@@ -65,14 +65,10 @@ class Worst:
     limit: int
 
     def __add__(self, other: Self) -> Self:
-        parts = [
-            np.concatenate([getattr(s, n) for s in (self, other)])
-            for n in vars(self)
-            if n != "limit"
-        ]
-        order = np.argsort(-parts[1], kind="stable")[: self.limit]
-        numbers, errors, rows = (part[order] for part in parts)
-        return type(self)(numbers, errors, rows, self.limit)
+        numbers, rows = np.append(self.numbers, other.numbers), np.vstack([self.rows, other.rows])
+        errors = np.append(self.errors, other.errors)
+        order = np.argsort(-errors, kind="stable")[: self.limit]
+        return type(self)(numbers[order], errors[order], rows[order], self.limit)
 
 
 def worst_of(model: Any, X: Any, limit: int) -> Worst:

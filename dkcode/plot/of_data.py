@@ -6,6 +6,7 @@ import numpy as np
 from sklearn.base import is_clusterer
 
 from dkcode import parameters
+from dkcode.estimators.pca import PCA
 from dkcode.matrices import Rows, dense, unit_rows
 from dkcode.plot.drawing import (
     Axes,
@@ -44,8 +45,6 @@ def codes(model: Any, X: Any, ax: Axes = None, *, n_rows: int = 3000) -> Axes:
     points = on_prepared(model, "transform", rows) if labels is None else rows
     names = [f"{'atom' if labels is None else 'column'} {k}" for k in range(2)]
     if points.shape[1] > 2 and points.shape[0] > 2:
-        from dkcode.estimators.pca import PCA
-
         points = on_prepared(PCA(2, tol=1e-2, random_state=0).fit(points), "transform", points)
         names = ["first principal direction", "second principal direction"]
     points = dense(points)

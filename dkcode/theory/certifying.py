@@ -59,6 +59,7 @@ def certify(
         if cap is not None:
             raise ValueError("cap applies only with held_out=True.")
         return _uniform(model, rows, delta, radius, two_sided)
+    refuse_precomputed(model)
     ((certificate, tally),) = on_held_out([model], rows, delta, radius, two_sided, cap)
     is_same = abs(tally.unclipped_total / tally.n_rows - model.loss_) < 1e-7 * model.loss_
     if is_same and tally.variance > 1e-3 * tally.mean**2:
@@ -74,6 +75,13 @@ def certify(
     return certificate
 
 
+def refuse_precomputed(model: Any) -> None:
+    if getattr(model, "kernel", None) == "precomputed":
+        raise ValueError(
+            "Held-out errors need each row's k(x, x), which a precomputed kernel lacks."
+        )
+
+
 def on_held_out(
     models: Sequence[Any],
     rows: Source,
@@ -83,10 +91,6 @@ def on_held_out(
     cap: float | None,
 ) -> list[tuple[Certificate, Tally]]:
     """Certify models that differ only in K, in one pass. They share `delta`."""
-    if getattr(models[0], "kernel", None) == "precomputed":
-        raise ValueError(
-            "Held-out errors need each row's k(x, x), which a precomputed kernel lacks."
-        )
     geometries = [geometry_of(model) for model in models]
     known, notes = _known_radius(geometries[0], radius)
     delta = delta / len(models)

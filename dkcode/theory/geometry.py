@@ -13,7 +13,6 @@ from dkcode.estimators.kernel_base import KernelEstimator
 from dkcode.estimators.kernel_coding import KernelCoding
 from dkcode.estimators.kmeans import KMeans
 from dkcode.estimators.pca import PCA
-from dkcode.estimators.scheme_base import SchemeEstimator
 from dkcode.matrices import squared_lengths, unit_rows
 
 #: The share by which rounding may push a row or an atom out of its set. Bounds allow for it.
@@ -87,8 +86,6 @@ class Geometry:
 def geometry_of(model: Any) -> Geometry:
     if isinstance(model, KernelEstimator):
         return _in_kernel_space(model)
-    if not isinstance(model, KMeans | PCA | SchemeEstimator):
-        raise TypeError(f"Give a fitted dkcode estimator, not a {type(model).__name__}.")
     geometry = replace(_of_plain(model), width=model.components_.shape[1])
     if isinstance(model, KMeans) and model.spherical:
         note = "Rows are scaled to length one, and rows of zeros do not count."
@@ -140,10 +137,8 @@ def _in_kernel_space(model: Any) -> Geometry:
             geometry = replace(geometry, n_choices=_FLOATS)  # K followed the data
     else:
         used = np.isfinite(model.center_norms_)
-        geometry, lengths = (
-            Geometry("kmeans", len(used)),
-            np.sqrt(np.abs(model.center_norms_[used])),
-        )
+        geometry = Geometry("kmeans", len(used))
+        lengths = np.sqrt(np.abs(model.center_norms_[used]))
         mixes = model.components_[used] if type(kernel) is Linear else None
     if type(kernel) is Linear:  # its space is that of the rows, about the model's own origin
         points = (

@@ -14,7 +14,7 @@ from dkcode.estimators.base import CodingEstimator, Data
 from dkcode.estimators.inputs import as_table
 from dkcode.estimators.splitting import split
 from dkcode.theory.certificate import Certificate, rounded_down, rounded_up
-from dkcode.theory.certifying import on_held_out
+from dkcode.theory.certifying import on_held_out, refuse_precomputed
 
 # At an elbow the loss has just fallen this many times faster than it ever does afterwards.
 _SHARPNESS = 3
@@ -101,10 +101,7 @@ def select_k(
     """
     if not isinstance(estimator, CodingEstimator):
         raise TypeError(f"Give a dkcode estimator, not a {type(estimator).__name__}.")
-    if getattr(estimator, "kernel", None) == "precomputed":
-        raise ValueError(
-            "Held-out errors need each row's k(x, x), which a precomputed kernel lacks."
-        )
+    refuse_precomputed(estimator)
     counts = sorted({parameters.integer("Each K", k, 1) for k in ks})
     if not counts:
         raise ValueError("Give at least one K.")
