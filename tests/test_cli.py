@@ -232,3 +232,11 @@ def test_a_fit_imports_no_other_scheme_and_no_cluster_code():
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "dkcode.cli.fit" in loaded
     assert not {"dkcode.cli.dry_run", "dkcode.cluster", "dkcode.solvers"} & {*loaded}
+
+
+def test_a_selected_model_is_updated_with_only_the_new_rows(run):
+    assert run("select pca x.zarr -k 1,4 --target 5 -o m.npz")[0] == 0
+    zarr.open_array("x.zarr", mode="r+").append(ROWS[:70])
+    assert json.loads(run("update m.npz x.zarr -o new.npz --json")[1])["new_rows"] == 70
+    store("other.zarr", ROWS[::-1])
+    assert "not the last row" in run("update m.npz other.zarr -o other.npz")[2]

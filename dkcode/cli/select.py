@@ -5,7 +5,7 @@ from argparse import Namespace
 
 import dkcode
 from dkcode.cli.fit import estimator_for
-from dkcode.cli.job import checked_output, describe_table, open_table, resources
+from dkcode.cli.job import checked_output, describe_table, open_table, resources, save_with_last_row
 
 
 def run(options: Namespace) -> None:
@@ -15,10 +15,12 @@ def run(options: Namespace) -> None:
     with resources(options):
         data = open_table(options)
         found = dkcode.select_k(estimator, data, options.k, **settings)
+        if output and found.k:
+            model = found.models[found.k]
+            model.n_samples_seen_ = len(data)  # held-out rows too, as `update` goes on from here
+            save_with_last_row(model, data, output)
     table = [row._asdict() for row in found.table]
     facts = {"k": found.k, "reason": found.reason, "passes": found.n_passes, "table": table}
     print(json.dumps(describe_table(data) | facts) if options.json else f"Read {data}\n{found}")
     if output and found.k is None:
         raise ValueError(f"No K is recommended, so {output} was not written.")
-    if output and found.k:
-        found.models[found.k].save(output)
