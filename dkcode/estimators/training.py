@@ -54,9 +54,9 @@ class Trainable(BaseEstimator, ABC):
 
     def __init_subclass__(cls, **options: Any) -> None:
         # scikit-learn's mixins come before this class, so plain methods would not override theirs.
-        for method in (TransformerMixin.fit_transform, ClusterMixin.fit_predict):
-            if getattr(cls, method.__name__, None) is method:
-                setattr(cls, method.__name__, _refusing_iterators(method))
+        for name, mixin in (("fit_transform", TransformerMixin), ("fit_predict", ClusterMixin)):
+            if getattr(cls, name, None) is getattr(mixin, name):
+                setattr(cls, name, _refusing_iterators(getattr(mixin, name)))
         super().__init_subclass__(**options)
 
     def fit(
