@@ -5,16 +5,16 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import issparse
 
-from dkcode.core.compiled import compiled, helper
+from dkcode.core.compiled import compiled
 from dkcode.core.linear_algebra import subtract_rows
 from dkcode.core.products import csr_parts
 from dkcode.core.pruning import UNDECIDED, find_bounds, label_by_bounds
-from dkcode.core.simd import GROUP_ROWS, PANEL_BYTES, lowest_column, multiply_panel
+from dkcode.core.row_loops import add_residual, padded, round_row, squared_distance
+from dkcode.core.screening import LANES, ROUNDING, UNIT, pack, screen_panel
+from dkcode.core.simd import GROUP_ROWS, columns_within, lowest_bit, lowest_column, prefetch
 from dkcode.matrices import Rows, recentred
 
-TILE_ROWS = 8 * GROUP_ROWS
-# Scores are trusted while their rounding error is under this share of the row's own error.
-_TRUSTED_SHARE = 1e-3
+TILE_ROWS = 4 * GROUP_ROWS
 
 
 class Assignment(NamedTuple):
@@ -38,19 +38,20 @@ class Matcher:
         few = np.sort(atoms[:: -(-len(atoms) // 7)], axis=0)
         self._origin = few[len(few) // 2]
         if not sparse:
-            self._panels, self._offsets, self._scale = _pack(atoms, self._origin)
-            self._bounds = find_bounds(atoms, self._origin, self._scale)
+            points = padded(atoms, np.float64), padded(self._origin[None], atoms.dtype)
+            self._screen = (*points, *pack(*points, atoms.shape[1]))
+            self._bounds = find_bounds(atoms, self._origin, self._screen[-1])
 
     def __call__(self, rows: Rows, weights: np.ndarray) -> Assignment:
         if issparse(rows):
             rows, taken = recentred(rows, self._origin)
             return Assignment(*_assign_sparse(*csr_parts(rows), weights, self.atoms - taken))
-        frame = (self._origin, self._scale, self._offsets)
         if self._bounds:
-            known = label_by_bounds(rows, *frame, *self._bounds)
+            known = label_by_bounds(rows, self._origin, self._screen[-1], *self._bounds)
         else:
             known = np.full(len(rows), UNDECIDED, np.int32)
-        return Assignment(*_assign(rows, weights, known, self.atoms, self._panels, *frame))
+        *found, residuals = _assign(rows, weights, known, *self._screen)
+        return Assignment(*found, np.ascontiguousarray(residuals[:, : rows.shape[1]]))
 
 
 def assign(rows: Rows, weights: np.ndarray, atoms: np.ndarray) -> Assignment:
@@ -62,93 +63,72 @@ def row_work(n_atoms: int, n_entries: int) -> int:
     return (n_atoms + 32) * (n_entries + 8)
 
 
-@helper
-def _squared_distance(left: np.ndarray, i: int, right: np.ndarray, j: int) -> float:
-    total = 0.0
-    for column in range(left.shape[1]):
-        difference = np.float64(left[i, column]) - np.float64(right[j, column])
-        total += difference * difference
-    return total
-
-
-@compiled
-def _pack(atoms: np.ndarray, origin: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
-    """Lay the atoms out so that score = |atom|² − 2 row·atom, in units that cannot overflow."""
-    n_atoms, width = atoms.shape
-    lanes = PANEL_BYTES // atoms.itemsize
-    n_panels = -(-n_atoms // lanes)
-    norms = np.empty(n_atoms)
-    largest = 0.0
-    for atom in range(n_atoms):
-        norms[atom] = _squared_distance(atoms, atom, origin.reshape(1, width), 0)
-        largest = max(largest, norms[atom])
-    scale = 2.0 ** min(-np.floor(0.5 * np.log2(largest)), 100.0) if largest > 0 else 1.0
-    panels = np.zeros((n_panels, width, lanes), atoms.dtype)
-    offsets = np.full(n_panels * lanes, np.inf, atoms.dtype)
-    factor = atoms.dtype.type(-2 * scale)
-    for atom in range(n_atoms):
-        offsets[atom] = norms[atom] * scale * scale
-        panel, lane = atom // lanes, atom % lanes
-        for column in range(width):
-            panels[panel, column, lane] = (atoms[atom, column] - origin[column]) * factor
-    return panels, offsets, scale
-
-
 @compiled
 def _assign(
     rows: np.ndarray,
     weights: np.ndarray,
     known: np.ndarray,
     atoms: np.ndarray,
-    panels: np.ndarray,
     origin: np.ndarray,
+    panels: np.ndarray,
+    terms: np.ndarray,
     scale: float,
-    offsets: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    n_rows, width = rows.shape
-    n_atoms = len(atoms)
-    factor = rows.dtype.type(scale)
-    precision = np.finfo(rows.dtype)
-    rounding = precision.eps * (4 + np.sqrt(width))
-    labels, errors = np.empty(n_rows, np.int32), np.empty(n_rows)
-    counts, residuals = np.zeros(n_atoms), np.zeros((n_atoms, width))
-    tile = np.zeros((TILE_ROWS, width), rows.dtype)
-    scores = np.empty((TILE_ROWS, len(offsets)), rows.dtype)
-    lowest = np.empty(TILE_ROWS, np.int32)
+    """Each stage is a loop of its own over a tile, so that the processor overlaps its rows."""
+    n_rows, n_atoms, real, single = len(rows), len(atoms), rows.dtype.type, np.float32
+    labels, errors = known.copy(), np.empty(n_rows)
+    counts, residuals = np.zeros(n_atoms), np.zeros(atoms.shape)
+    tile, which = np.zeros((TILE_ROWS, atoms.shape[1]), np.int16), np.empty(TILE_ROWS, np.uintp)
+    squares, inverses = np.zeros(TILE_ROWS, rows.dtype), np.empty(TILE_ROWS, np.float32)
+    lanes_of, limits = np.empty(TILE_ROWS, np.uintp), np.empty(TILE_ROWS, np.float32)
+    kept = np.full((3 * TILE_ROWS + 3, LANES), np.inf, np.float32)
+    slack = np.int32(UNIT * (np.sqrt(rows.shape[1]) + 1) + rows.shape[1])
 
     for start in range(0, n_rows, TILE_ROWS):
-        stop, size = min(start + TILE_ROWS, n_rows), 0
-        for row in range(start, stop):
-            if known[row] == UNDECIDED:
-                for column in range(width):
-                    tile[size, column] = (rows[row, column] - origin[column]) * factor
-                size += 1
-        for first_atom in range(0, n_atoms, panels.shape[2]):
-            for i in range(0, size, GROUP_ROWS):
-                multiply_panel(tile, i, panels, offsets, first_atom, scores)
+        span, size = range(max(start, 0), min(start + TILE_ROWS, n_rows)), 0
+        for row in span:
+            which[size] = row
+            size += labels[row] == UNDECIDED
         for i in range(size):
-            lowest[i] = min(lowest_column(scores, i), n_atoms - 1)
-        i = -1
-        for row in range(start, stop):
-            is_scored = known[row] == UNDECIDED
-            i += is_scored
-            label = lowest[i] if is_scored else known[row]
-            error = _squared_distance(rows, row, atoms, label)
-            noise = rounding * offsets[label] + width * precision.tiny
-            if is_scored and 0 < error * scale * scale * _TRUSTED_SHARE < noise:
-                # Rounding may have picked the wrong atom: measure the close rivals directly.
-                limit = scores[i, label] + 4 * noise
-                for rival in range(n_atoms):
-                    if scores[i, rival] <= limit:
-                        distance = _squared_distance(rows, row, atoms, rival)
-                        if distance < error:
-                            label, error = rival, distance
-            labels[row], errors[row] = label, error
-            weight = weights[row]
-            counts[label] += weight
-            for column in range(width):
-                difference = np.float64(rows[row, column]) - np.float64(atoms[label, column])
-                residuals[label, column] += weight * difference
+            squares[i] = squared_distance(rows, which[i], origin, 0, scale)
+        for i in range(TILE_ROWS):
+            inverses[i] = real(1) / np.sqrt(max(squares[i], real(1e-30)))
+        for i in range(size):
+            round_row(rows, which[i], origin, scale, inverses[i] * single(UNIT), tile, i)
+        for panel in range(len(panels)):
+            for i in range(0, size, GROUP_ROWS):
+                screen_panel(tile, inverses, i, slack, panels, terms, panel, kept)
+        for i in range(size):
+            lanes_of[i] = lowest_column(kept, 3 * i)
+        for i in range(size):
+            lane = lanes_of[i]
+            label = max(min(np.intp(lane) - int(kept[3 * i + 1, lane]) * LANES, n_atoms - 1), 0)
+            doubt = terms[0, label] * inverses[i] * single(3 * ROUNDING) + single(1e-20)
+            doubt -= terms[1, label] * single(2 * slack)
+            has_scores = inverses[i] > single(1e-30)  # unless the row is too long to square
+            limits[i] = kept[3 * i, lane] + doubt if has_scores else single(np.inf)
+            labels[which[i]] = label
+        for i in range(size):
+            row, limit = which[i], limits[i]
+            lanes = columns_within(kept, 3 * i, limit)
+            if lanes & (lanes - 1) or not kept[3 * i + 2, lanes_of[i]] > limit:
+                least = np.inf
+                while lanes:
+                    rival, end = lowest_bit(lanes), n_atoms
+                    lanes &= lanes - 1
+                    if kept[3 * i + 2, rival] > limit:  # the lane has no other
+                        rival -= int(kept[3 * i + 1, rival]) * LANES
+                        end = min(rival + 1, n_atoms)
+                    while rival < end:
+                        error = squared_distance(rows, row, atoms, rival, 1.0)
+                        if error < least or (error == least and rival < labels[row]):
+                            labels[row], least = rival, error
+                        rival += LANES
+        for row in span:
+            prefetch(rows, row + 2 * TILE_ROWS)
+            label = max(labels[row], 0)
+            counts[label] += weights[row]
+            errors[row] = add_residual(rows, row, atoms, label, weights[row], residuals)
     return labels, errors, counts, residuals
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from dkcode.core.compiled import compiled, helper
 from dkcode.core.simd import GROUP_ROWS, PANEL_BYTES, lowest_column, multiply_panel, pack_panels
+from dkcode.matrices import squared_lengths
 
 #: The label of a row that is left to the full product.
 UNDECIDED = -1
@@ -21,6 +22,7 @@ _MOST_OUTSIDE = 0.4
 class Bounds(NamedTuple):
     """All in the rows' type, for atoms that are centred and scaled."""
 
+    offsets: np.ndarray  # ‖t‖², and infinity to the end of the last panel
     atoms: np.ndarray  # (K, d)
     directions: np.ndarray  # the subspace's basis, in panels
     inside: np.ndarray  # −2 × the atoms' coordinates, in panels
@@ -35,7 +37,7 @@ def find_bounds(atoms: np.ndarray, origin: np.ndarray, scale: float) -> Bounds |
     size -= size % max(PANEL_BYTES // atoms.itemsize, 16)
     if size < 32:
         return None
-    atoms = (atoms - origin) * scale
+    atoms = (atoms - origin) * atoms.dtype.type(scale)
     basis = atoms[np.arange(size) * n_atoms // size].T
     for _ in range(2):
         basis = np.linalg.qr(atoms.T @ (atoms @ basis)).Q
@@ -43,7 +45,10 @@ def find_bounds(atoms: np.ndarray, origin: np.ndarray, scale: float) -> Bounds |
     outside = np.linalg.norm(atoms - inside @ basis.T, axis=1)
     if not outside @ outside < _MOST_OUTSIDE * np.vdot(atoms, atoms):
         return None
-    return Bounds(atoms, pack_panels(basis.T), pack_panels(-2 * inside), 2 * outside)
+    panels = pack_panels(-2 * inside)
+    offsets = np.full(len(panels) * panels.shape[2], np.inf, atoms.dtype)
+    offsets[:n_atoms] = squared_lengths(atoms)
+    return Bounds(offsets, atoms, pack_panels(basis.T), panels, 2 * outside)
 
 
 @helper

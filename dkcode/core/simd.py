@@ -14,15 +14,13 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 
-def _register_bytes() -> int:
-    features = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
-    return 64 if "+avx512f" in features else 32 if "+avx" in features else 16
-
-
+_TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+IS_X86 = _TRIPLE.startswith("x86")
+_REGISTER_BYTES = 64 if "+avx512f," in _FEATURES else 32 if "+avx," in _FEATURES else 16
 # Six rows by two registers make twelve running sums, which with their operands fill the sixteen
 # registers of AVX2.
 GROUP_ROWS = 6
-PANEL_BYTES = 2 * _register_bytes()
+PANEL_BYTES = 2 * _REGISTER_BYTES
 
 _INDEX = ir.IntType(32)
 
@@ -35,14 +33,29 @@ def pack_panels(atoms: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(padded.reshape(-1, lanes, width).transpose(0, 2, 1))
 
 
-class _Vectors:
-    """Emits operations on vectors as wide as a panel."""
+class Vectors:
+    """Emits operations on vectors, by default as wide as a panel."""
 
-    def __init__(self, context: Any, builder: Any, dtype: Any) -> None:
+    def __init__(self, context: Any, builder: Any, dtype: Any, lanes: int = 0) -> None:
         self.context, self.builder = context, builder
         self.bits = dtype.bitwidth
-        self.lanes = PANEL_BYTES * 8 // self.bits
+        self.lanes = lanes or PANEL_BYTES * 8 // self.bits
         self.type = ir.VectorType(context.get_value_type(dtype), self.lanes)
+
+    @property
+    def fraction_bits(self) -> int:
+        return 23 if self.bits == 32 else 52
+
+    @property
+    def marker(self) -> Any:
+        """Adding this to a number rounds it, and leaves the whole number in the lowest bits."""
+        return self.constant(1.5 * 2.0**self.fraction_bits)
+
+    def constant(self, value: float) -> Any:
+        return self.type([self.type.element(value)] * self.lanes)
+
+    def as_integers(self, vector: Any) -> Any:
+        return self.builder.bitcast(vector, ir.VectorType(ir.IntType(self.bits), self.lanes))
 
     def matrix(self, array_type: Any, value: Any) -> tuple[Any, Any]:
         """Return an array's first address and the length of its last axis."""
@@ -58,6 +71,13 @@ class _Vectors:
     def load(self, data: Any, offset: Any) -> Any:
         return self.builder.load(self._as_vector(data, offset), align=1, typ=self.type)
 
+    def load_first(self, data: Any, offset: Any, count: Any) -> Any:
+        """Load `count` values, with zeros after them."""
+        places = ir.VectorType(count.type, self.lanes)(list(range(self.lanes)))
+        mask = self.builder.icmp_signed("<", places, self.splat(count))
+        name, address = f"llvm.masked.load.v{self.lanes}f{self.bits}.p0", self._as_vector(data, offset)
+        return self.call(name, self.type, address, _INDEX(1), mask, self.type(None))
+
     def store(self, vector: Any, data: Any, offset: Any) -> None:
         self.builder.store(vector, self._as_vector(data, offset), align=1)
 
@@ -65,6 +85,14 @@ class _Vectors:
         empty = ir.Constant(ir.VectorType(scalar.type, self.lanes), ir.Undefined)
         first = self.builder.insert_element(empty, scalar, _INDEX(0))
         return self.builder.shuffle_vector(first, empty, ir.VectorType(_INDEX, self.lanes)(None))
+
+    def multiply_add(self, left: Any, right: Any, term: Any) -> Any:
+        return self.call(f"llvm.fmuladd.v{self.lanes}f{self.bits}", self.type, left, right, term)
+
+    def extreme(self, which: str, left: Any, right: Any) -> Any:
+        """The "min" or the "max" of each lane. A NaN gives any result."""
+        name = f"llvm.{which}num.v{self.lanes}f{self.bits}"
+        return self.call(name, self.type, left, right, fastmath=("nnan", "nsz"))
 
     def call(self, name: str, result: Any, *arguments: Any, **options: Any) -> Any:
         kind = ir.FunctionType(result, [argument.type for argument in arguments])
@@ -82,7 +110,7 @@ def multiply_panel(
     """
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        vectors = _Vectors(context, builder, tile.dtype)
+        vectors = Vectors(context, builder, tile.dtype)
         tile_data, width = vectors.matrix(tile, values[0])
         panel_data, lanes = vectors.matrix(panels, values[2])
         offset_data, _ = vectors.matrix(offsets, values[3])
@@ -93,13 +121,11 @@ def multiply_panel(
         panel = vectors.address(panel_data, first_column, width)
         offset = vectors.load(offset_data, first_column)
         sums = [cgutils.alloca_once_value(builder, offset) for _ in rows]
-        multiply_add = f"llvm.fmuladd.v{vectors.lanes}f{vectors.bits}"
         with cgutils.for_range(builder, width) as loop:
             atoms = vectors.load(panel, builder.mul(loop.index, lanes.type(vectors.lanes)))
             for start, total in zip(starts, sums, strict=True):
                 value = vectors.splat(builder.load(builder.gep(start, [loop.index])))
-                added = vectors.call(multiply_add, vectors.type, value, atoms, builder.load(total))
-                builder.store(added, total)
+                builder.store(vectors.multiply_add(value, atoms, builder.load(total)), total)
         for index, total in zip(rows, sums, strict=True):
             target = vectors.address(score_data, index, score_width)
             vectors.store(builder.load(total), target, first_column)
@@ -112,7 +138,7 @@ def lowest_column(typing: Any, scores: Any, row: Any) -> Any:
     """Return the first column with the lowest score in a row of whole panels."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        vectors = _Vectors(context, builder, scores.dtype)
+        vectors = Vectors(context, builder, scores.dtype)
         data, width = vectors.matrix(scores, values[0])
         start = vectors.address(data, values[1], width)
         lanes, bits = vectors.lanes, vectors.bits
@@ -142,6 +168,44 @@ def lowest_column(typing: Any, scores: Any, row: Any) -> Any:
 
 
 @intrinsic
+def columns_within(typing: Any, scores: Any, row: Any, limit: Any) -> Any:
+    """Return a bit for each score of a one-panel row that is not above the limit."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vectors = Vectors(context, builder, scores.dtype)
+        data, width = vectors.matrix(scores, values[0])
+        own = vectors.load(data, builder.mul(values[1], width))
+        within = builder.fcmp_unordered("<=", own, vectors.splat(values[2]))
+        return builder.zext(builder.bitcast(within, ir.IntType(vectors.lanes)), width.type)
+
+    return types.intp(scores, types.intp, scores.dtype), emit
+
+
+@intrinsic
+def lowest_bit(typing: Any, bits: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.cttz(values[0], cgutils.true_bit)
+
+    return types.intp(types.intp), emit
+
+
+@intrinsic
+def prefetch(typing: Any, matrix: Any, row: Any) -> Any:
+    """Start to bring a row into the cache. The row need not exist."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        vectors = Vectors(context, builder, matrix.dtype)
+        data, width = vectors.matrix(matrix, values[0])
+        start, line = vectors.address(data, values[1], width), width.type(512 // vectors.bits)
+        with cgutils.for_range_slice(builder, width.type(0), width, line) as (column, _):
+            address = builder.bitcast(builder.gep(start, [column]), cgutils.voidptr_t)
+            to_read_soon = _INDEX(0), _INDEX(2), _INDEX(1)
+            vectors.call("llvm.prefetch.p0", ir.VoidType(), address, *to_read_soon)
+
+    return types.void(matrix, types.intp), emit
+
+
+@intrinsic
 def exponentiate_row(typing: Any, scores: Any, row: Any, shift: Any) -> Any:
     """Set a row of whole panels to 2 ** min(score − shift, 0), to within two units of rounding.
 
@@ -149,18 +213,11 @@ def exponentiate_row(typing: Any, scores: Any, row: Any, shift: Any) -> Any:
     """
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        vectors = _Vectors(context, builder, scores.dtype)
+        vectors = Vectors(context, builder, scores.dtype)
         data, width = vectors.matrix(scores, values[0])
         start, shifts = vectors.address(data, values[1], width), vectors.splat(values[2])
-        lanes, bits = vectors.lanes, vectors.bits
-        degree, fraction_bits = (6, 23) if bits == 32 else (12, 52)
-        integers, kind = ir.VectorType(ir.IntType(bits), lanes), f"v{lanes}f{bits}"
-
-        def constant(value: float) -> Any:
-            return vectors.type([vectors.type.element(value)] * lanes)
-
-        # Adding this to a whole number leaves that number in the lowest bits.
-        marker = constant(1.5 * 2.0**fraction_bits)
+        lanes, constant = vectors.lanes, vectors.constant
+        degree, kind = 6 if vectors.bits == 32 else 12, f"v{lanes}f{vectors.bits}"
         with cgutils.for_range_slice(builder, width.type(0), width, width.type(lanes)) as (at, _):
             power = builder.fsub(vectors.load(start, at), shifts)
             for test, bound in ((">", constant(-100.0)), ("<", constant(0.0))):
@@ -172,10 +229,10 @@ def exponentiate_row(typing: Any, scores: Any, row: Any, shift: Any) -> Any:
             )
             for order in reversed(range(degree)):
                 term = constant(log(2) ** order / factorial(order))
-                result = vectors.call(f"llvm.fmuladd.{kind}", vectors.type, result, rest, term)
-            exponent = builder.bitcast(builder.fadd(whole, marker), integers)
-            exponent = builder.shl(exponent, integers([fraction_bits] * lanes))
-            result = builder.add(builder.bitcast(result, integers), exponent)
+                result = vectors.multiply_add(result, rest, term)
+            exponent = vectors.as_integers(builder.fadd(whole, vectors.marker))
+            exponent = builder.shl(exponent, exponent.type([vectors.fraction_bits] * lanes))
+            result = builder.add(vectors.as_integers(result), exponent)
             vectors.store(builder.bitcast(result, vectors.type), start, at)
 
     return types.void(scores, types.intp, scores.dtype), emit

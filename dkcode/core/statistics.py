@@ -1,6 +1,7 @@
 """The small sums from which atoms are updated."""
 
 from dataclasses import dataclass, replace
+from math import isqrt
 from typing import Any, Self
 
 import numpy as np
@@ -22,13 +23,13 @@ class WorstRows:
     @classmethod
     def among(cls, rows: Rows, weights: np.ndarray, errors: np.ndarray, limit: int) -> Self:
         """Rows without weight, or with no error, never count as worst."""
-        if not len(errors):
-            return cls(dense(rows), weights, errors, limit)
-        errors = errors * (weights > 0)
-        first = max(len(errors) - limit, 0)
-        chosen = np.argpartition(errors, min(first, len(errors) - 1))[first:]
-        chosen = chosen[np.lexsort((chosen, -errors[chosen]))]
-        chosen = chosen[errors[chosen] > 0]
+        # A few rows set a bar that rules out most of the others.
+        step = max(isqrt(len(errors) // (16 * limit + 1)), 1)
+        few = np.sort(errors[::step] * (weights[::step] > 0))
+        bar = few[-limit] if 0 < limit <= len(few) else 0
+        chosen = np.flatnonzero(errors >= bar if bar else errors > 0)
+        chosen = chosen[weights[chosen] > 0]
+        chosen = chosen[np.argsort(-errors[chosen], kind="stable")[:limit]]
         return cls(dense(rows[chosen]), weights[chosen], errors[chosen], limit)
 
     def __add__(self, other: Self) -> Self:
