@@ -7,13 +7,13 @@ import numpy as np
 from scipy.sparse import csr_array, issparse
 
 from dkcode.core.compiled import compiled
-from dkcode.core.nearest import assign
 from dkcode.core.products import transposed_product
 from dkcode.core.statistics import WorstRows
-from dkcode.matrices import Rows, dense, for_entries, with_entries
+from dkcode.matrices import Rows, dense, for_entries, squared_lengths, with_entries
 
 _SPLIT_ROUNDS = 5
 _GAMBLE_SPREAD = 0.2
+_MOST_GAINED = 0.1
 _TILE_ENTRIES = 2**20
 
 
@@ -26,22 +26,19 @@ class Proposals(NamedTuple):
     remainders: np.ndarray | None = None
 
 
-def propose_splits(rows: Rows, weights: np.ndarray, atoms: np.ndarray) -> Proposals:
-    """Cut every cluster in two, by a few rounds of 2-means."""
-    labels, errors, _, _ = assign(rows, weights, atoms)
-    # The first cut passes through the atom, and faces the cluster's farthest row.
-    order = np.argsort(-errors, kind="stable")
-    used, first = np.unique(labels[order], return_index=True)
-    normals, cuts = np.zeros(atoms.shape), np.zeros(len(atoms))
-    normals[used] = dense(rows[order[first]]).astype(np.float64) - atoms[used]
-    for _ in range(_SPLIT_ROUNDS):
-        cut = _cut_sparse if issparse(rows) else _cut
-        counts, halves = cut(rows, weights, labels, atoms, normals, cuts)
-        is_split = counts.min(axis=1) > 0
-        halves[is_split] /= counts[is_split, :, None]
-        near, far = halves[is_split, 0], halves[is_split, 1]
-        normals[is_split] = far - near
-        cuts[is_split] = np.einsum("ij,ij->i", far - near, far + near) / 2
+def propose_splits(
+    rows: Rows, weights: np.ndarray, labels: np.ndarray, atoms: np.ndarray
+) -> Proposals:
+    """Cut every cluster in two, by a few rounds of 2-means.
+
+    The first cut passes through the atom, and faces the cluster's farthest row.
+    """
+    if issparse(rows):
+        counts, halves = _halve_sparse(rows, weights, labels, atoms)
+    else:
+        order = np.argsort(labels, kind="stable")
+        starts = np.searchsorted(labels[order], np.arange(len(atoms) + 1))
+        counts, halves = _halve(rows, weights, order, starts, np.ascontiguousarray(atoms, rows.dtype))
     gaps = halves[:, 0] - halves[:, 1]
     gains = _pooled(counts[:, 0], counts[:, 1]) * np.einsum("ij,ij->i", gaps, gaps)
     return Proposals(gains, atoms + halves[:, 1], atoms + halves[:, 0])
@@ -78,20 +75,28 @@ def move_atoms(
         costs = costs * gamble.lognormal(sigma=_GAMBLE_SPREAD, size=len(costs))
         gains, discount = gains * gamble.lognormal(sigma=_GAMBLE_SPREAD, size=len(gains)), 0.0
     moved, touched = atoms.copy(), np.zeros(len(atoms), bool)
+    gained = np.zeros(len(atoms))  # the weight that each atom has taken over
     merges = iter(np.argsort(costs, kind="stable"))
     n_moves = 0
+
+    def may_merge(k: int) -> bool:
+        # A large cluster barely moves as it takes in small ones, so it may take several.
+        has_room = 0 < gained[partners[k]] < _MOST_GAINED * counts[partners[k]] - counts[k]
+        return not touched[k] and (has_room or not touched[partners[k]] or not counts[k])
+
     for proposal in np.argsort(-gains, kind="stable"):
         if proposals.remainders is not None:
             if touched[proposal]:
                 continue
             touched[proposal] = True
-        freed = next((k for k in merges if not (touched[k] or touched[partners[k]])), None)
+        freed = next(filter(may_merge, merges), None)
         if freed is None or gains[proposal] <= discount * costs[freed]:
             break
         partner = partners[freed]
         if counts[freed] > 0:
-            share = counts[freed] / (counts[freed] + counts[partner])
-            moved[partner] += share * (atoms[freed] - atoms[partner])
+            gained[partner] += counts[freed]
+            share = counts[freed] / (gained[partner] + counts[partner])
+            moved[partner] += share * (atoms[freed] - moved[partner])
             touched[partner] = True
         moved[freed], touched[freed] = proposals.places[proposal], True
         if proposals.remainders is not None:
@@ -127,41 +132,70 @@ def _distance_tiles(points: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
 
 
 @compiled
-def _cut(
-    rows: np.ndarray,
-    weights: np.ndarray,
-    labels: np.ndarray,
-    atoms: np.ndarray,
-    normals: np.ndarray,
-    cuts: np.ndarray,
+def _halve(
+    rows: np.ndarray, weights: np.ndarray, order: np.ndarray, starts: np.ndarray, atoms: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the weights (K, 2) on each side of the cuts, and the sums (K, 2, d) of row − atom."""
-    n_atoms, width = atoms.shape
-    counts, sums, offset = np.zeros((n_atoms, 2)), np.zeros((n_atoms, 2, width)), np.empty(width)
-    for row in range(len(rows)):
-        label, along = labels[row], 0.0
-        for column in range(width):
-            offset[column] = np.float64(rows[row, column]) - np.float64(atoms[label, column])
-            along += offset[column] * normals[label, column]
-        side = int(along > cuts[label])
-        counts[label, side] += weights[row]
-        for column in range(width):
-            sums[label, side, column] += weights[row] * offset[column]
-    return counts, sums
+    """Return the weights (K, 2) on each side of the cuts, and the means (K, 2, d) of row − atom.
+
+    One cluster takes all its rounds in turn, while its rows are in the cache.
+    """
+    (n_atoms, width), real = atoms.shape, rows.dtype.type
+    counts, halves = np.zeros((n_atoms, 2)), np.zeros((n_atoms, 2, width))
+    sums, normal = np.empty((2, width), rows.dtype), np.empty(width, rows.dtype)
+    for atom in range(n_atoms):
+        members, farthest, total, cut = order[starts[atom] : starts[atom + 1]], -1.0, 0.0, 0.0
+        for row in members:
+            square = real(0)
+            for column in range(width):
+                square += (rows[row, column] - atoms[atom, column]) * (rows[row, column] - atoms[atom, column])
+            total += weights[row]
+            if square > farthest:
+                farthest = square
+                for column in range(width):
+                    normal[column] = rows[row, column] - atoms[atom, column]
+        for _ in range(_SPLIT_ROUNDS):
+            sums.fill(0)
+            counts[atom, 0] = counts[atom, 1] = 0
+            for row in members:
+                along = real(0)
+                for column in range(width):
+                    along += (rows[row, column] - atoms[atom, column]) * normal[column]
+                side, share = int(along > cut), real(weights[row] / total)
+                counts[atom, side] += weights[row]
+                for column in range(width):
+                    sums[side, column] += share * (rows[row, column] - atoms[atom, column])
+            if not (counts[atom, 0] and counts[atom, 1]):
+                break
+            near_scale, far_scale, cut = total / counts[atom, 0], total / counts[atom, 1], 0.0
+            for column in range(width):
+                near, far = near_scale * sums[0, column], far_scale * sums[1, column]
+                halves[atom, 0, column], halves[atom, 1, column] = near, far
+                normal[column] = far - near
+                cut += (far - near) * (far + near) / 2
+    return counts, halves
 
 
-def _cut_sparse(
-    rows: csr_array,
-    weights: np.ndarray,
-    labels: np.ndarray,
-    atoms: np.ndarray,
-    normals: np.ndarray,
-    cuts: np.ndarray,
+def _halve_sparse(
+    rows: csr_array, weights: np.ndarray, labels: np.ndarray, atoms: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    terms = rows.data * normals[for_entries(rows, labels), rows.indices]
-    along = with_entries(rows, terms).sum(axis=1) - np.einsum("ij,ij->i", atoms, normals)[labels]
-    sides, shape = 2 * labels + (along > cuts[labels]), (len(labels), 2 * len(atoms))
-    members = csr_array((weights, sides, np.arange(len(labels) + 1)), shape=shape)
-    counts = members.sum(axis=0).reshape(-1, 2)
-    sums = transposed_product(members, rows).reshape(len(atoms), 2, -1)
-    return counts, sums - counts[:, :, None] * atoms[:, None]
+    def along(normals: np.ndarray) -> np.ndarray:
+        terms = rows.data * normals[for_entries(rows, labels), rows.indices]
+        return with_entries(rows, terms).sum(axis=1) - np.einsum("ij,ij->i", atoms, normals)[labels]
+
+    atoms, shape = atoms.astype(np.float64), (len(labels), 2 * len(atoms))
+    order = np.argsort(2 * along(atoms) - squared_lengths(rows), kind="stable")
+    used, first = np.unique(labels[order], return_index=True)
+    normals, cuts = np.zeros(atoms.shape), np.zeros(len(atoms))
+    normals[used] = dense(rows[order[first]]) - atoms[used]
+    for _ in range(_SPLIT_ROUNDS):
+        sides = 2 * labels + (along(normals) > cuts[labels])
+        members = csr_array((weights, sides, np.arange(len(labels) + 1)), shape=shape)
+        counts = members.sum(axis=0).reshape(-1, 2)
+        halves = transposed_product(members, rows).reshape(len(atoms), 2, -1)
+        halves -= counts[:, :, None] * atoms[:, None]
+        is_split = counts.min(axis=1) > 0
+        halves[is_split] /= counts[is_split, :, None]
+        near, far = halves[is_split, 0], halves[is_split, 1]
+        normals[is_split] = far - near
+        cuts[is_split] = np.einsum("ij,ij->i", far - near, far + near) / 2
+    return counts, halves

@@ -8,6 +8,7 @@ is under the best distance so far need measuring. The nearest atom is never rule
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import qr
 
 from dkcode.core.compiled import compiled, helper
 from dkcode.core.simd import GROUP_ROWS, PANEL_BYTES, lowest_column, multiply_panel, pack_panels
@@ -16,7 +17,7 @@ from dkcode.matrices import squared_lengths
 #: The label of a row that is left to the full product.
 UNDECIDED = -1
 _MOST_DIRECTIONS = 128
-_MOST_OUTSIDE = 0.4
+_LEAST_INSIDE = 0.6
 
 
 class Bounds(NamedTuple):
@@ -40,11 +41,12 @@ def find_bounds(atoms: np.ndarray, origin: np.ndarray, scale: float) -> Bounds |
     atoms = (atoms - origin) * atoms.dtype.type(scale)
     basis = atoms[np.arange(size) * n_atoms // size].T
     for _ in range(2):
-        basis = np.linalg.qr(atoms.T @ (atoms @ basis)).Q
+        basis = qr(atoms.T @ (atoms @ basis), mode="economic", check_finite=False)[0]
     inside = atoms @ basis
-    outside = np.linalg.norm(atoms - inside @ basis.T, axis=1)
-    if not outside @ outside < _MOST_OUTSIDE * np.vdot(atoms, atoms):
+    if not np.vdot(inside, inside) > _LEAST_INSIDE * np.vdot(atoms, atoms):
         return None
+    rest = atoms - inside @ basis.T
+    outside = np.sqrt(np.einsum("ij,ij->i", rest, rest))
     panels = pack_panels(-2 * inside)
     offsets = np.full(len(panels) * panels.shape[2], np.inf, atoms.dtype)
     offsets[:n_atoms] = squared_lengths(atoms)

@@ -8,6 +8,8 @@ from scipy.sparse import issparse
 from dkcode.core.products import product
 from dkcode.matrices import Rows, dense, recentred, squared_lengths
 
+_MOST_TABLED = 1500
+
 
 def random_rows(
     rows: Rows, weights: np.ndarray, n_atoms: int, rng: np.random.Generator
@@ -25,7 +27,7 @@ def greedy_kmeans_plusplus(
     The method is Arthur and Vassilvitskii's (2007).
     """
     n_candidates = 2 + int(np.log(n_atoms))
-    distances_from, chosen = _distances_among(rows), np.empty(n_atoms, np.intp)
+    distances_from, chosen = _distances_among(rows, n_atoms * n_candidates), np.empty(n_atoms, np.intp)
     errors, chances = np.full(len(weights), np.inf), weights
     for atom in range(n_atoms):
         running = np.cumsum(chances if chances.any() else weights)
@@ -44,7 +46,7 @@ def greedy_kmeans_plusplus(
 SEEDINGS = {"k-means++": greedy_kmeans_plusplus, "random": random_rows}
 
 
-def _distances_among(rows: Rows) -> Callable[[np.ndarray], np.ndarray]:
+def _distances_among(rows: Rows, n_wanted: int) -> Callable[[np.ndarray], np.ndarray]:
     """Return a function from row numbers to those rows' squared distances to every row."""
     rows, _ = recentred(rows, dense(rows[:1])[0].astype(np.float64))
     lengths = squared_lengths(rows)
@@ -52,4 +54,11 @@ def _distances_among(rows: Rows) -> Callable[[np.ndarray], np.ndarray]:
         return lambda few: lengths[few, None] + lengths - 2 * product(rows, dense(rows[few]).T).T
     # With two more columns, one product gives squared distances.
     points = np.column_stack([lengths, np.ones(len(rows)), rows])
-    return lambda few: np.hstack([points[few, 1::-1], -2 * points[few, 2:]]) @ points.T
+
+    def distances(few: np.ndarray) -> np.ndarray:
+        return np.hstack([points[few, 1::-1], -2 * points[few, 2:]]) @ points.T
+
+    # One large product is several times faster than the same work in thin ones.
+    if len(rows) <= min(4 * n_wanted, _MOST_TABLED):
+        return distances(np.arange(len(rows))).__getitem__
+    return distances

@@ -1,11 +1,13 @@
 """What k-means does differently on the sample: it merges and splits clusters."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
 from dkcode.core.moves import Proposals, move_atoms, propose_splits
+from dkcode.core.nearest import Matcher
+from dkcode.data.blocks import Block, Blocks
 from dkcode.data.sampling import Sample, Weighted
 from dkcode.solvers.alternation import State, levelled_off
 from dkcode.solvers.sample import SampleFit
@@ -37,7 +39,13 @@ class KMeansSampleFit(SampleFit):
         return self._alternation(part, partial(levelled_off, tol)).run(atoms, max_rounds)
 
     def _splits(self, atoms: np.ndarray) -> Proposals:
-        return self._head.apply("split", partial(_propose_splits, atoms))
+        blocks = self._head_blocks
+        labels = blocks.reduce(partial(_labels, Matcher(atoms, blocks.source.is_sparse)))
+        return self._head.apply("split", partial(_propose_splits, np.concatenate(labels), atoms))
+
+    @cached_property
+    def _head_blocks(self) -> Blocks:
+        return self._blocks(self._head)
 
     def _move(self, state: State, n_failures: int) -> np.ndarray:
         gamble = self.rng if n_failures else None
@@ -66,5 +74,9 @@ class KMeansSampleFit(SampleFit):
         return escape
 
 
-def _propose_splits(atoms: np.ndarray, part: Weighted) -> Proposals:
-    return propose_splits(part.rows, part.weights, atoms)
+def _labels(match: Matcher, block: Block) -> tuple[np.ndarray]:
+    return (match(block.rows, block.weights).labels,)
+
+
+def _propose_splits(labels: np.ndarray, atoms: np.ndarray, part: Weighted) -> Proposals:
+    return propose_splits(part.rows, part.weights, labels, atoms)

@@ -9,6 +9,7 @@ import numpy as np
 
 from dkcode.core.seeding import SEEDINGS
 from dkcode.core.statistics import Anchor
+from dkcode.data.blocks import Blocks
 from dkcode.data.plan import TASK_WORK
 from dkcode.data.sampling import Sample, Weighted
 from dkcode.matrices import dense, squared_lengths, unit_rows
@@ -59,7 +60,7 @@ class SampleFit:
 
     def seed(self, method: str, effort: int) -> np.ndarray:
         """Seed from as many rows as a bounded time and memory allow, `effort` times over."""
-        affordable = min(2**29 // self._row_work, 2**20 // self.sample.entries)
+        affordable = min(2**29 // self._row_work, 2**19 // self.sample.entries)
         n_rows = max(4 * self.n_atoms, min(affordable, max(32 * self.n_atoms, 4096)))
         seed = int(self.rng.integers(2**63))
         pick = partial(_seeds, method, self._as_seen_by_seeding, self.n_atoms, seed)
@@ -85,8 +86,11 @@ class SampleFit:
             state = self.settle(self.sample, state.atoms, tol=1e-6, max_rounds=rounds)
         return state
 
+    def _blocks(self, part: Sample) -> Blocks:
+        return part.blocks(min(len(part) * self._row_work // TASK_WORK, 32))
+
     def _alternation(self, part: Sample, settled: Callable[[State], bool]) -> Alternation:
-        blocks = part.blocks(min(len(part) * self._row_work // TASK_WORK, 32))
+        blocks = self._blocks(part)
         return Alternation(self.scheme, blocks, shards(len(blocks), 1), settled, anchor=self.anchor)
 
     def settle(
