@@ -30,12 +30,24 @@ class Moments:
         if issparse(rows):
             mean, scatter, trace = _sparse_moments(rows, weights, probe)
         else:
-            mean, centred, trace = _centre(rows, weights)
+            mean, centred, trace = _centre(rows, weights, np.empty(0))
             # Without a probe both factors are one array, and NumPy computes half the product.
             scatter = centred.T @ (centred if probe is None else centred @ probe)
         probed_mean = mean if probe is None else mean @ probe
         n_rows = int(np.count_nonzero(weights))
         return cls(n_rows, weights.sum(), mean, probed_mean, scatter, trace)
+
+    @classmethod
+    def in_float32(
+        cls, rows: np.ndarray, weights: np.ndarray, probe: np.ndarray
+    ) -> tuple[Self, Self]:
+        """Return C from products twice as fast, and C·P in float64, which shows its error."""
+        mean, centred, trace = _centre(rows, weights, np.empty(0, np.float32))
+        with np.errstate(all="ignore"):
+            scatter = (centred.T @ centred).astype(np.float64)
+        rough = cls(int(np.count_nonzero(weights)), weights.sum(), mean, mean, scatter, trace)
+        probed = _scatter_times(centred, np.ascontiguousarray(probe.T)).T
+        return rough, replace(rough, probed_mean=mean @ probe, scatter=np.ascontiguousarray(probed))
 
     @property
     def most_components(self) -> int:
@@ -100,8 +112,10 @@ def _sparse_moments(
 
 
 @compiled
-def _centre(rows: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
-    """Return the mean, √weight · (row − mean) in float64, and the sum of its squares."""
+def _centre(
+    rows: np.ndarray, weights: np.ndarray, like: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """Return the mean, √weight · (row − mean) in the type of `like`, and the sum of its squares."""
     n_rows, width = rows.shape
     # Summing about a row of the data makes the mean of a constant column exact.
     pivot = np.argmax(weights)
@@ -113,7 +127,7 @@ def _centre(rows: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarr
             mean[column] += weights[row] * difference
     for column in range(width):
         mean[column] = rows[pivot, column] + (mean[column] / total if total > 0 else 0.0)
-    centred, trace = np.empty((n_rows, width)), 0.0
+    centred, trace = np.empty((n_rows, width), like.dtype), 0.0
     for row in range(n_rows):
         root = np.sqrt(weights[row])
         for column in range(width):
@@ -121,3 +135,16 @@ def _centre(rows: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarr
             centred[row, column] = value
             trace += value * value
     return mean, centred, trace
+
+
+@compiled
+def _scatter_times(rows: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    images = np.zeros(vectors.shape)
+    for row in range(len(rows)):
+        for i in range(len(vectors)):
+            along = 0.0
+            for column in range(rows.shape[1]):
+                along += rows[row, column] * vectors[i, column]
+            for column in range(rows.shape[1]):
+                images[i, column] += along * rows[row, column]
+    return images

@@ -11,7 +11,7 @@ from dkcode.core.products import transposed_product
 from dkcode.core.statistics import WorstRows
 from dkcode.matrices import Rows, dense, for_entries, squared_lengths, with_entries
 
-_SPLIT_ROUNDS = 5
+_SPLIT_ROUNDS = 4
 _GAMBLE_SPREAD = 0.2
 _MOST_GAINED = 0.1
 _TILE_ENTRIES = 2**20
@@ -38,7 +38,9 @@ def propose_splits(
     else:
         order = np.argsort(labels, kind="stable")
         starts = np.searchsorted(labels[order], np.arange(len(atoms) + 1))
-        counts, halves = _halve(rows, weights, order, starts, np.ascontiguousarray(atoms, rows.dtype))
+        counts, halves = _halve(
+            rows, weights, order, starts, np.ascontiguousarray(atoms, rows.dtype)
+        )
     gaps = halves[:, 0] - halves[:, 1]
     gains = _pooled(counts[:, 0], counts[:, 1]) * np.einsum("ij,ij->i", gaps, gaps)
     return Proposals(gains, atoms + halves[:, 1], atoms + halves[:, 0])
@@ -147,7 +149,9 @@ def _halve(
         for row in members:
             square = real(0)
             for column in range(width):
-                square += (rows[row, column] - atoms[atom, column]) * (rows[row, column] - atoms[atom, column])
+                square += (rows[row, column] - atoms[atom, column]) * (
+                    rows[row, column] - atoms[atom, column]
+                )
             total += weights[row]
             if square > farthest:
                 farthest = square

@@ -5,7 +5,15 @@ from scipy.sparse import csr_array, issparse
 
 from dkcode.core.compiled import compiled
 from dkcode.core.linear_algebra import subtract_rows
-from dkcode.core.simd import GROUP_ROWS, PANEL_BYTES, multiply_panel, pack_panels
+from dkcode.core.simd import (
+    GROUP_ROWS,
+    MASK_BITS,
+    PANEL_BYTES,
+    lowest_bit,
+    multiply_panel,
+    nonzero_columns,
+    pack_panels,
+)
 from dkcode.matrices import Rows, squared_lengths
 
 LANES = PANEL_BYTES // 8
@@ -30,7 +38,8 @@ class Correlator:
         """Return XTᵀ and the rows' squared lengths."""
         if issparse(rows):
             return product(rows, self._columns), squared_lengths(rows)
-        return _correlate(rows, self._panels, self._n_atoms)
+        correlations, lengths = _correlate(rows, self._panels)
+        return np.ascontiguousarray(correlations[: len(rows), : self._n_atoms]), lengths
 
 
 def product(rows: Rows, matrix: np.ndarray) -> np.ndarray:
@@ -71,11 +80,10 @@ def compress(codes: np.ndarray) -> csr_array:
 
 
 @compiled
-def _correlate(rows: np.ndarray, panels: np.ndarray, n_atoms: int) -> tuple[np.ndarray, np.ndarray]:
+def _correlate(rows: np.ndarray, panels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     n_rows, width = rows.shape
-    correlations, lengths = np.empty((n_rows, n_atoms)), np.empty(n_rows)
-    zeros = np.zeros(len(panels) * LANES)
-    tile, scores = np.zeros((_TILE_ROWS, width)), np.empty((_TILE_ROWS, len(zeros)))
+    zeros, tile = np.zeros(len(panels) * LANES), np.zeros((_TILE_ROWS, width))
+    correlations, lengths = np.empty((n_rows + GROUP_ROWS, len(zeros))), np.empty(n_rows)
     for start in range(0, n_rows, _TILE_ROWS):
         size = min(_TILE_ROWS, n_rows - start)
         for i in range(size):
@@ -85,12 +93,10 @@ def _correlate(rows: np.ndarray, panels: np.ndarray, n_atoms: int) -> tuple[np.n
                 tile[i, column] = value
                 total += value * value
             lengths[start + i] = total
-        for first_atom in range(0, n_atoms, LANES):
+        scores = correlations[start:]
+        for first_atom in range(0, len(zeros), LANES):
             for i in range(0, size, GROUP_ROWS):
                 multiply_panel(tile, i, panels, zeros, first_atom, scores)
-        for i in range(size):
-            for atom in range(n_atoms):
-                correlations[start + i, atom] = scores[i, atom]
     return correlations, lengths
 
 
@@ -158,9 +164,15 @@ def _quadratic_forms(
 def _compress(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     n_rows, n_atoms = codes.shape
     values, columns = np.empty(codes.size + 1), np.empty(codes.size + 1, np.int32)
-    starts, count = np.zeros(n_rows + 1, np.int32), 0
+    starts, count, whole = np.zeros(n_rows + 1, np.int32), 0, n_atoms - n_atoms % MASK_BITS
     for row in range(n_rows):
-        for atom in range(n_atoms):
+        for first in range(0, whole, MASK_BITS):
+            bits = nonzero_columns(codes, row, first)
+            while bits:
+                atom, bits = first + lowest_bit(bits), bits & (bits - 1)
+                values[count], columns[count] = codes[row, atom], atom
+                count += 1
+        for atom in range(whole, n_atoms):
             values[count], columns[count] = codes[row, atom], atom
             count += codes[row, atom] != 0
         starts[row + 1] = count

@@ -11,7 +11,14 @@ import numpy as np
 from scipy.linalg import qr
 
 from dkcode.core.compiled import compiled, helper
-from dkcode.core.simd import GROUP_ROWS, PANEL_BYTES, lowest_column, multiply_panel, pack_panels
+from dkcode.core.simd import (
+    GROUP_ROWS,
+    PANEL_BYTES,
+    lowest_column,
+    multiply_panel,
+    pack_panels,
+    prefetch,
+)
 from dkcode.matrices import squared_lengths
 
 #: The label of a row that is left to the full product.
@@ -96,6 +103,7 @@ def label_by_bounds(
         for first in range(0, n_atoms, lanes):
             multiply_panel(coordinates, 0, inside, offsets, first, scores)
         for i in range(count):
+            prefetch(rows, start + i + GROUP_ROWS)
             label = min(lowest_column(scores, i), n_atoms - 1)
             best, rest = _gap(tile, i, atoms, label), lengths[i]
             noise = rounding * (lengths[i] + offsets[label])

@@ -17,9 +17,9 @@ from dkcode.core.simd import Vectors
 _PART = 8
 
 
-def padded(array: np.ndarray, dtype: Any) -> np.ndarray:
+def padded(array: np.ndarray, dtype: Any, part: int = _PART) -> np.ndarray:
     *others, width = array.shape
-    wider = np.zeros((*others, width + -width % _PART), dtype)
+    wider = np.zeros((*others, width + -width % part), dtype)
     wider[..., :width] = array
     return wider
 
@@ -29,7 +29,11 @@ class _Row(Vectors):
 
     def __init__(self, context: Any, builder: Any, kinds: Any, values: Any, dtype: Any) -> None:
         super().__init__(context, builder, dtype, _PART)
-        self._own, self._kinds, self._values = Vectors(context, builder, kinds[0].dtype, _PART), kinds, values
+        self._own, self._kinds, self._values = (
+            Vectors(context, builder, kinds[0].dtype, _PART),
+            kinds,
+            values,
+        )
 
     def start(self, place: int, row: Any) -> Any:
         """The address of a row of the argument in that place."""
@@ -40,7 +44,10 @@ class _Row(Vectors):
         """Call `use` with the first column and the values of each part of row − other."""
         builder, own = self.builder, self._own
         data, width = self.matrix(self._kinds[0], self._values[0])
-        start, whole = self.address(data, self._values[1], width), builder.and_(width, width.type(-_PART))
+        start, whole = (
+            self.address(data, self._values[1], width),
+            builder.and_(width, width.type(-_PART)),
+        )
 
         def part(column: Any, values: Any) -> None:
             values = builder.fpext(values, self.type) if own.bits < self.bits else values
@@ -66,9 +73,7 @@ class _Row(Vectors):
 
 
 @intrinsic
-def squared_distance(
-    typing: Any, rows: Any, row: Any, points: Any, point: Any, scale: Any
-) -> Any:
+def squared_distance(typing: Any, rows: Any, row: Any, points: Any, point: Any, scale: Any) -> Any:
     """Return ‖scale · (rows[row] − points[point])‖², in the type of the points."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:

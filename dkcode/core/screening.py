@@ -80,30 +80,47 @@ def screen_panel(
         rows = [builder.add(values[2], index(step)) for step in range(GROUP_ROWS)]
         starts = [floats.address(tile_data, each, width) for each in rows]
         packed = context.make_array(panels)(context, builder, values[4])
-        first_atom, n_steps = builder.mul(number, index(LANES)), builder.extract_value(packed.shape, 1)
+        first_atom, n_steps = (
+            builder.mul(number, index(LANES)),
+            builder.extract_value(packed.shape, 1),
+        )
         atom_data = floats.address(packed.data, first_atom, n_steps)
         sums = [cgutils.alloca_once_value(builder, integers.splat(values[3])) for _ in rows]
         with cgutils.for_range(builder, n_steps) as loop:
             atoms = _load(builder, floats.address(atom_data, loop.index, index(LANES)), _SHORTS)
             for start, total in zip(starts, sums, strict=True):
-                few = _load(builder, floats.address(start, loop.index, index(STEP)), ir.IntType(16 * STEP))
+                few = _load(
+                    builder, floats.address(start, loop.index, index(STEP)), ir.IntType(16 * STEP)
+                )
                 products = _products(builder, builder.bitcast(floats.splat(few), _SHORTS), atoms)
                 builder.store(builder.add(builder.load(total), products), total)
 
         term_data, n_terms = floats.matrix(terms, values[5])
         offsets = floats.load(term_data, first_atom)
         gains = floats.load(term_data, builder.add(first_atom, n_terms))
-        inverse_data, kept_data = (floats.matrix(*pair)[0] for pair in ((inverses, values[1]), (kept, values[7])))
+        inverse_data, kept_data = (
+            floats.matrix(*pair)[0] for pair in ((inverses, values[1]), (kept, values[7]))
+        )
         # Before the first panel, a row's three rows are those that stay infinite, after the tile's.
-        n_rows = cgutils.unpack_tuple(builder, context.make_array(tile)(context, builder, values[0]).shape)[0]
-        blank, is_first = floats.address(kept_data, n_rows, index(3 * LANES)), cgutils.is_null(builder, number)
+        n_rows = cgutils.unpack_tuple(
+            builder, context.make_array(tile)(context, builder, values[0]).shape
+        )[0]
+        blank, is_first = (
+            floats.address(kept_data, n_rows, index(3 * LANES)),
+            cgutils.is_null(builder, number),
+        )
         here = floats.splat(builder.sitofp(builder.neg(number), ir.FloatType()))
         for each, total in zip(rows, sums, strict=True):
             inverse = floats.splat(builder.load(builder.gep(inverse_data, [each])))
             product = builder.fmul(builder.sitofp(builder.load(total), floats.type), gains)
             score = floats.multiply_add(offsets, inverse, product)
-            own, places = floats.address(kept_data, each, index(3 * LANES)), range(0, 3 * LANES, LANES)
-            lowest, where, second = (floats.load(builder.select(is_first, blank, own), index(place)) for place in places)
+            own, places = (
+                floats.address(kept_data, each, index(3 * LANES)),
+                range(0, 3 * LANES, LANES),
+            )
+            lowest, where, second = (
+                floats.load(builder.select(is_first, blank, own), index(place)) for place in places
+            )
             # Taking a minimum, not a choice, avoids masked stores, which are slow on AMD.
             mark = builder.select(builder.fcmp_ordered("<", score, lowest), here, floats.type(None))
             pairs = (lowest, score), (where, mark), (second, floats.extreme("max", lowest, score))

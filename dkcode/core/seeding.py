@@ -27,7 +27,10 @@ def greedy_kmeans_plusplus(
     The method is Arthur and Vassilvitskii's (2007).
     """
     n_candidates = 2 + int(np.log(n_atoms))
-    distances_from, chosen = _distances_among(rows, n_atoms * n_candidates), np.empty(n_atoms, np.intp)
+    distances_from, chosen = (
+        _distances_among(rows, n_atoms * n_candidates),
+        np.empty(n_atoms, np.intp),
+    )
     errors, chances = np.full(len(weights), np.inf), weights
     for atom in range(n_atoms):
         running = np.cumsum(chances if chances.any() else weights)

@@ -21,6 +21,7 @@ _REGISTER_BYTES = 64 if "+avx512f," in _FEATURES else 32 if "+avx," in _FEATURES
 # registers of AVX2.
 GROUP_ROWS = 6
 PANEL_BYTES = 2 * _REGISTER_BYTES
+MASK_BITS = types.intp.bitwidth
 
 _INDEX = ir.IntType(32)
 
@@ -75,7 +76,10 @@ class Vectors:
         """Load `count` values, with zeros after them."""
         places = ir.VectorType(count.type, self.lanes)(list(range(self.lanes)))
         mask = self.builder.icmp_signed("<", places, self.splat(count))
-        name, address = f"llvm.masked.load.v{self.lanes}f{self.bits}.p0", self._as_vector(data, offset)
+        name, address = (
+            f"llvm.masked.load.v{self.lanes}f{self.bits}.p0",
+            self._as_vector(data, offset),
+        )
         return self.call(name, self.type, address, _INDEX(1), mask, self.type(None))
 
     def store(self, vector: Any, data: Any, offset: Any) -> None:
@@ -88,6 +92,9 @@ class Vectors:
 
     def multiply_add(self, left: Any, right: Any, term: Any) -> Any:
         return self.call(f"llvm.fmuladd.v{self.lanes}f{self.bits}", self.type, left, right, term)
+
+    def subtract_product(self, term: Any, left: Any, right: Any) -> Any:
+        return self.multiply_add(self.builder.fneg(left), right, term)
 
     def extreme(self, which: str, left: Any, right: Any) -> Any:
         """The "min" or the "max" of each lane. A NaN gives any result."""
@@ -179,6 +186,19 @@ def columns_within(typing: Any, scores: Any, row: Any, limit: Any) -> Any:
         return builder.zext(builder.bitcast(within, ir.IntType(vectors.lanes)), width.type)
 
     return types.intp(scores, types.intp, scores.dtype), emit
+
+
+@intrinsic
+def nonzero_columns(typing: Any, matrix: Any, row: Any, first: Any) -> Any:
+    """Return a bit for each of `MASK_BITS` entries of a row that is not zero."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vectors = Vectors(context, builder, matrix.dtype, MASK_BITS)
+        data, width = vectors.matrix(matrix, values[0])
+        own = vectors.load(vectors.address(data, values[1], width), values[2])
+        return builder.bitcast(builder.fcmp_unordered("!=", own, vectors.type(None)), width.type)
+
+    return types.intp(matrix, types.intp, types.intp), emit
 
 
 @intrinsic

@@ -16,6 +16,10 @@ from dkcode.data.sources import Source
 from dkcode.data.tree import add_all
 from dkcode.matrices import Rows, standard
 
+# glibc returns freed memory to the system until it has seen one large array freed. Without
+# this one, every task would spend a tenth of its time having its scratch arrays zeroed anew.
+np.empty(2**23, np.uint8)
+
 
 class Block(NamedTuple):
     """Consecutive rows. Tasks share these arrays, so nothing may write to them."""

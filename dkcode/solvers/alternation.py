@@ -66,7 +66,7 @@ class Alternation:
     settled: Callable[[State], bool] | None = None
     #: The number of worst-fitted rows carried, and so of dead atoms that one step can revive.
     n_worst: int = 16
-    #: May move atoms after a round, to escape a local optimum. Returns the same array if not.
+    #: May move atoms after a step, to escape a local optimum. Returns the same array if not.
     escape: Callable[[State], np.ndarray] | None = None
     #: Stands in for the codebook's own, where the atoms do not live in the space of the rows.
     summariser: Callable[[np.ndarray, int], Callable[[Block], Statistics]] | None = None
@@ -107,9 +107,14 @@ class Alternation:
         # Until every slot is filled, the memory speaks for only a part of the data.
         if len(slots) == self.schedule.n_slots:
             state = self._update(state, batch)
-        if state.n_steps % self.schedule.n_steps == 0:
-            state = self._end_round(state, may_escape=len(state.losses) + 1 < max_rounds)
-        return state
+        if ends_round := state.n_steps % self.schedule.n_steps == 0:
+            state = replace(state, losses=(*state.losses, state.statistics.mean_loss))
+        # Moving atoms empties the memory, which several slots take a whole round to fill.
+        may_escape = (ends_round or self.schedule.n_slots == 1) and len(state.losses) < max_rounds
+        if self.escape and may_escape and (moved := self.escape(state)) is not state.atoms:
+            atoms = self.scheme.operators.project(moved)
+            return replace(state, atoms=atoms, updated_atoms=None, memory=())
+        return replace(state, converged=bool(ends_round and self.settled and self.settled(state)))
 
     def _own_summariser(self, atoms: np.ndarray, n_worst: int) -> Callable[[Block], Statistics]:
         is_sparse = self.blocks.source.is_sparse
@@ -133,13 +138,6 @@ class Alternation:
         shift = np.subtract(atoms, state.atoms, dtype=np.float64)
         restated = tuple(part.after(shift) for part in memory)
         return replace(state, atoms=atoms, updated_atoms=updated, memory=restated)
-
-    def _end_round(self, state: State, may_escape: bool) -> State:
-        state = replace(state, losses=(*state.losses, state.statistics.mean_loss))
-        if self.escape and may_escape and (moved := self.escape(state)) is not state.atoms:
-            atoms = self.scheme.operators.project(moved)
-            return replace(state, atoms=atoms, updated_atoms=None, memory=())
-        return replace(state, converged=bool(self.settled and self.settled(state)))
 
 
 def levelled_off(tol: float, state: State) -> bool:

@@ -21,6 +21,8 @@ from dkcode.solvers.schedules import Schedule, shards
 
 _SAMPLE_ROWS = 2**16
 _SAMPLE_ROWS_AN_ATOM = 2048
+# With the sampling pass and the scoring pass, a default fit reads the data at most 8 times.
+_MOST_PASSES = {"auto": 6, "minibatch": 100, "full": 300}
 
 
 @recorded
@@ -90,6 +92,8 @@ class SchemeSolver:
     scheme: Scheme
     settings: Settings
     sample_fit: ClassVar[type[SampleFit]] = SampleFit
+    #: Training on a sample that holds every row leaves little for further passes to gain.
+    passes_after_whole_sample: ClassVar[int] = 0
 
     def demand(self, rows: Source) -> Demand:
         (n_rows, width), settings = rows.shape, self.settings
@@ -177,9 +181,14 @@ class SchemeSolver:
         n_worst = self._n_worst(self._shape(blocks.source)[0])
         return Alternation(self.scheme, blocks, self._shards(blocks), settled, n_worst)
 
-    def is_done_on_sample(self, blocks: Blocks) -> bool:
-        # Training on a sample that holds every row leaves little for further passes to gain.
-        return blocks.plan.sample_rows >= blocks.n_weighted and not self.settings.is_timed
+    def most_passes(self, blocks: Blocks) -> float:
+        settings = self.settings
+        if settings.max_iter is not None:
+            return settings.max_iter
+        is_whole = blocks.plan.sample_rows >= blocks.n_weighted
+        if settings.solver == "auto" and is_whole and not settings.is_timed:
+            return self.passes_after_whole_sample
+        return _MOST_PASSES[settings.solver]
 
     def batch_size(self, rows: Source) -> int:
         """With fewer rows an atom, atoms settle on single rows; with less work, threads idle."""

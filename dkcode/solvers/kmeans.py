@@ -19,6 +19,7 @@ class KMeansSolver(SchemeSolver):
     """For the one-hot codebook."""
 
     sample_fit = KMeansSampleFit
+    passes_after_whole_sample = 2
 
     def scorer(self, blocks: Blocks, atoms: np.ndarray) -> Callable[[Block], Score]:
         match = Matcher(atoms, blocks.source.is_sparse)
@@ -29,9 +30,6 @@ class KMeansSolver(SchemeSolver):
         if self.settings.solver == "full":
             return replace(alternation, settled=partial(_barely_moved, tol))
         return replace(alternation, settled=partial(levelled_off, tol), escape=_claim_rare_clusters)
-
-    def is_done_on_sample(self, blocks: Blocks) -> bool:
-        return False
 
 
 def on_sphere(block: Block) -> Block:

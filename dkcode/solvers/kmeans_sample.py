@@ -1,19 +1,32 @@
 """What k-means does differently on the sample: it merges and splits clusters."""
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
+from math import ceil
 
 import numpy as np
 
 from dkcode.core.moves import Proposals, move_atoms, propose_splits
 from dkcode.core.nearest import Matcher
-from dkcode.data.blocks import Block, Blocks
+from dkcode.data.blocks import Block
 from dkcode.data.sampling import Sample, Weighted
 from dkcode.solvers.alternation import State, levelled_off
 from dkcode.solvers.sample import SampleFit
 
 # Neighbours adjust after a move, so it pays even if it seems to cost twice its gain.
 _BOLD = 0.5
+# After what share of the minibatches atoms move, judged on what share of the head, and how boldly.
+# Moves start early, as wide rows leave most seeds alone in their clusters. The last leaves time
+# to settle.
+_MOVES = (
+    (0.03, 0.25, _BOLD),
+    (0.08, 0.25, _BOLD),
+    (0.16, 0.5, _BOLD),
+    (0.27, 0.5, _BOLD),
+    (0.4, 0.75, _BOLD),
+    (0.54, 1.0, _BOLD),
+    (0.68, 1.0, 1.0),
+)
 
 
 class KMeansSampleFit(SampleFit):
@@ -38,38 +51,33 @@ class KMeansSampleFit(SampleFit):
     ) -> State:
         return self._alternation(part, partial(levelled_off, tol)).run(atoms, max_rounds)
 
-    def _splits(self, atoms: np.ndarray) -> Proposals:
-        blocks = self._head_blocks
+    def _splits(self, part: Sample, atoms: np.ndarray) -> Proposals:
+        blocks = self._blocks(part)
         labels = blocks.reduce(partial(_labels, Matcher(atoms, blocks.source.is_sparse)))
-        return self._head.apply("split", partial(_propose_splits, np.concatenate(labels), atoms))
-
-    @cached_property
-    def _head_blocks(self) -> Blocks:
-        return self._blocks(self._head)
+        return part.apply("split", partial(_propose_splits, np.concatenate(labels), atoms))
 
     def _move(self, state: State, n_failures: int) -> np.ndarray:
         gamble = self.rng if n_failures else None
-        counts, splits = state.statistics.usage, self._splits(state.atoms)
+        counts, splits = state.statistics.usage, self._splits(self._head, state.atoms)
         moved = move_atoms(state.atoms, counts, splits, discount=_BOLD, gamble=gamble)
         if moved is state.atoms and gamble:  # two atoms are too few for a merge beside a split
             return self.seed("k-means++", 1)
         return moved
 
     def _minibatch_rounds(self, n_steps: int) -> int:
-        return max(64 // n_steps, 8)
+        return max(min(64 // n_steps, 4 * self._free_rounds(self.sample)), 5)
 
-    def _escape(self, n_rounds: int) -> Callable[[State], np.ndarray]:
-        # Five rounds end in moves. The last is cautious, and leaves time to settle.
-        discounts = {n_rounds * eighth // 8: _BOLD for eighth in range(1, 5)}
-        discounts[n_rounds * 5 // 8] = 1.0
+    def _escape(self, n_steps: int) -> Callable[[State], np.ndarray]:
+        moves = {int(n_steps * when): how for when, *how in _MOVES}
 
         def escape(state: State) -> np.ndarray:
-            if len(state.losses) not in discounts:
+            if state.n_steps not in moves:
                 return state.atoms
-            statistics = state.statistics
-            counts = statistics.usage * (self._head.total_weight / statistics.weight)
-            splits = self._splits(state.atoms)
-            return move_atoms(state.atoms, counts, splits, discount=discounts[len(state.losses)])
+            statistics, (share, discount) = state.statistics, moves[state.n_steps]
+            part = self._head.thinned(ceil(share * len(self._head)))
+            counts = statistics.usage * (part.total_weight / statistics.weight)
+            splits = self._splits(part, state.atoms)
+            return move_atoms(state.atoms, counts, splits, discount=discount)
 
         return escape
 

@@ -49,6 +49,11 @@ class SampleFit:
         return self.scheme.codebook.row_work(self.n_atoms, self.sample.entries)
 
     @cached_property
+    def _block_work(self) -> int:
+        """The least that is worth a task, and the K × d sums that it returns."""
+        return max(TASK_WORK, 1536 * self.n_atoms * self.sample.shape[1])
+
+    @cached_property
     def _head(self) -> Sample:
         cheap = min(max(FREE_WORK // (500 * self._row_work), 4096), 2**14)
         return self.sample.thinned(max(_HEAD_ROWS_AN_ATOM * self.n_atoms, cheap))
@@ -87,7 +92,7 @@ class SampleFit:
         return state
 
     def _blocks(self, part: Sample) -> Blocks:
-        return part.blocks(min(len(part) * self._row_work // TASK_WORK, 32))
+        return part.blocks(min(len(part) * self._row_work // self._block_work, 32))
 
     def _alternation(self, part: Sample, settled: Callable[[State], bool]) -> Alternation:
         blocks = self._blocks(part)
@@ -135,8 +140,8 @@ class SampleFit:
     def _minibatch_rounds(self, n_steps: int) -> int:
         return max(-(-200 // n_steps), 2)
 
-    def _escape(self, n_rounds: int) -> Callable[[State], np.ndarray] | None:
-        """Return what moves atoms between rounds of minibatches, untried."""
+    def _escape(self, n_steps: int) -> Callable[[State], np.ndarray] | None:
+        """Return what moves atoms between that many minibatches, untried."""
         return None
 
     def minibatches(
@@ -153,7 +158,7 @@ class SampleFit:
             n_rounds = min(n_rounds, max(n_all // 4, 1))
             n_steps = n_all // n_rounds
         # An even number of blocks a batch keeps pairs of threads busy.
-        pairs = min(max(batch_size * self._row_work // (4 * TASK_WORK), 1), 16)
+        pairs = min(max(batch_size * self._row_work // (4 * self._block_work), 1), 16)
         is_light = batch_size * self._row_work < TASK_WORK // 2
         n_lanes = 1 if is_light else min(2 * pairs, len(self.sample) // n_batches)
         blocks = self.sample.blocks(n_batches * n_lanes, n_lanes)
@@ -162,7 +167,7 @@ class SampleFit:
             self.scheme,
             blocks,
             moving_average(n_batches, n_lanes, n_steps, n_rounds, seed, momentum),
-            escape=self._escape(n_rounds),
+            escape=self._escape(n_rounds * n_steps),
             anchor=self.anchor,
             observers=(self.observe,),
         )

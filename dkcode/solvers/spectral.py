@@ -9,7 +9,7 @@ import numpy as np
 import scipy.linalg
 
 from dkcode.core.moments import Moments
-from dkcode.data.blocks import Block, Blocks
+from dkcode.data.blocks import Block, Blocks, Several
 from dkcode.data.journal import Journal
 from dkcode.data.plan import BudgetError, Demand
 from dkcode.data.progress import Progress
@@ -21,6 +21,9 @@ from dkcode.solvers.rationing import share_to_read
 # Up to this width the d × d matrix is always cheap.
 NARROW = 2048
 MOST_PASSES = 100
+# From this width, the products take most of the time.
+_WIDE = 256
+_CHECKING_PROBES = 2
 _EXTRA_PROBES = 10
 # A product with a sparse factor costs this many times more an entry.
 _SPARSE_EFFORT = 8
@@ -106,8 +109,7 @@ class SpectralSolver:
         which, moments = blocks.spread(max(share, min(most / blocks.n_weighted, 1))), None
         blocks.stage = "moments"
         if solver == "full":
-            moments = moments_of(blocks, which)
-            spectrum = self.diagonalise(moments)
+            spectrum, moments = self._in_float32(blocks, which) or self._exactly(blocks, which)
             report(1, spectrum.losses[0])
         else:
             spectrum = journal.clock.best_effort(
@@ -170,6 +172,30 @@ class SpectralSolver:
         values, vectors = values[:count], vectors[:, :count]
         vectors = _settle_empty_directions(values, vectors, moments.scatter.diagonal())
         return Spectrum(moments, values, vectors, (_mean_loss(moments, values),), converged=True)
+
+    def _exactly(self, blocks: Blocks, which: Sequence[int]) -> tuple[Spectrum, Moments]:
+        moments = moments_of(blocks, which)
+        return self.diagonalise(moments), moments
+
+    def _in_float32(self, blocks: Blocks, which: Sequence[int]) -> tuple[Spectrum, Moments] | None:
+        """Return None unless the result is within `tol`. In memory, a wasted pass costs little."""
+        rows, count = blocks.source, self.n_components
+        is_cheap = not (rows.lazy or rows.is_sparse) and rows.dtype == np.float32
+        is_likely = isinstance(count, int) and blocks.width >= max(4 * count, _WIDE)
+        if not (self.solver == "auto" and is_cheap and is_likely and len(which) == len(blocks) > 1):
+            return None
+        probe = np.random.default_rng(0).standard_normal((blocks.width, _CHECKING_PROBES))
+        with np.errstate(all="ignore"):
+            moments, probed = blocks.reduce(partial(_summarise_in_float32, probe)).summaries
+            errors = moments.scatter @ probe - probed.scatter
+        if not np.isfinite(errors).all():
+            return None
+        spectrum = self.diagonalise(moments)
+        # A random probe's part along an eigenvector shows the length of that vector's residual.
+        residuals = np.sqrt(np.square(spectrum.vectors.T @ errors).mean(axis=1))
+        found = np.append(spectrum.values, spectrum.losses[0] * moments.weight)
+        is_close = np.append(residuals, residuals.sum()) < self.tol * found
+        return (spectrum, moments) if is_close.all() else None
 
     def _krylov(
         self,
@@ -246,6 +272,10 @@ def moments_of(blocks: Blocks, which: Sequence[int], probe: np.ndarray | None = 
 
 def _summarise(probe: np.ndarray | None, block: Block) -> Moments:
     return Moments.of(block.rows, block.weights, probe)
+
+
+def _summarise_in_float32(probe: np.ndarray, block: Block) -> Several:
+    return Several(Moments.in_float32(block.rows, block.weights, probe))
 
 
 def _leading_eigenpairs(matrix: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -13,8 +13,6 @@ from dkcode.solvers.alternation import State, stopped_falling
 from dkcode.solvers.fit import Fit, SchemeSolver, Score, Start
 from dkcode.solvers.loop import iterate
 
-# With the sampling pass and the scoring pass, a default fit reads the data at most 8 times.
-_MOST_PASSES = {"auto": 6, "minibatch": 100, "full": 300}
 # The slowest of several fits sets the pace, and its last passes change no comparison.
 _SHARED_PASSES = 3
 # Training on the sample counts against a budget of passes only beyond this much.
@@ -80,7 +78,8 @@ class _Stages:
     def _refine(self, starts: Sequence[Start]) -> list[Fit]:
         settings, states = self.settings, [start.state for start in starts]
         self._offer(states[-1])
-        if states[-1].losses and settings.max_iter is None and self._is_done_on_sample:
+        most = self.solvers[-1].most_passes(self.blocks)
+        if states[-1].losses and not most:
             for iteration, loss in enumerate(states[-1].losses, 1):
                 self.report(iteration, loss)
             tol = settings.tol
@@ -88,9 +87,8 @@ class _Stages:
                 replace(s, converged=s.converged or stopped_falling(tol, 1, s)) for s in states
             ]
             return self._scored(states, [state.atoms for state in states])
-        most = _MOST_PASSES[settings.solver] if settings.max_iter is None else settings.max_iter
         if settings.max_iter is None and len(self.solvers) > 1 and settings.solver != "full":
-            most = _SHARED_PASSES
+            most = min(most, _SHARED_PASSES)
         spent = 0 if settings.max_iter is None else max(start.spent for start in starts)
         spent = spent if spent > _FREE_PASSES or most < 1 else 0
         if spent and most - spent < 1:  # a part of a pass would know only a part of the data
@@ -100,10 +98,6 @@ class _Stages:
                 return [self._estimate(state, (), True) for state in states]
             return self._scored(states, [state.atoms for state in states])
         return self._scored(*self._passes(states, int((most - spent) * self.schedule.n_steps)))
-
-    @property
-    def _is_done_on_sample(self) -> bool:
-        return self.settings.solver == "auto" and self.solvers[-1].is_done_on_sample(self.blocks)
 
     def _passes(
         self, starts: Sequence[State], n_steps: int

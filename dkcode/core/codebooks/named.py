@@ -13,7 +13,7 @@ from dkcode.core.codebooks.proximal import GRADIENT_EFFORT
 from dkcode.core.encoders.active_set import bounded_codes, l1_ball_encoder, l1_codes
 from dkcode.core.encoders.gradient import ConvexSet, descend
 from dkcode.core.encoders.lp_ball import lp_norms, project_on_unit_ball
-from dkcode.core.encoders.pursuit import pursue
+from dkcode.core.encoders.pursuit import pursuit_encoder
 from dkcode.core.encoders.ridge import Ridge
 
 
@@ -110,7 +110,10 @@ class OMP(Codebook):
         parameters.integer("n_nonzero_coefs", self.n_nonzero_coefs, 1)
 
     def encode(self, correlations: np.ndarray, gram: np.ndarray) -> np.ndarray:
-        return pursue(_plain(correlations), _plain(gram), min(int(self.n_nonzero_coefs), len(gram)))
+        return self.encoder(gram)(_plain(correlations))
+
+    def encoder(self, gram: np.ndarray) -> Encoder:
+        return pursuit_encoder(gram, int(self.n_nonzero_coefs))
 
 
 def _plain(array: Any) -> np.ndarray:

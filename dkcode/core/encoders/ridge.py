@@ -17,8 +17,6 @@ class Ridge:
         self._vectors[gram.diagonal() == 0] = 0  # so that a zero atom counts as unused
 
     def codes(self, correlations: np.ndarray, radius: float = np.inf) -> np.ndarray:
-        if radius == 0:
-            return np.zeros_like(correlations)
         targets = correlations @ self._vectors
         codes = targets / self._values
         rows = np.flatnonzero(np.linalg.norm(codes, axis=1) > radius)
