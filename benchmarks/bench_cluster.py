@@ -7,10 +7,9 @@ import time
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from statistics import median
 
 import numpy as np
-from timing import peak_memory, print_table
+from timing import peak_memory, print_table, seconds_of
 from workloads import load, patch_store, stored
 
 
@@ -27,11 +26,10 @@ def workers(count):
 def scaling(n_rounds):
     import dkcode
 
-    path, start = stored("patches"), load("patches")[:4096]
+    path = stored("patches")
     streamed = dkcode.DictionaryLearning(
         128, alpha=0.15, solver="minibatch", max_iter=4.6, random_state=0
     )
-    one_pass = dkcode.KMeans(4096, init=start, max_iter=0)
     table, atoms = [], []
     for name, place in (
         ("1 worker", workers(1)),
@@ -42,12 +40,10 @@ def scaling(n_rounds):
             dkcode.DictionaryLearning(128, alpha=0.15, solver="minibatch", max_iter=1).fit(
                 load("patches")[:30_000]
             )
-            one_pass.fit(path)
-            fit = _seconds(partial(streamed.fit, path))
-            passes = median(_seconds(partial(one_pass.score, path)) for _ in range(n_rounds))
+            fit = seconds_of(partial(streamed.fit, path))
         atoms.append(streamed.components_)
-        table.append([name, f"{fit:.2f}", np.array_equal(atoms[0], atoms[-1]), f"{passes:.2f}"])
-    header = ["on", "minibatch dictionary, K = 128, s", "same bits", "a pass at K = 4,096, s"]
+        table.append([name, f"{fit:.2f}", np.array_equal(atoms[0], atoms[-1])])
+    header = ["on", "minibatch dictionary, K = 128, s", "same bits"]
     print_table("Patches in zarr", header, table)
 
 
@@ -82,7 +78,7 @@ def checkpoints(n_rounds):
         ):
             model.fit(load("patches")[:20_000])
             spent.clear()
-            seconds = _seconds(partial(model.fit, path, checkpoint=f"{folder}/c"))
+            seconds = seconds_of(partial(model.fit, path, checkpoint=f"{folder}/c"))
         table.append([model, f"{gigabytes} GB", f"{seconds:.1f}", f"{sum(spent) / seconds:.2%}"])
     print_table(
         "The cost of checkpoints", ["model", "data", "seconds", "of which checkpoint"], table
@@ -118,7 +114,7 @@ def kills(n_rounds):
 
         for index, model in enumerate(models):
             model.set_params(random_state=0).fit(rows[:3000])  # compiles
-            whole = _seconds(partial(run, model, f"whole{index}"))
+            whole = seconds_of(partial(run, model, f"whole{index}"))
             for _ in range(8 if n_rounds > 1 else 1):
                 if run(model, index, rng.uniform(0.1, 0.6) * whole):
                     n_kills += 1
@@ -182,9 +178,3 @@ def _same(first, second):
     ours, theirs = np.load(first), np.load(second)
     names = [name for name in theirs if "attributes/" in name]
     return all(np.array_equal(ours[name], theirs[name]) for name in names)
-
-
-def _seconds(work):
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start

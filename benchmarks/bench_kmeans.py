@@ -17,15 +17,16 @@ def lloyd(n_rounds):
     for data, k, n_iterations in (("images", 256, 10), ("patches", 256, 5), ("patches", 16, 10)):
         rows, work = load(data), (data, k, n_iterations)
         systems = {name: partial(_lloyd, name, *work) for name in _MODULES}
-        systems["faiss"] = partial(_lloyd_by_faiss, *work)
-        systems["SuperKMeans"] = partial(_lloyd_by_superkmeans, *work)
+        systems["faiss"] = partial(lloyd_by_faiss, *work)
+        systems["SuperKMeans"] = partial(lloyd_by_superkmeans, *work)
         title = f"Lloyd, {data}, K = {k}, {n_iterations} iterations"
         products = rows.size * k * (n_iterations + 1)
         report(title, race(systems, n_rounds), products, loss=partial(mean_loss, rows))
 
 
 def default(n_rounds):
-    for data, k in (("images", 256), ("patches", 256), ("embeddings", 256), ("patches", 4096)):
+    works = ("images", 256), ("patches", 256), ("embeddings", 256), ("patches", 4096)
+    for data, k in works if n_rounds > 1 else works[:-1]:
         systems = {
             "dkcode": partial(_default, "dkcode", data, k),
             "e-means": partial(e_means, data, k, 5),
@@ -72,7 +73,7 @@ def _lloyd(name, data, k, n_iterations, seed, warm_up):
     return lambda: model.fit(given).cluster_centers_
 
 
-def _lloyd_by_faiss(data, k, n_iterations, seed, warm_up):
+def lloyd_by_faiss(data, k, n_iterations, seed, warm_up):
     rows = rows_for(data, warm_up)
     every_row = {"min_points_per_centroid": 1, "max_points_per_centroid": len(rows)}
     model = import_module("faiss").Kmeans(rows.shape[1], k, niter=n_iterations, **every_row)
@@ -85,7 +86,7 @@ def _lloyd_by_faiss(data, k, n_iterations, seed, warm_up):
     return fit
 
 
-def _lloyd_by_superkmeans(data, k, n_iterations, seed, warm_up):
+def lloyd_by_superkmeans(data, k, n_iterations, seed, warm_up):
     """It takes no start, and draws rows of its own."""
     rows = rows_for(data, warm_up)
     plain = {"hierarchical": False, "early_termination": False, "iters": n_iterations}

@@ -7,10 +7,12 @@ from importlib.metadata import version
 
 import bench_certificates
 import bench_cluster
+import bench_curves
 import bench_formats
 import bench_kernels
 import bench_kmeans
 import bench_memory
+import bench_overheads
 import bench_pca
 import bench_schemes
 import bench_sparse
@@ -20,11 +22,17 @@ BENCHMARKS = {
     "lloyd": bench_kmeans.lloyd,
     "kmeans": bench_kmeans.default,
     "kmeans-sklearn": bench_kmeans.default_beside_scikit_learn,
+    "curves": bench_curves.curves,
     "sipu": bench_kmeans.sipu,
     "pca": bench_pca.pca,
     "nmf": bench_schemes.nmf,
     "encode": bench_schemes.encode,
     "dictionary": bench_schemes.dictionary,
+    "startup": bench_overheads.startup,
+    "small": bench_overheads.small,
+    "streamed": bench_overheads.streamed,
+    "workers": bench_overheads.on_workers,
+    "growth": bench_overheads.growth,
     "sparse": bench_sparse.sparse,
     "tiles": bench_kernels.tiles,
     "exact": bench_kernels.exact,

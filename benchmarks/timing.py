@@ -84,6 +84,10 @@ def print_table(title, header, rows):
         print("|", " | ".join(map(str, row)), "|", flush=True)
 
 
+def seconds_of(work):
+    return timeit.timeit(work, "gc.enable()", number=1)
+
+
 def peak_memory(work):
     """Return the whole process's largest size, looked at every 20 ms, and the result."""
     process, done, sizes = psutil.Process(), threading.Event(), []

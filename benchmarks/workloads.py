@@ -71,14 +71,14 @@ def documents(n_rows, width=30_000, n_entries=100, n_topics=50):
     return scipy.sparse.load_npz(path)
 
 
-def load(name):
+def load(name, mmap_mode=None):
     """Return "images", "patches", "unit_patches" or "embeddings" in memory."""
     path = CACHE / f"{name}.npy"
     if not path.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
         makers = {make.__name__: make for make in (images, patches, unit_patches, embeddings)}
         np.save(path, makers[name]())
-    return np.load(path)
+    return np.load(path, mmap_mode)
 
 
 def stored(name, chunk_bytes=2**25):

@@ -27,7 +27,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        kinds = tuple((np.result_type(value), np.ndim(value)) for value in arguments)
+        kinds = tuple([(array.dtype, array.ndim) for array in map(np.asarray, arguments)])
         return _compile(function, kinds)(*arguments)
 
     function.__qualname__ += "_" + _source_digest()

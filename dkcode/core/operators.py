@@ -13,6 +13,7 @@ from dkcode.core.statistics import Statistics
 from dkcode.matrices import unit_rows
 
 _SWEEPS = 2
+_FREE_SWEEP_WORK = 2**16
 
 
 class OperatorClass(ABC):
@@ -59,7 +60,9 @@ class _Shell(OperatorClass):
             return super().update(atoms, statistics)
         parts = (atoms, statistics.code_gram, statistics.residuals)
         wide = (np.ascontiguousarray(part, np.float64) for part in parts)
-        return _sweep(*wide, self._lowest_entry, *self._lengths, _SWEEPS)
+        # Where sweeps cost nothing beside the rest of a step, more of them save steps.
+        n_sweeps = min(max(_FREE_SWEEP_WORK // (len(atoms) * atoms.size), _SWEEPS), 32)
+        return _sweep(*wide, self._lowest_entry, *self._lengths, n_sweeps)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,6 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-
 _TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 IS_X86 = _TRIPLE.startswith("x86")
 _REGISTER_BYTES = 64 if "+avx512f," in _FEATURES else 32 if "+avx," in _FEATURES else 16

@@ -141,7 +141,7 @@ class SchemeSolver:
             return [Start(State(atoms, atoms)) for atoms in starts]
         batch_size = self.batch_size(blocks.source)
         if settings.solver == "auto":
-            trained = [Start(fit.train(atoms, batch_size)) for atoms in starts]
+            trained = [Start(fit.train(atoms, batch_size, settings.tol)) for atoms in starts]
         else:
             # Steps on a cluster each wait for the scheduler, so they must not be too many.
             batch_size = settings.batch_size or max(batch_size, len(sample) // 64)

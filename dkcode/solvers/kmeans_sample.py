@@ -34,7 +34,7 @@ class KMeansSampleFit(SampleFit):
     def _as_seen_by_seeding(part: Weighted) -> Weighted:
         return part
 
-    def train(self, atoms: np.ndarray, batch_size: int) -> State:
+    def train(self, atoms: np.ndarray, batch_size: int, tol: float) -> State:
         is_small, state = len(self._head) == len(self.sample), State(atoms, atoms)
         if is_small or self._free_rounds(self._head) >= 200:
             state = self._search(atoms)
@@ -43,7 +43,7 @@ class KMeansSampleFit(SampleFit):
         # Settling to the last digit pays only where the sample is all of the data.
         rounds = 100 if is_small else min(self._free_rounds(self.sample), 100)
         if self.sample.is_whole and rounds > 8:
-            state = self.settle(self.sample, state.atoms, tol=1e-6, max_rounds=rounds)
+            state = self.settle(self.sample, state.atoms, tol / 100, rounds)
         return state
 
     def settle(

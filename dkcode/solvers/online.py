@@ -84,7 +84,7 @@ class Online:
             return seeds
         before = np.inf if atoms is None else self.of_reservoir(stream, atoms).loss
         start = seeds if atoms is None or self.of_reservoir(stream, seeds).loss < before else atoms
-        trained = fit.train(start, self.solver.batch_size(self.blocks.source)).atoms
+        trained = fit.train(start, self.solver.batch_size(self.blocks.source), settings.tol).atoms
         found = fit.settle(sample, trained, max_rounds=5).atoms
         # Atoms fit the rows that they were trained on better than they fit the others.
         luck = 0 if stream.is_whole or not stream.memory else 3 * settings.n_atoms / len(sample)

@@ -79,16 +79,16 @@ class SampleFit:
         shares = lengths / (lengths.max() or 1) + 1e-30
         return Weighted(unit_rows(part.rows)[0], part.weights * shares)
 
-    def train(self, atoms: np.ndarray, batch_size: int) -> State:
+    def train(self, atoms: np.ndarray, batch_size: int, tol: float) -> State:
         """Use minibatches, or full passes and trial moves wherever they are the cheaper way."""
         is_small = len(self._head) == len(self.sample) and self._free_rounds(self.sample) >= 20
         state = State(atoms, atoms)
         if not is_small:
             state = self.minibatches(atoms, batch_size)[0]
-        if self._free_rounds(self._head) >= 20:
+        if self.scheme.codebook.traps_atoms and self._free_rounds(self._head) >= 20:
             state = self._search(state.atoms)
         if (rounds := min(2 * self._free_rounds(self.sample), 300)) > 8:
-            state = self.settle(self.sample, state.atoms, tol=1e-6, max_rounds=rounds)
+            state = self.settle(self.sample, state.atoms, tol, rounds)
         return state
 
     def _blocks(self, part: Sample) -> Blocks:

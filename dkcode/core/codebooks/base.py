@@ -57,6 +57,8 @@ class Codebook(ABC):
     mixes_atoms: ClassVar[bool] = True
     #: For the first minibatches. The more the codes overlap, the more momentum helps.
     momentum: ClassVar[float] = 0.5
+    #: Whether atoms get stuck, so that a small fit should try other places for them.
+    traps_atoms: ClassVar[bool] = True
 
     @abstractmethod
     def encode(self, correlations: np.ndarray, gram: np.ndarray) -> np.ndarray:

@@ -36,6 +36,7 @@ class NonNegative(Codebook):
     """Codes with no negative coefficient."""
 
     momentum: ClassVar[float] = 0.9
+    traps_atoms: ClassVar[bool] = False
 
     def encode(self, correlations: np.ndarray, gram: np.ndarray) -> np.ndarray:
         return bounded_codes(_plain(correlations), _plain(gram), 0, np.inf)

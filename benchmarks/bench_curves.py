@@ -1,0 +1,54 @@
+"""Draw k-means' loss against time, as each system is given a larger budget."""
+
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+
+from bench_kmeans import e_means, lloyd_by_faiss, lloyd_by_superkmeans
+from timing import print_table, race
+from workloads import load, mean_loss, rows_for
+
+PICTURE = Path(__file__).parents[1] / "docs" / "loss-against-time.png"
+_K = 256
+
+
+def curves(n_rounds):
+    from matplotlib.figure import Figure
+
+    figure, table = Figure((10, 4), layout="constrained"), []
+    for axes, data in zip(figure.subplots(1, 2), ("images", "patches"), strict=True):
+        iterations = (3, 10, 30) if data == "images" else (2, 6, 15)
+        budgets = {
+            "dkcode": (_dkcode, (1, 2, None) if data == "images" else (0.1, 0.3, 1, None)),
+            "faiss e-means": (e_means, (1, 2, 5, 10) if data == "images" else (0.3, 1, 2, 5)),
+            "faiss Kmeans": (lloyd_by_faiss, iterations),
+            "SuperKMeans": (lloyd_by_superkmeans, iterations),
+            "scikit-learn KMeans": (_scikit_learn, iterations),
+        }
+        for name, (system, amounts) in budgets.items():
+            points = []
+            for amount in amounts if n_rounds > 1 else amounts[:2]:
+                (runs,) = race({name: partial(system, data, _K, amount)}, 1).values()
+                points.append((runs.seconds[0], mean_loss(load(data), runs.results[0])))
+                table.append([data, name, amount or "default", *(f"{v:.5g}" for v in points[-1])])
+            axes.plot(*zip(*points, strict=True), "o-", label=name)
+        axes.set(title=f"{data}, K = {_K}", xlabel="seconds", ylabel="mean loss", xscale="log")
+        axes.set_xticks(ticks := [0.3, 1, 3, 10], map(str, ticks))
+        axes.minorticks_off()
+    axes.legend()
+    if n_rounds > 1:
+        figure.savefig(PICTURE, dpi=80)
+    print_table("Loss against time", ["data", "system", "passes", "seconds", "loss"], table)
+
+
+def _dkcode(data, k, n_passes, seed, warm_up):
+    budget = {"solver": "minibatch", "max_iter": n_passes} if n_passes else {}
+    rows = rows_for(data, warm_up)
+    model = import_module("dkcode").KMeans(k, random_state=seed, **budget)
+    return lambda: model.fit(rows).cluster_centers_
+
+
+def _scikit_learn(data, k, n_iterations, seed, warm_up):
+    settings = {"init": "random", "n_init": 1, "max_iter": n_iterations, "random_state": seed}
+    rows, model = rows_for(data, warm_up), import_module("sklearn.cluster").KMeans(k, **settings)
+    return lambda: model.fit(rows).cluster_centers_
