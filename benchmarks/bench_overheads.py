@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -31,7 +32,7 @@ _THEIR_MODULES = ("cluster", "decomposition", "kernel_approximation", "pipeline"
 _FIRST_FIT = """
 import dkcode, numpy as np
 rows = np.random.default_rng(0).random((1000, 20), np.float32)
-dkcode.{}.fit(rows).transform(rows)
+print(dkcode.{}.fit(rows).transform(rows)[0], flush=True)
 """
 
 
@@ -43,8 +44,14 @@ def startup(n_rounds):
         def run(cache, *arguments):
             places = {"NUMBA_CACHE_DIR": f"{folder}/{cache}", "PYTHONPYCACHEPREFIX": folder}
             settings = os.environ | places | {"PYTHONDONTWRITEBYTECODE": ""}
-            command = [sys.executable, *arguments]
-            return seconds_of(partial(subprocess.check_output, command, env=settings))
+            command, start = [sys.executable, *arguments], time.perf_counter()
+            with subprocess.Popen(command, env=settings, stdout=subprocess.PIPE) as process:
+                process.stdout.readline()
+                seconds = time.perf_counter() - start
+                process.stdout.read()
+            if process.returncode:
+                raise subprocess.CalledProcessError(process.returncode, command)
+            return seconds
 
         def later(cache, *arguments):
             return f"{median(run(cache, *arguments) for _ in range(n_rounds)):.2f}"
@@ -55,7 +62,7 @@ def startup(n_rounds):
             table.append([name, f"{run(index, '-c', script):.1f}", later(index, "-c", script)])
         for name, arguments in (
             ("`dkcode --help`", ("-m", "dkcode", "--help")),
-            ("importing `sklearn.cluster`", ("-c", "import sklearn.cluster")),
+            ("importing `sklearn.cluster`", ("-c", "import sklearn.cluster; print(flush=True)")),
         ):
             table.append([name, f"{run(name, *arguments):.2f}", later(name, *arguments)])
     print_table("A process's seconds to a small result", ["work", "first", "later"], table)
