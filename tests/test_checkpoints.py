@@ -240,3 +240,9 @@ def test_the_tree_is_the_same_for_any_threads(n_blocks, threads):
     while part := next(tree.subtrees(leaves, done.n_blocks, threads[turn % len(threads)]), None):
         done, turn = done.plus(part[0], whole(part[1])), turn + 1
     assert done.total() == whole(leaves)
+
+
+def test_a_bad_parameter_is_named_before_the_checkpoint_is_made(tmp_path):
+    with pytest.raises(ValueError, match="init must be"):
+        dkcode.KMeans(2, init=len).fit(np.eye(3), checkpoint=tmp_path / "c")
+    assert not list(tmp_path.iterdir())

@@ -10,6 +10,7 @@ from dkcode.core.moments import Moments
 from dkcode.core.moves import move_atoms, propose_splits
 from dkcode.core.nearest import Matcher, assign
 from dkcode.core.operators import FreeAtoms, UnitAtoms
+from dkcode.core.statistics import WorstRows
 
 seeds = st.integers(0, 2**32)
 dtypes = st.sampled_from([np.float32, np.float64])
@@ -33,7 +34,7 @@ def test_assign_equals_brute_force(seed, n_rows, width, n_atoms, dtype, scale, o
     labels, errors, counts, residuals = assign(rows, weights, atoms)
     distances = squared_distances(rows, atoms)
     assert_allclose(errors, distances[np.arange(n_rows), labels], rtol=1e-12)
-    assert_allclose(errors, distances.min(axis=1), rtol=1e-4 if dtype is np.float32 else 1e-12)
+    assert_allclose(errors, distances.min(axis=1), rtol=1e-12)
     codes = np.eye(n_atoms)[labels] * weights[:, None]
     assert_allclose(counts, codes.sum(axis=0))
     assert_allclose(residuals, codes.T @ (rows.astype(float) - atoms[labels]), atol=1e-11 * scale)
@@ -54,6 +55,41 @@ def test_pruning_never_rules_out_the_nearest_atom(seed, dtype, scale, noise):
     found = match(rows, np.ones(len(rows)))
     assert_allclose(found.errors, squared_distances(rows, atoms).min(axis=1), rtol=1e-5)
     assert found.labels.max() < 200
+
+
+@given(seeds, dtypes, st.integers(1, 300), st.sampled_from([1e-7, 1e-5, 1e-3]))
+def test_screening_keeps_atoms_closer_than_its_rounding(seed, dtype, width, gap):
+    """Bunches of atoms that round alike, of very different lengths, in shared and other lanes."""
+    rng = np.random.default_rng(seed)
+    bunches = rng.normal(size=(7, width)) * 10.0 ** rng.integers(-3, 4, size=(7, 1))
+    atoms, rows = (
+        (bunches[rng.integers(7, size=n)] * (1 + spread * rng.normal(size=(n, width)))).astype(
+            dtype
+        )
+        for n, spread in ((rng.integers(1, 60), gap), (50, rng.choice([gap, 1])))
+    )
+    found = assign(rows, np.ones(50), atoms)
+    assert_allclose(found.errors, squared_distances(rows, atoms).min(axis=1), rtol=1e-12)
+
+
+@pytest.mark.parametrize(("dtype", "far"), [(np.float32, 1e17), (np.float64, 1e130)])
+@pytest.mark.parametrize("far_one", ["row", "atom"])
+def test_assign_at_the_ends_of_the_range(dtype, far, far_one):
+    rows = (blobs(60, 9) / far).astype(dtype)
+    atoms = rows[:37] * dtype(0.9)
+    (rows if far_one == "row" else atoms)[5] = far
+    rows[6] = 0
+    found = assign(rows, np.ones(60), atoms)
+    assert_allclose(found.errors, squared_distances(rows, atoms).min(axis=1), rtol=1e-12)
+
+
+@given(seeds, st.integers(0, 3000), st.integers(0, 40), st.sampled_from([3, 10**6]))
+def test_worst_rows_equal_a_sort(seed, n_rows, limit, n_levels):
+    rng = np.random.default_rng(seed)
+    errors, weights = (rng.integers(n, size=n_rows).astype(float) for n in (n_levels, 3))
+    found = WorstRows.among(np.arange(n_rows)[:, None], weights, errors, limit)
+    expected = sorted(np.flatnonzero(errors * weights), key=lambda row: -errors[row])
+    assert found.rows[:, 0].tolist() == expected[:limit]
 
 
 def test_assign_separates_fine_clusters_in_groups_far_apart():
@@ -123,6 +159,6 @@ def test_cautious_moves_never_raise_the_loss(seed):
     rows, ones = blobs(400, 2, 10, spread=8, seed=seed), np.ones(400)
     optimum = KMeans(10, init=rows[:10], tol=0).fit(rows)
     atoms, labels = optimum.cluster_centers_, optimum.labels_
-    splits = propose_splits(rows, ones, atoms)
+    splits = propose_splits(rows, ones, *assign(rows, ones, atoms)[:2], atoms)
     moved = move_atoms(atoms, np.bincount(labels).astype(float), splits)
     assert moved is atoms or true_loss(rows, moved) < true_loss(rows, atoms)

@@ -89,6 +89,16 @@ def test_the_default_beats_scikit_learns_on_overlapping_data(n_rows, width, k):
     assert ours <= theirs
 
 
+def test_wide_clusters_are_all_found():
+    """Here a seed is farther from its own cluster's rows than the mean of all rows is."""
+    rng = np.random.default_rng(0)
+    truth = 0.4 * rng.normal(size=(60, 256))
+    rows = (np.tile(truth, (400, 1)) + rng.normal(size=(24_000, 256))).astype(np.float32)
+    model = KMeans(60, random_state=0).fit(rows)
+    assert len(set(squared_distances(truth, model.cluster_centers_).argmin(axis=1))) == 60
+    assert model.loss_ < true_loss(rows, truth)
+
+
 @pytest.mark.skipif(not SIPU.exists(), reason="the clustering sets are not beside the checkout")
 @pytest.mark.parametrize("name", ["s3", "s4", "a3", "unbalance", "birch1", "birch2"])
 def test_the_default_finds_every_cluster_of_the_published_sets(name):

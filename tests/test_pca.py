@@ -117,3 +117,21 @@ def test_signs_are_fixed_when_entries_tie():
         assert_allclose(
             PCA(1).fit(da.from_array(rows, size)).components_, [[0.5**0.5, -(0.5**0.5)]]
         )
+
+
+@pytest.mark.parametrize(
+    ("decay", "scale", "n_passes"), [(0.99, 1, 1), (0.3, 1, 2), (0.99, 1e-24, 2), (0.99, 1e17, 1)]
+)
+def test_float32_products_are_kept_only_if_they_are_within_tol(decay, scale, n_passes):
+    rng = np.random.default_rng(0)
+    turn = np.linalg.qr(rng.normal(size=(256, 256))).Q
+    rows = (scale * (rng.normal(size=(9000, 256)) * decay ** np.arange(256) @ turn + 3)).astype(
+        "f4"
+    )
+    weights = rng.integers(3, size=9000)
+    model, plain = (PCA(8, solver=s).fit(rows, sample_weight=weights) for s in ("auto", "full"))
+    expected = np.linalg.eigvalsh(np.cov(rows.T, fweights=weights, dtype=float))[:-9:-1]
+    assert_allclose(model.explained_variance_, expected, rtol=1e-6)
+    assert_allclose(model.components_, plain.components_, atol=1e-4)
+    assert model.loss_ == pytest.approx(plain.loss_, rel=1e-6)
+    assert (model.n_passes_, plain.n_passes_) == (n_passes, 1)

@@ -343,12 +343,39 @@ def test_batches_with_nothing_to_learn_are_passed_over(model):
 
 
 @pytest.mark.parametrize("model", [KernelKMeans(3), KernelCoding(PCA(3))], ids=repr)
-def test_a_kernel_model_asks_for_more_rows(model):
+def test_a_kernel_model_asks_for_more_rows(model, tmp_path):
     model = seeded(model).partial_fit(ROWS[:3])
-    for use in (dkcode.plot.loss, lambda model: clone(model).fit(iter([ROWS[:3]]))):
+    for use in (
+        dkcode.plot.loss,
+        lambda model: model.transform(ROWS),
+        lambda model: model.save(tmp_path / "model.npz"),
+        lambda model: clone(model).fit(iter([ROWS[:3]])),
+    ):
         with pytest.raises(NotFittedError, match="needs more rows: of the 3 that"):
             use(model)
     assert model.partial_fit(ROWS[3::500]).transform(ROWS[:5]).shape == (5, 3)
+
+
+def test_kernel_pca_waits_for_rows_that_differ():
+    model = dkcode.KernelCoding(dkcode.PCA(3), random_state=0).partial_fit(ROWS[[0] * 10])
+    assert model.partial_fit(ROWS[::100]).transform(ROWS[:5]).shape == (5, 3)
+    assert model.n_passes_ == 1
+
+
+def test_a_kernel_stream_checks_its_parameters():
+    model = dkcode.KernelKMeans(3, random_state=0).partial_fit(ROWS[::100])
+    with pytest.raises(ValueError, match="K has changed to 5"):
+        model.set_params(n_clusters=5).partial_fit(ROWS[1::100])
+    with pytest.raises(ValueError, match="solver must be one of"):
+        dkcode.KernelKMeans(3, solver="x").partial_fit(ROWS[::100])
+
+
+def test_zero_rows_do_not_count_in_a_spherical_stream():
+    rows, model = ROWS[::20], dkcode.KMeans(3, spherical=True, random_state=0)
+    for part in (rows[::2], 0 * rows, rows[1::2]):
+        model.partial_fit(np.vstack([part, 0 * part]))
+    units = rows / np.linalg.norm(rows, axis=1, keepdims=True)
+    assert model.loss_ == pytest.approx(true_loss(units, model.cluster_centers_), rel=0.02)
 
 
 @pytest.mark.parametrize("model", [STREAMERS[0], STREAMERS[6]], ids=repr)

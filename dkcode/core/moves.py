@@ -9,7 +9,7 @@ from scipy.sparse import csr_array, issparse
 from dkcode.core.compiled import compiled
 from dkcode.core.products import transposed_product
 from dkcode.core.statistics import WorstRows
-from dkcode.matrices import Rows, dense, for_entries, squared_lengths, with_entries
+from dkcode.matrices import Rows, dense, for_entries, with_entries
 
 _SPLIT_ROUNDS = 4
 _GAMBLE_SPREAD = 0.2
@@ -27,20 +27,20 @@ class Proposals(NamedTuple):
 
 
 def propose_splits(
-    rows: Rows, weights: np.ndarray, labels: np.ndarray, atoms: np.ndarray
+    rows: Rows, weights: np.ndarray, labels: np.ndarray, errors: np.ndarray, atoms: np.ndarray
 ) -> Proposals:
     """Cut every cluster in two, by a few rounds of 2-means.
 
     The first cut passes through the atom, and faces the cluster's farthest row.
     """
+    order = np.lexsort((-errors, labels))
+    starts = np.searchsorted(labels[order], np.arange(len(atoms) + 1))
+    is_used, normals = np.diff(starts) > 0, np.zeros(atoms.shape, rows.dtype)
+    normals[is_used] = dense(rows[order[starts[:-1][is_used]]]) - atoms[is_used]
     if issparse(rows):
-        counts, halves = _halve_sparse(rows, weights, labels, atoms)
+        counts, halves = _halve_sparse(rows, weights, labels, atoms.astype(float), normals)
     else:
-        order = np.argsort(labels, kind="stable")
-        starts = np.searchsorted(labels[order], np.arange(len(atoms) + 1))
-        counts, halves = _halve(
-            rows, weights, order, starts, np.ascontiguousarray(atoms, rows.dtype)
-        )
+        counts, halves = _halve(rows, weights, order, starts, atoms.astype(rows.dtype), normals)
     gaps = halves[:, 0] - halves[:, 1]
     gains = _pooled(counts[:, 0], counts[:, 1]) * np.einsum("ij,ij->i", gaps, gaps)
     return Proposals(gains, atoms + halves[:, 1], atoms + halves[:, 0])
@@ -135,7 +135,12 @@ def _distance_tiles(points: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
 
 @compiled
 def _halve(
-    rows: np.ndarray, weights: np.ndarray, order: np.ndarray, starts: np.ndarray, atoms: np.ndarray
+    rows: np.ndarray,
+    weights: np.ndarray,
+    order: np.ndarray,
+    starts: np.ndarray,
+    atoms: np.ndarray,
+    normals: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the weights (K, 2) on each side of the cuts, and the means (K, 2, d) of row − atom.
 
@@ -145,18 +150,11 @@ def _halve(
     counts, halves = np.zeros((n_atoms, 2)), np.zeros((n_atoms, 2, width))
     sums, normal = np.empty((2, width), rows.dtype), np.empty(width, rows.dtype)
     for atom in range(n_atoms):
-        members, farthest, total, cut = order[starts[atom] : starts[atom + 1]], -1.0, 0.0, 0.0
+        members, total, cut = order[starts[atom] : starts[atom + 1]], 0.0, 0.0
         for row in members:
-            square = real(0)
-            for column in range(width):
-                square += (rows[row, column] - atoms[atom, column]) * (
-                    rows[row, column] - atoms[atom, column]
-                )
             total += weights[row]
-            if square > farthest:
-                farthest = square
-                for column in range(width):
-                    normal[column] = rows[row, column] - atoms[atom, column]
+        for column in range(width):
+            normal[column] = normals[atom, column]
         for _ in range(_SPLIT_ROUNDS):
             sums.fill(0)
             counts[atom, 0] = counts[atom, 1] = 0
@@ -180,19 +178,17 @@ def _halve(
 
 
 def _halve_sparse(
-    rows: csr_array, weights: np.ndarray, labels: np.ndarray, atoms: np.ndarray
+    rows: csr_array, weights: np.ndarray, labels: np.ndarray, atoms: np.ndarray, normals: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    def along(normals: np.ndarray) -> np.ndarray:
-        terms = rows.data * normals[for_entries(rows, labels), rows.indices]
-        return with_entries(rows, terms).sum(axis=1) - np.einsum("ij,ij->i", atoms, normals)[labels]
-
-    atoms, shape = atoms.astype(np.float64), (len(labels), 2 * len(atoms))
-    order = np.argsort(2 * along(atoms) - squared_lengths(rows), kind="stable")
-    used, first = np.unique(labels[order], return_index=True)
-    normals, cuts = np.zeros(atoms.shape), np.zeros(len(atoms))
-    normals[used] = dense(rows[order[first]]) - atoms[used]
+    normals, cuts, shape = (
+        normals.astype(float),
+        np.zeros(len(atoms)),
+        (len(labels), 2 * len(atoms)),
+    )
     for _ in range(_SPLIT_ROUNDS):
-        sides = 2 * labels + (along(normals) > cuts[labels])
+        terms = with_entries(rows, rows.data * normals[for_entries(rows, labels), rows.indices])
+        along = terms.sum(axis=1) - np.einsum("ij,ij->i", atoms, normals)[labels]
+        sides = 2 * labels + (along > cuts[labels])
         members = csr_array((weights, sides, np.arange(len(labels) + 1)), shape=shape)
         counts = members.sum(axis=0).reshape(-1, 2)
         halves = transposed_product(members, rows).reshape(len(atoms), 2, -1)

@@ -50,8 +50,8 @@ class Matcher:
             known = label_by_bounds(rows, self._origin, self._screen[-1], *self._bounds)
         else:
             known = np.full(len(rows), UNDECIDED, np.int32)
-        *found, residuals = _assign(rows, weights, known, *self._screen)
-        return Assignment(*found, np.ascontiguousarray(residuals[:, : rows.shape[1]]))
+        labels, errors, counts, sums = _assign(rows, weights, known, *self._screen)
+        return Assignment(labels, errors, counts, np.ascontiguousarray(sums[:, : rows.shape[1]]))
 
 
 def assign(rows: Rows, weights: np.ndarray, atoms: np.ndarray) -> Assignment:
@@ -80,7 +80,7 @@ def _assign(
     counts, residuals = np.zeros(n_atoms), np.zeros(atoms.shape)
     tile, which = np.zeros((TILE_ROWS, atoms.shape[1]), np.int16), np.empty(TILE_ROWS, np.uintp)
     squares, inverses = np.zeros(TILE_ROWS, rows.dtype), np.empty(TILE_ROWS, np.float32)
-    lanes_of, limits = np.empty(TILE_ROWS, np.uintp), np.empty(TILE_ROWS, np.float32)
+    lanes_of, limits = np.empty(TILE_ROWS, np.uint32), np.empty(TILE_ROWS, np.float32)
     kept = np.full((3 * TILE_ROWS + 3, LANES), np.inf, np.float32)
     slack = np.int32(UNIT * (np.sqrt(rows.shape[1]) + 1) + rows.shape[1])
 
@@ -102,7 +102,7 @@ def _assign(
             lanes_of[i] = lowest_column(kept, 3 * i)
         for i in range(size):
             lane = lanes_of[i]
-            label = max(min(np.intp(lane) - int(kept[3 * i + 1, lane]) * LANES, n_atoms - 1), 0)
+            label = max(min(int(lane) - int(kept[3 * i + 1, lane]) * LANES, n_atoms - 1), 0)
             doubt = terms[0, label] * inverses[i] * single(3 * ROUNDING) + single(1e-20)
             doubt -= terms[1, label] * single(2 * slack)
             has_scores = inverses[i] > single(1e-30)  # unless the row is too long to square

@@ -16,7 +16,7 @@ from dkcode.data import tree
 from dkcode.data.blas import on_one_blas_thread
 from dkcode.data.checks import NothingToFit, check_weights
 from dkcode.data.journal import Journal
-from dkcode.data.plan import FAN_IN, Demand, Plan
+from dkcode.data.plan import FAN_IN, Demand, Plan, even_edges
 from dkcode.data.progress import Progress
 from dkcode.data.scheduler import Graph, Scheduler, Work, active_scheduler, unique_name
 from dkcode.data.shelf import Kept, Shelf
@@ -157,7 +157,7 @@ class Blocks:
 
     def recut(self, n_blocks: int) -> Self:
         """Return the same rows in even blocks. The job's demand must allow for their size."""
-        edges = sorted({self.n_rows * index // n_blocks for index in range(n_blocks + 1)})
+        edges = even_edges(self.n_rows, n_blocks)
         plan, sources = replace(self.plan, edges=edges), (self.source, self._weight_source)
         return type(self)(
             *sources, plan, self.scheduler, self.progress, self.journal, self._prepare

@@ -135,6 +135,12 @@ def make_plan(
     return Plan(edges, sample_rows, *facts)
 
 
+def even_edges(n_rows: int, n_blocks: int) -> list[int]:
+    """Cut rows into that many blocks, or as nearly as leaves none empty."""
+    n_blocks = min(max(n_blocks, 1), n_rows)
+    return [n_rows * index // n_blocks for index in range(n_blocks + 1)]
+
+
 def _tallest(edges: Sequence[int]) -> int:
     return max(stop - start for start, stop in pairwise(edges))
 

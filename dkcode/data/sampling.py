@@ -11,7 +11,7 @@ from dask.task_spec import Task
 from dkcode.data.blocks import Block, Blocks
 from dkcode.data.checks import NothingToFit
 from dkcode.data.journal import Journal
-from dkcode.data.plan import Plan
+from dkcode.data.plan import Plan, even_edges
 from dkcode.data.scheduler import LocalScheduler, Scheduler
 from dkcode.data.shelf import Kept, same
 from dkcode.data.sources import Reads, Source, in_memory, shaped
@@ -82,8 +82,7 @@ class Sample:
 
     def blocks(self, n_blocks: int, n_lanes: int = 1) -> Blocks:
         """Cut the sample evenly. Blocks whose numbers differ by `n_lanes` are kept together."""
-        n_blocks = min(max(n_blocks, 1), len(self))
-        edges = [len(self) * index // n_blocks for index in range(n_blocks + 1)]
+        edges = even_edges(len(self), n_blocks)
         parent, (rows, weights, scheduler) = self.drawn_from, self._sources(edges, n_lanes)
         plan = Plan(edges, 0, keep=False, max_tasks=parent.plan.max_tasks)
         journal = Journal(parent.journal.clock)
@@ -229,8 +228,7 @@ def _facts(held: Weighted) -> _Facts:
 
 
 def _map_in_parts(function: Callable[..., np.ndarray], n_parts: int, held: Weighted) -> Weighted:
-    count, n_parts = len(held.weights), min(max(n_parts, 1), len(held.weights))
-    edges = [count * index // n_parts for index in range(n_parts + 1)]
+    edges = even_edges(len(held.weights), n_parts)
     parts = [function(held.rows[start:stop]) for start, stop in pairwise(edges)]
     return Weighted(np.concatenate(parts, dtype=held.rows.dtype), held.weights)
 

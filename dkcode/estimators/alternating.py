@@ -87,9 +87,8 @@ class AlternatingEstimator(CodingEstimator):
         solver, is_fitted = self._solver(job.rows), self.__sklearn_is_fitted__()
         n_atoms, init, rng = solver.settings.n_atoms, solver.settings.init, job.rng
         atoms = None if isinstance(init, str) else solver.from_given(init, job.rows.dtype)
-        if is_fitted and len(self.components_) != n_atoms:
-            raise ValueError(f"K has changed to {n_atoms}. Call fit to start again.")
         if is_fitted:
+            self._require_same_k(n_atoms)
             atoms = self.components_.astype(np.result_type(self.components_, job.rows.dtype))
         size = reservoir_size(n_atoms, job.rows)
         demand = replace(solver.demand(job.rows), least_sample=size, wanted_sample=2 * size)
@@ -99,7 +98,7 @@ class AlternatingEstimator(CodingEstimator):
             errors = self._row_errors(is_sparse) if is_fitted else None
             stream, atoms = online.learn(before, atoms, size, errors, rng)
             sums: Any = stream.memory
-            score = Score(sums.loss - 2 * sums.penalty, sums.penalty, stream.weight, sums.usage)
+            score = replace(Score.of(sums), weight=stream.weight)
             fit = Fit(atoms, score, (sums.loss / stream.weight,), False, sums.code_gram, True)
             self._record(fit, blocks.passes)
             self._adopt(fit, job.rows)

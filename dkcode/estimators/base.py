@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags
-from sklearn.utils.validation import check_is_fitted
 
 from dkcode import facts, places
 from dkcode.core.codebooks.one_hot import OneHot
@@ -83,7 +82,7 @@ class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainab
 
         Per-row results (`labels_`) are not saved.
         """
-        check_is_fitted(self)
+        self._require_fitted()
         write_model(path, self._record_for_file())
 
     def _record_for_file(self) -> ModelRecord:
@@ -93,7 +92,7 @@ class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainab
             if name.endswith("_") and name != "labels_"
         }
         sections = (
-            {name: _storable(value) for name, value in section.items()}
+            {name: _storable(name, value) for name, value in section.items()}
             for section in (self._saved_parameters(), fitted)
         )
         settings, attributes = sections
@@ -106,7 +105,7 @@ class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainab
             if isinstance(value, CodingEstimator):
                 found |= {f"{name}: {key}": own for key, own in value._identity().items()}
             elif name not in ("verbose", "max_time"):
-                found[name] = _storable(value)
+                found[name] = _storable(name, value)
         return found
 
     def _screen(self) -> Callable[[Block], Block] | None:
@@ -116,8 +115,12 @@ class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainab
     def _saved_parameters(self) -> dict[str, Any]:
         return self.get_params(deep=False)
 
+    def _require_same_k(self, n_atoms: int) -> None:
+        if n_atoms != self._n_features_out:
+            raise ValueError(f"K has changed to {n_atoms}. Call fit to start again.")
+
     def _open(self, X: Data) -> Source:
-        check_is_fitted(self)
+        self._require_fitted()
         return inputs.open_as_trained(self, X, self._recipe).source
 
     def _demand(self, rows: Source, row_bytes: int) -> Demand:
@@ -184,14 +187,17 @@ class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainab
         return tags
 
 
-def _storable(value: Any) -> Any:
+def _storable(name: str, value: Any) -> Any:
     if isinstance(value, CodingEstimator):
         return value._record_for_file()
     if isinstance(value, np.random.RandomState | np.random.Generator):
         return None  # its state has moved on since the fit began
     if value is None or np.isscalar(value):
         return value
-    array = np.asarray(dense(value), dtype=getattr(value, "dtype", float))
+    try:
+        array = np.asarray(dense(value), dtype=getattr(value, "dtype", float))
+    except (TypeError, ValueError):
+        raise ValueError(f"{name} must be a name, a number or an array, not {value!r}.") from None
     return array.tolist() if array.dtype == object else array
 
 

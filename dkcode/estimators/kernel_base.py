@@ -80,13 +80,15 @@ converged_ : bool
         degree = parameters.integer("degree", self.degree, 1)
         return Polynomial(degree=degree, coef0=parameters.non_negative("coef0", self.coef0))
 
+    def _most_landmarks(self, n_atoms: int) -> int:
+        wanted = parameters.optional_integer("n_landmarks", self.n_landmarks, 1)
+        return wanted or max(_LANDMARKS, 4 * n_atoms)
+
     def _space(self, rows: Source, n_atoms: int) -> KernelSettings:
         self._refuse_sparse(rows)
-        if self.gamma is not None and not parameters.non_negative("gamma", self.gamma):
-            raise ValueError("gamma must be above 0, or None to follow the data's scale.")
-        wanted = parameters.optional_integer("n_landmarks", self.n_landmarks, 1)
-        n_landmarks = min(wanted or max(_LANDMARKS, 4 * n_atoms), rows.shape[0])
-        space = KernelSettings(self._bare_kernel(), self.gamma, n_landmarks)
+        gamma = parameters.optional_positive("gamma", self.gamma)
+        n_landmarks = min(self._most_landmarks(n_atoms), rows.shape[0])
+        space = KernelSettings(self._bare_kernel(), gamma, n_landmarks)
         if self.gamma is not None and not space.kernel.has_width:
             warnings.warn(
                 "gamma is ignored: only rbf, poly, laplacian and chi2 take it.", stacklevel=5
@@ -111,7 +113,11 @@ converged_ : bool
 
     @abstractmethod
     def _for_reservoir(self) -> tuple[int, dict[str, Any]]:
-        """Return K, and the parameters that differ in a fit to the reservoir."""
+        """Return K, or 0 if the data decides it, and the parameters of a fit to the reservoir."""
+
+    def _count_rows(self, rows: np.ndarray) -> int:
+        """A stream has no model until this is above K."""
+        return len(rows)
 
     def _keep_numbering(self, successor: Any, rows: Block) -> None:
         """Give the successor's clusters the numbers of those that they replace."""
@@ -121,13 +127,16 @@ converged_ : bool
         stream, job = going_on(self._stream, job, ageing)
         (n_atoms, changes), rows, rng = self._for_reservoir(), job.rows, job.rng
         space, size = self._space(rows, n_atoms), reservoir_size(n_atoms, rows)
-        scratch = 8 * 4 * max(_LANDMARKS, self.n_landmarks or 4 * n_atoms)
+        if n_atoms and self.__sklearn_is_fitted__():
+            self._require_same_k(n_atoms)
+        scratch = 8 * 4 * self._most_landmarks(n_atoms)
         demand = space.with_landmarks(Demand(1, scratch, least_sample=size), rows)
         blocks = Blocks.open(rows, job.weights, demand, job.progress, self._screen())
         errors = self._row_errors(False) if self.__sklearn_is_fitted__() else None
         stream, _ = stream.absorb(blocks, size, errors and partial(_losses, errors), errors, rng)
         self._stream, (kept, weights) = stream, stream.reservoir
-        if stream.needs_review and len(weights) > n_atoms:
+        n_rows = len(kept) if errors else self._count_rows(kept)
+        if stream.needs_review and n_rows > max(n_atoms, 1):
             seed = int(rng.integers(2**31))
             twin = clone(self).set_params(half_life=None, random_state=seed, **changes)
             with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
@@ -141,6 +150,7 @@ converged_ : bool
             stream = stream.as_reviewed(twin.loss_ * stream.weight)
         if self.__sklearn_is_fitted__():
             self.loss_, self.loss_is_estimate_ = float(stream.loss / stream.weight), True
+            self.n_passes_ = blocks.passes
             self._stream = stream.thinned(size, partial(self._judges, False), rng)
 
     def _kernel(self) -> Kernel:

@@ -93,8 +93,7 @@ class KernelCoding(KernelEstimator):
     def _fit(self, models: list[Any], job: Job) -> None:
         rows, weights, rng, progress, _, journal = job
         *_, inner = inners = [model._cloned() for model in models]
-        (n_rows, width), wanted = rows.shape, inner.n_components
-        n_atoms = int(wanted) if isinstance(wanted, int | np.integer) else 0
+        (n_rows, width), n_atoms = rows.shape, _count_of(inner)
         space, is_pca = self._space(rows, n_atoms), isinstance(inner, PCA)
         demand = Demand(1, row_bytes=8 * space.n_landmarks, wanted_sample=min(2**14, n_rows))
         demand = space.with_landmarks(demand, rows)
@@ -126,8 +125,10 @@ class KernelCoding(KernelEstimator):
             own._stream = None
 
     def _for_reservoir(self) -> tuple[int, dict[str, Any]]:
-        wanted = self._cloned().n_components
-        return int(wanted) if isinstance(wanted, int | np.integer) else 1, {}
+        return _count_of(self._cloned()), {}
+
+    def _count_rows(self, rows: np.ndarray) -> int:
+        return len(np.unique(rows, axis=0))  # equal rows span no more dimensions
 
     def _embedded(self, atoms: np.ndarray, rows: Source) -> np.ndarray:
         if atoms.shape[1] != rows.shape[1]:
@@ -177,6 +178,12 @@ class KernelCoding(KernelEstimator):
     @property
     def _n_features_out(self) -> int:
         return len(self.estimator_.components_)
+
+
+def _count_of(estimator: Any) -> int:
+    """K, or 0 if the data decides it."""
+    wanted = estimator.n_components
+    return int(wanted) if isinstance(wanted, int | np.integer) else 0
 
 
 def _embed(job: BlockJob, rows: np.ndarray, start: int) -> np.ndarray:

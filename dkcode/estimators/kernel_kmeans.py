@@ -158,6 +158,7 @@ class KernelKMeans(KernelEstimator, ClusterMixin, AlternatingEstimator):
         return super()._can_stream() and self.solver != "exact"
 
     def _for_reservoir(self) -> tuple[int, dict[str, Any]]:
+        parameters.choice("solver", self.solver, _SOLVERS)
         changes = {
             "solver": "nystroem",
             "max_time": None,
@@ -166,12 +167,11 @@ class KernelKMeans(KernelEstimator, ClusterMixin, AlternatingEstimator):
         return parameters.integer("n_clusters", self.n_clusters, 1), changes
 
     def _keep_numbering(self, successor: Any, rows: Block) -> None:
-        if len(self.center_norms_) == self.n_clusters:
-            shared = np.zeros((self.n_clusters, self.n_clusters))
-            np.add.at(shared, (self._bound(_labels)(rows), successor.labels_), rows.weights)
-            _, order = linear_sum_assignment(shared, maximize=True)
-            successor.dual_coef_ = np.ascontiguousarray(successor.dual_coef_[:, order])
-            successor.center_norms_ = successor.center_norms_[order]
+        shared = np.zeros((self.n_clusters, self.n_clusters))
+        np.add.at(shared, (self._bound(_labels)(rows), successor.labels_), rows.weights)
+        _, order = linear_sum_assignment(shared, maximize=True)
+        successor.dual_coef_ = np.ascontiguousarray(successor.dual_coef_[:, order])
+        successor.center_norms_ = successor.center_norms_[order]
 
     def _learn(self, job: Job, ageing: float) -> None:
         super()._learn(job, ageing)

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from sklearn.base import ClusterMixin
 from sklearn.utils import Tags
-from sklearn.utils.validation import check_is_fitted
 
 from dkcode import parameters
 from dkcode.core.codebooks.one_hot import OneHot
@@ -26,6 +25,8 @@ from dkcode.matrices import dense, recentred, squared_lengths
 from dkcode.solvers.alternation import Scheme
 from dkcode.solvers.fit import Fit
 from dkcode.solvers.kmeans import KMeansSolver, on_sphere
+
+OnMatches = Callable[[Matcher, Block], Any]
 
 
 class KMeans(ClusterMixin, AlternatingEstimator):
@@ -160,7 +161,7 @@ class KMeans(ClusterMixin, AlternatingEstimator):
 
     def inverse_transform(self, X: Data) -> Result:
         """Return the centre for each label (n_rows,), or for each row that `transform` gave."""
-        check_is_fitted(self)
+        self._require_fitted()
         codes, centres = inputs.open_array(X), self.cluster_centers_
         if len(codes.shape) == 1:
             as_column = partial(_as_column, self._recipe.cleaning.skips_rows)
@@ -179,14 +180,15 @@ class KMeans(ClusterMixin, AlternatingEstimator):
         return -float(self._total(rows, sample_weight, function, self._copied_columns(rows)))
 
     def _row_errors(self, sparse: bool) -> Callable[[Block], np.ndarray]:
-        return self._in_float64(partial(_errors, np.dtype(float)), sparse)
+        return self._matching(partial(_errors, np.dtype(float)), float, sparse)
 
     def _row_labels(self, sparse: bool) -> Callable[[Block], np.ndarray]:
-        return self._in_float64(_labels, sparse)
+        return self._matching(_labels, float, sparse)
 
-    def _in_float64(self, function: Callable[[Matcher, Block], Any], sparse: bool) -> Any:
+    def _matching(self, function: OnMatches, dtype: Any, sparse: bool) -> Callable[[Block], Any]:
+        centres = self.cluster_centers_.astype(np.result_type(self.cluster_centers_, dtype))
         with one_blas_thread():
-            match = Matcher(self.cluster_centers_.astype(np.float64), sparse)
+            match = Matcher(centres, sparse)
         return partial(_with_centres, function, match, self.spherical)
 
     def _labels(self, rows: Source) -> Result:
@@ -197,14 +199,8 @@ class KMeans(ClusterMixin, AlternatingEstimator):
         widened = rows.dtype.itemsize < self.cluster_centers_.itemsize
         return (self.spherical + widened) * rows.row_entries
 
-    def _bound(
-        self, rows: Source, function: Callable[[Matcher, Block], Any]
-    ) -> Callable[[Block], Any]:
-        centres = self.cluster_centers_.astype(np.result_type(self.cluster_centers_, rows.dtype))
-        with one_blas_thread():
-            return partial(
-                _with_centres, function, Matcher(centres, rows.is_sparse), self.spherical
-            )
+    def _bound(self, rows: Source, function: OnMatches) -> Callable[[Block], Any]:
+        return self._matching(function, rows.dtype, rows.is_sparse)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -213,9 +209,7 @@ class KMeans(ClusterMixin, AlternatingEstimator):
         return tags
 
 
-def _with_centres(
-    function: Callable[[Matcher, Block], Any], match: Matcher, spherical: bool, block: Block
-) -> Any:
+def _with_centres(function: OnMatches, match: Matcher, spherical: bool, block: Block) -> Any:
     block = block._replace(rows=block.rows.astype(match.atoms.dtype, copy=False))
     return function(match, on_sphere(block) if spherical else block)
 

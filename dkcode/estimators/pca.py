@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils.validation import check_is_fitted
 
 from dkcode import parameters
 from dkcode.core.subspace import Subspace, fix_signs
@@ -202,7 +201,7 @@ class PCA(CodingEstimator):
 
     def inverse_transform(self, X: Data) -> Result:
         """Return the rows that codes stand for, shape (n_rows, n_features)."""
-        check_is_fitted(self)
+        self._require_fitted()
         codes = inputs.open_codes(X, self.n_components_)
         meta, decode = np.empty((0, len(self.mean_)), codes.dtype), self._subspace().decode
         scratch = self._row_floats(codes)

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_array
-from sklearn.utils.validation import check_is_fitted
 
+from dkcode import parameters
 from dkcode.core.codebooks.base import Codebook
 from dkcode.core.codebooks.one_hot import OneHot
 from dkcode.core.products import compress
@@ -71,7 +71,7 @@ converged_ : bool
         """Check the parameters that define the scheme, and return it."""
 
     def _has_sparse_output(self) -> bool:
-        return False
+        return parameters.flag("sparse_output", getattr(self, "sparse_output", False))
 
     def _fit(self, models: list[Any], job: Job) -> None:
         self._has_sparse_output()
@@ -112,7 +112,7 @@ converged_ : bool
 
     def inverse_transform(self, X: Data) -> Result:
         """Return the rows that codes stand for, shape (n_rows, n_features)."""
-        check_is_fitted(self)
+        self._require_fitted()
         codes, atoms = inputs.open_codes(X, self.n_components_), self.components_
         meta = np.empty((0, atoms.shape[1]), codes.dtype)
         return self._map("inverse", codes, partial(_decode, atoms), meta, 0, of_codes=True)

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from dkcode import parameters
 from dkcode.core.codebooks.named import OMP, Lasso, LpBall
 from dkcode.core.operators import BoundedAtoms, UnitAtoms
 from dkcode.data.blocks import Block, Blocks
@@ -88,9 +87,6 @@ class SparseCoding(SchemeEstimator):
         for model in models:
             model.radius_ = float(radius)
 
-    def _has_sparse_output(self) -> bool:
-        return parameters.flag("sparse_output", self.sparse_output)
-
 
 class DictionaryLearning(SchemeEstimator):
     """Fit atoms of length at most one, with codes kept sparse by a penalty or by a count.
@@ -148,9 +144,6 @@ class DictionaryLearning(SchemeEstimator):
         if self.alpha not in (1.0, None):
             raise ValueError("Give alpha, for the lasso, or n_nonzero_coefs, for OMP; not both.")
         return Scheme(OMP(self.n_nonzero_coefs), UnitAtoms())
-
-    def _has_sparse_output(self) -> bool:
-        return parameters.flag("sparse_output", self.sparse_output)
 
 
 def _energy(block: Block) -> np.ndarray:

@@ -24,11 +24,11 @@ from dkcode.data.sources import Source
 from dkcode.data.sources.derived import Tail, aged
 from dkcode.data.table import Recipe, Table
 from dkcode.estimators import inputs
+from dkcode.solvers.loop import Report
 from dkcode.storage.checkpoint import checkpointing
 
 #: Anything that `open_data` takes or returns.
 Data = Any
-Report = Callable[[int, float], None]
 
 
 class Job(NamedTuple):
@@ -38,7 +38,6 @@ class Job(NamedTuple):
     weights: Source | None
     rng: np.random.Generator
     progress: Progress
-    #: Takes each iteration's number and mean loss.
     report: Report
     journal: Journal
 

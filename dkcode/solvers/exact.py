@@ -2,7 +2,6 @@
 
 import time
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,7 +15,7 @@ from dkcode.data.shelf import Kept
 from dkcode.data.sources import Source
 from dkcode.solvers.gram import Gram, count_bands
 from dkcode.solvers.landmarks import KernelSettings, Pilot
-from dkcode.solvers.loop import iterate
+from dkcode.solvers.loop import Report, iterate
 
 #: Multiply-adds for the whole Gram matrix up to which an exact fit takes a few seconds.
 CHEAP_WORK = 2**38
@@ -83,7 +82,7 @@ def fit_exactly(
     labels: np.ndarray,
     max_iter: int,
     tol: float,
-    report: Callable[[int, float], None],
+    report: Report,
     may_end_early: bool,
 ) -> Partition:
     total, journal = gram.weights.sum(), gram.blocks.journal

@@ -9,6 +9,7 @@ from typing import ClassVar, NamedTuple, Self
 import numpy as np
 
 from dkcode.core.codebooks.base import Codebook
+from dkcode.core.statistics import Statistics
 from dkcode.data.blocks import Block, Blocks
 from dkcode.data.plan import TASK_WORK, Demand
 from dkcode.data.sampling import Sample, draw_sample
@@ -35,6 +36,10 @@ class Score:
     weight: float
     usage: np.ndarray  # (K,) the squares of each atom's coefficients
     labels: tuple[np.ndarray, ...] = ()  # by block, if they were asked for
+
+    @classmethod
+    def of(cls, sums: Statistics) -> Self:
+        return cls(sums.loss - 2 * sums.penalty, sums.penalty, sums.weight, sums.usage)
 
     @property
     def total(self) -> float:
@@ -139,7 +144,7 @@ class SchemeSolver:
         ]
         if not settings.trains_on_sample:
             return [Start(State(atoms, atoms)) for atoms in starts]
-        batch_size = self.batch_size(blocks.source)
+        batch_size = self.batch_size(blocks.source, len(sample))
         if settings.solver == "auto":
             trained = [Start(fit.train(atoms, batch_size, settings.tol)) for atoms in starts]
         else:
@@ -190,13 +195,14 @@ class SchemeSolver:
             return self.passes_after_whole_sample
         return _MOST_PASSES[settings.solver]
 
-    def batch_size(self, rows: Source) -> int:
+    def batch_size(self, rows: Source, n_rows: int) -> int:
         """With fewer rows an atom, atoms settle on single rows; with less work, threads idle."""
         n_atoms, codebook = self.settings.n_atoms, self.scheme.codebook
         width, entries = self._shape(rows)
         least, n_tasks = (8 * n_atoms, 1) if codebook.mixes_atoms else (32 * n_atoms, 2)
         work = max(n_tasks * TASK_WORK, 2 * self.scheme.update_work(n_atoms, width))
         worthwhile = work // codebook.row_work(n_atoms, entries)
+        least = min(least, max(n_rows // 6, 8 * n_atoms))  # few rows still give several steps
         return self.settings.batch_size or max(least, min(worthwhile, 2**14))
 
     def _n_worst(self, width: int) -> int:
@@ -214,7 +220,8 @@ class SchemeSolver:
 
     def _shards(self, blocks: Blocks) -> Schedule:
         # A shard has several blocks, to keep several workers busy.
-        possible = min(len(blocks) // 8, blocks.n_rows // self.batch_size(blocks.source))
+        n_batches = blocks.n_rows // self.batch_size(blocks.source, blocks.n_rows)
+        possible = min(len(blocks) // 8, n_batches)
         most = self._most_shards(self._shape(blocks.source)[0])
         return shards(len(blocks), min(max(possible, 1), most))
 

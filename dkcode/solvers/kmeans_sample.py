@@ -27,24 +27,21 @@ _MOVES = (
     (0.54, 1.0, _BOLD),
     (0.68, 1.0, 1.0),
 )
+# These follow while some split stands out from the noise, as where two true clusters share an atom.
+_LATE_MOVES = ((0.74, 1.0, 1.0), (0.8, 1.0, 1.0), (0.86, 1.0, 1.0))
+_STANDS_OUT = 3
 
 
 class KMeansSampleFit(SampleFit):
+    _least_search_rounds = 200  # its minibatches make moves of their own
+
     @staticmethod
     def _as_seen_by_seeding(part: Weighted) -> Weighted:
         return part
 
     def train(self, atoms: np.ndarray, batch_size: int, tol: float) -> State:
-        is_small, state = len(self._head) == len(self.sample), State(atoms, atoms)
-        if is_small or self._free_rounds(self._head) >= 200:
-            state = self._search(atoms)
-        if not is_small:
-            state = self.minibatches(state.atoms, batch_size)[0]
         # Settling to the last digit pays only where the sample is all of the data.
-        rounds = 100 if is_small else min(self._free_rounds(self.sample), 100)
-        if self.sample.is_whole and rounds > 8:
-            state = self.settle(self.sample, state.atoms, tol / 100, rounds)
-        return state
+        return super().train(atoms, batch_size, tol / 100 if self.sample.is_whole else tol)
 
     def settle(
         self, part: Sample, atoms: np.ndarray, tol: float = 2e-4, max_rounds: int = 20
@@ -53,8 +50,9 @@ class KMeansSampleFit(SampleFit):
 
     def _splits(self, part: Sample, atoms: np.ndarray) -> Proposals:
         blocks = self._blocks(part)
-        labels = blocks.reduce(partial(_labels, Matcher(atoms, blocks.source.is_sparse)))
-        return part.apply("split", partial(_propose_splits, np.concatenate(labels), atoms))
+        found = blocks.reduce(partial(_matched, Matcher(atoms, blocks.source.is_sparse)))
+        labels, errors = map(np.concatenate, zip(*found, strict=True))
+        return part.apply("split", partial(_propose_splits, labels, errors, atoms))
 
     def _move(self, state: State, n_failures: int) -> np.ndarray:
         gamble = self.rng if n_failures else None
@@ -65,10 +63,11 @@ class KMeansSampleFit(SampleFit):
         return moved
 
     def _minibatch_rounds(self, n_steps: int) -> int:
-        return max(min(64 // n_steps, 4 * self._free_rounds(self.sample)), 5)
+        return max(min(64 // n_steps, 4 * self._free_rounds(self.sample)), -(-32 // n_steps), 5)
 
     def _escape(self, n_steps: int) -> Callable[[State], np.ndarray]:
         moves = {int(n_steps * when): how for when, *how in _MOVES}
+        late = [(int(n_steps * when), how) for when, *how in _LATE_MOVES]
 
         def escape(state: State) -> np.ndarray:
             if state.n_steps not in moves:
@@ -77,14 +76,19 @@ class KMeansSampleFit(SampleFit):
             part = self._head.thinned(ceil(share * len(self._head)))
             counts = statistics.usage * (part.total_weight / statistics.weight)
             splits = self._splits(part, state.atoms)
+            stands_out = splits.gains.max() > _STANDS_OUT * np.median(splits.gains)
+            if state.n_steps == max(moves) and stands_out:
+                moves.update([(step, how) for step, how in late if step > state.n_steps][:1])
             return move_atoms(state.atoms, counts, splits, discount=discount)
 
         return escape
 
 
-def _labels(match: Matcher, block: Block) -> tuple[np.ndarray]:
-    return (match(block.rows, block.weights).labels,)
+def _matched(match: Matcher, block: Block) -> tuple[tuple[np.ndarray, np.ndarray]]:
+    return (match(block.rows, block.weights)[:2],)
 
 
-def _propose_splits(labels: np.ndarray, atoms: np.ndarray, part: Weighted) -> Proposals:
-    return propose_splits(part.rows, part.weights, labels, atoms)
+def _propose_splits(
+    labels: np.ndarray, errors: np.ndarray, atoms: np.ndarray, part: Weighted
+) -> Proposals:
+    return propose_splits(part.rows, part.weights, labels, errors, atoms)

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 State = TypeVar("State")
+#: Takes each iteration's number and mean loss.
+Report = Callable[[int, float], None]
 
 
 def iterate(

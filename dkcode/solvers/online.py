@@ -8,7 +8,6 @@ import numpy as np
 
 from dkcode.core.statistics import Statistics
 from dkcode.data.blocks import Block, Blocks
-from dkcode.matrices import dense
 from dkcode.solvers.alternation import Alternation, State
 from dkcode.solvers.fit import SchemeSolver
 from dkcode.solvers.schedules import shards
@@ -61,10 +60,9 @@ class Online:
         return state.atoms, state.statistics.scaled(1)
 
     def of_reservoir(self, stream: Stream, atoms: np.ndarray) -> Statistics:
-        rows, weights = stream.reservoir
+        rows, weights = stream.reservoir_like(self.blocks.source)
         if not len(weights):  # one row without weight gives sums of the right shapes
             rows, weights = self.blocks.source.like(atoms[:1]), np.zeros(1)
-        rows = self.blocks.source.like(rows) if self.blocks.source.is_sparse else dense(rows)
         sums = self.summariser(atoms)(Block(rows, weights, 0)).scaled(1)
         return sums + stream.anchor.at(atoms) if stream.anchor else sums
 
@@ -84,7 +82,8 @@ class Online:
             return seeds
         before = np.inf if atoms is None else self.of_reservoir(stream, atoms).loss
         start = seeds if atoms is None or self.of_reservoir(stream, seeds).loss < before else atoms
-        trained = fit.train(start, self.solver.batch_size(self.blocks.source), settings.tol).atoms
+        batch_size = self.solver.batch_size(self.blocks.source, len(sample))
+        trained = fit.train(start, batch_size, settings.tol).atoms
         found = fit.settle(sample, trained, max_rounds=5).atoms
         # Atoms fit the rows that they were trained on better than they fit the others.
         luck = 0 if stream.is_whole or not stream.memory else 3 * settings.n_atoms / len(sample)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from math import inf
+from typing import ClassVar
 
 import numpy as np
 
@@ -43,6 +44,7 @@ class SampleFit:
     #: Sees each state that could serve as the model.
     observe: Callable[[State], None]
     anchor: Anchor | None = None
+    _least_search_rounds: ClassVar[int] = 20
 
     @cached_property
     def _row_work(self) -> int:
@@ -85,7 +87,8 @@ class SampleFit:
         state = State(atoms, atoms)
         if not is_small:
             state = self.minibatches(atoms, batch_size)[0]
-        if self.scheme.codebook.traps_atoms and self._free_rounds(self._head) >= 20:
+        is_cheap = is_small or self._free_rounds(self._head) >= self._least_search_rounds
+        if is_cheap and self.scheme.codebook.traps_atoms:
             state = self._search(state.atoms)
         if (rounds := min(2 * self._free_rounds(self.sample), 300)) > 8:
             state = self.settle(self.sample, state.atoms, tol, rounds)

@@ -1,6 +1,6 @@
 """PCA: the leading eigenvectors of the scatter matrix, exactly or by block Krylov."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple, Self
@@ -15,7 +15,7 @@ from dkcode.data.plan import BudgetError, Demand
 from dkcode.data.progress import Progress
 from dkcode.data.sources import Source
 from dkcode.records import recorded
-from dkcode.solvers.loop import iterate
+from dkcode.solvers.loop import Report, iterate
 from dkcode.solvers.rationing import share_to_read
 
 # Up to this width the d × d matrix is always cheap.
@@ -90,10 +90,9 @@ class SpectralSolver:
         weights: Source | None,
         rng: np.random.Generator,
         progress: Progress,
-        report: Callable[[int, float], None],
+        report: Report,
         journal: Journal,
     ) -> Decomposition:
-        """`report` is given each iteration's number and mean loss."""
         *preferred, last = self._options(rows)
         for solver, most in [*preferred, last]:
             try:
@@ -203,7 +202,7 @@ class SpectralSolver:
         which: Sequence[int],
         most: int,
         rng: np.random.Generator,
-        report: Callable[[int, float], None],
+        report: Report,
     ) -> Spectrum:
         n_passes = self.max_iter if self.max_iter >= 1 else MOST_PASSES
 

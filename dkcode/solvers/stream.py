@@ -78,6 +78,11 @@ class Stream:
     def as_reviewed(self, loss: float) -> Self:
         return replace(self, loss=loss, reviewed=(self.weight, loss))
 
+    def reservoir_like(self, source: Source) -> Weighted:
+        """Sparse and dense batches may take turns."""
+        rows, weights = self.reservoir
+        return Weighted(source.like(rows) if source.is_sparse else dense(rows), weights)
+
     def sample(self, blocks: Blocks, rng: np.random.Generator) -> Sample:
         return Sample(shuffled(int(rng.integers(2**63)), [self.reservoir]), blocks, is_whole=False)
 
@@ -97,15 +102,13 @@ class Stream:
             wanted = blocks.n_weighted
         seed, blocks.stage = int(rng.integers(2**63)), "stream"
         draw = _Draw(chances_for(wanted, blocks), summarise, errors, size, self.loss, len(blocks))
-        pieces, *fresh = blocks.reduce(partial(draw, seed)).summaries
-        rows, weights = self.reservoir
-        rows = blocks.source.like(rows) if blocks.source.is_sparse else dense(rows)
-        joined = map(stack, zip((rows, weights), *pieces, strict=True))
+        pieces, counted, *fresh = blocks.reduce(partial(draw, seed)).summaries
+        joined = map(stack, zip(self.reservoir_like(blocks.source), *pieces, strict=True))
         return replace(
             self,
             reservoir=Weighted(*joined),
             is_whole=self.is_whole and wanted >= blocks.n_weighted,
-            weight=weight,
+            weight=self.weight + float(counted),  # preparing a block may take rows' weights away
             n_batches=self.n_batches + 1,
             loss=self.loss + sum(statistics.loss for statistics in fresh),
         ), next(iter(fresh), None)
@@ -146,14 +149,14 @@ class _Draw:
     def __call__(self, seed: int, block: Block) -> Several:
         chances = self.chances(block)
         if not (self.summarise and self.errors):
-            return Several(((drawn(block, chances, seed),),))
+            return Several(((drawn(block, chances, seed),), block.weights.sum()))
         fresh = self.summarise(block)
         # Rows of a new kind must get in at once, however long the stream is.
         per_error = self.size / (self.earlier_loss + self.n_blocks * fresh.loss or 1)
         worst = per_error * fresh.worst.weights[:1] @ fresh.worst.errors[:1]
         if chances.min() < 1 and worst > 4 * chances.mean():
             chances = chances + per_error * block.weights * self.errors(block)
-        return Several(((drawn(block, chances, seed),), fresh))
+        return Several(((drawn(block, chances, seed),), block.weights.sum(), fresh))
 
 
 def no_rows(rows: Source) -> Weighted:

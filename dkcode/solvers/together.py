@@ -1,6 +1,6 @@
 """The stages of a fit, for one solver or for several that share every read."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
 from math import ceil
@@ -11,14 +11,13 @@ from dkcode.data.blas import one_blas_thread
 from dkcode.data.blocks import Blocks
 from dkcode.solvers.alternation import State, stopped_falling
 from dkcode.solvers.fit import Fit, SchemeSolver, Score, Start
-from dkcode.solvers.loop import iterate
+from dkcode.solvers.loop import Report, iterate
 
 # The slowest of several fits sets the pace, and its last passes change no comparison.
 _SHARED_PASSES = 3
 # Training on the sample counts against a budget of passes only beyond this much.
 _FREE_PASSES = 0.1
 
-Report = Callable[[int, float], None]
 #: Each fit's state, and the atoms with which it met its lowest loss.
 Pairs = list[tuple[State, np.ndarray]]
 
@@ -71,7 +70,7 @@ class _Stages:
     def _estimate(self, state: State, losses: tuple[float, ...], on_sample: bool) -> Fit:
         sums = state.statistics.scaled(self.blocks.total_weight / state.statistics.weight)
         unseen = on_sample * sums.weight * self.solvers[-1].loss_beyond_sample()
-        score = Score(sums.loss + unseen - 2 * sums.penalty, sums.penalty, sums.weight, sums.usage)
+        score = Score.of(replace(sums, loss=sums.loss + unseen))
         losses = losses or (score.total / score.weight,)
         return Fit(state.atoms, score, losses, False, sums.code_gram, True)
 
