@@ -15,6 +15,8 @@ from dkcode.core.simd import GROUP_ROWS, columns_within, lowest_bit, lowest_colu
 from dkcode.matrices import Rows, recentred
 
 TILE_ROWS = 4 * GROUP_ROWS
+# More than a score can lose by underflow.
+_TINY = np.float32(1e-20)
 
 
 class Assignment(NamedTuple):
@@ -80,8 +82,8 @@ def _assign(
     counts, residuals = np.zeros(n_atoms), np.zeros(atoms.shape)
     tile, which = np.zeros((TILE_ROWS, atoms.shape[1]), np.int16), np.empty(TILE_ROWS, np.uintp)
     squares, inverses = np.zeros(TILE_ROWS, rows.dtype), np.empty(TILE_ROWS, np.float32)
-    lanes_of, limits = np.empty(TILE_ROWS, np.uint32), np.empty(TILE_ROWS, np.float32)
-    kept = np.full((3 * TILE_ROWS + 3, LANES), np.inf, np.float32)
+    scores, limits = np.empty((TILE_ROWS, terms.shape[1]), single), np.empty(TILE_ROWS, single)
+    shrunk = 1 - ROUNDING * np.sqrt(rows.shape[1])
     slack = np.int32(UNIT * (np.sqrt(rows.shape[1]) + 1) + rows.shape[1])
 
     for start in range(0, n_rows, TILE_ROWS):
@@ -95,35 +97,34 @@ def _assign(
             inverses[i] = real(1) / np.sqrt(max(squares[i], real(1e-30)))
         for i in range(size):
             round_row(rows, which[i], origin, scale, inverses[i] * single(UNIT), tile, i)
-        for panel in range(len(panels)):
+        for first in range(0, n_atoms, LANES):
             for i in range(0, size, GROUP_ROWS):
-                screen_panel(tile, inverses, i, slack, panels, terms, panel, kept)
+                screen_panel(tile, inverses, i, slack, panels, terms, first, scores)
         for i in range(size):
-            lanes_of[i] = lowest_column(kept, 3 * i)
+            labels[which[i]] = min(lowest_column(scores, i), n_atoms - 1)
         for i in range(size):
-            lane = lanes_of[i]
-            label = max(min(int(lane) - int(kept[3 * i + 1, lane]) * LANES, n_atoms - 1), 0)
-            doubt = terms[0, label] * inverses[i] * single(3 * ROUNDING) + single(1e-20)
+            # The most that the favourite's true score can be. A row too long to square has none.
+            label = max(labels[which[i]], 0)
+            doubt = terms[0, label] * inverses[i] * single(3 * ROUNDING) + _TINY
             doubt -= terms[1, label] * single(2 * slack)
-            has_scores = inverses[i] > single(1e-30)  # unless the row is too long to square
-            limits[i] = kept[3 * i, lane] + doubt if has_scores else single(np.inf)
-            labels[which[i]] = label
+            limits[i] = scores[i, label] + doubt if inverses[i] > single(1e-30) else single(np.inf)
+            scores[i, label] = np.inf
         for i in range(size):
-            row, limit = which[i], limits[i]
-            lanes = columns_within(kept, 3 * i, limit)
-            if lanes & (lanes - 1) or not kept[3 * i + 2, lanes_of[i]] > limit:
-                least = np.inf
-                while lanes:
-                    rival, end = lowest_bit(lanes), n_atoms
-                    lanes &= lanes - 1
-                    if kept[3 * i + 2, rival] > limit:  # the lane has no other
-                        rival -= int(kept[3 * i + 1, rival]) * LANES
-                        end = min(rival + 1, n_atoms)
-                    while rival < end:
+            row, limit, least = which[i], limits[i], np.inf
+            for first in range(0, n_atoms, LANES):
+                rivals = columns_within(scores, i, first, limit)
+                while rivals:
+                    rival, rivals = (
+                        min(first + lowest_bit(rivals), n_atoms - 1),
+                        rivals & (rivals - 1),
+                    )
+                    if least == np.inf:
+                        least = squared_distance(rows, row, atoms, labels[row], 1.0)
+                    measured = (least * scale * scale - shrunk * squares[i]) * inverses[i] + _TINY
+                    if limit == np.inf or scores[i, rival] <= measured:
                         error = squared_distance(rows, row, atoms, rival, 1.0)
                         if error < least or (error == least and rival < labels[row]):
                             labels[row], least = rival, error
-                        rival += LANES
         for row in span:
             prefetch(rows, row + 2 * TILE_ROWS)
             label = max(labels[row], 0)

@@ -1,10 +1,8 @@
-"""Rule atoms out with 16-bit products, which x86 does twice as fast as those of float32.
+"""Rule atoms out with 16-bit products, which x86 does faster than those of float32.
 
 About a common origin, a row x and an atom t are each scaled to length `UNIT` and rounded. That
 moves either by at most √d / 2, so their product gives a lower bound on (‖t‖² − 2x·t) / ‖x‖: the
 atom's score. Only atoms whose score could beat the best distance need measuring.
-
-Atoms lie in panels of `LANES`. A row keeps two scores for each lane, and no others reach memory.
 """
 
 from typing import Any
@@ -26,6 +24,8 @@ LANES = PANEL_BYTES // 4
 STEP = 2 if IS_X86 else 1
 #: Covers, as a share of a squared length, the rounding of float32.
 ROUNDING = 2e-6
+
+_ONE_STEP, _SHORTS = ir.IntType(16 * STEP), ir.VectorType(ir.IntType(16), LANES * STEP)
 
 
 def pack(atoms: np.ndarray, origin: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray, float]:
@@ -64,74 +64,40 @@ def screen_panel(
     slack: Any,
     panels: Any,
     terms: Any,
-    panel: Any,
-    kept: Any,
+    column: Any,
+    scores: Any,
 ) -> Any:
-    """Score one panel against `GROUP_ROWS` rounded rows, whose 1 / ‖x‖ are `inverses`.
-
-    For each row, three rows of `kept` hold each lane's lowest score, minus its panel, and the
-    second lowest score.
-    """
+    """Set `GROUP_ROWS` rows and one panel's columns of `scores`. `inverses` holds 1 / ‖x‖."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         floats, integers = (Vectors(context, builder, t) for t in (types.float32, types.int32))
-        tile_data, width = floats.matrix(tile, values[0])
-        index, number = width.type, values[6]
+        (tile_data, width), (inverse_data, _), (term_data, n_atoms), (score_data, _) = (
+            floats.matrix(signature.args[place], values[place]) for place in (0, 1, 5, 7)
+        )
+        index, first_atom = width.type, values[6]
         rows = [builder.add(values[2], index(step)) for step in range(GROUP_ROWS)]
         starts = [floats.address(tile_data, each, width) for each in rows]
         packed = context.make_array(panels)(context, builder, values[4])
-        first_atom, n_steps = (
-            builder.mul(number, index(LANES)),
-            builder.extract_value(packed.shape, 1),
-        )
-        atom_data = floats.address(packed.data, first_atom, n_steps)
+        n_steps = builder.extract_value(packed.shape, 1)
+        panel = floats.address(packed.data, first_atom, n_steps)
         sums = [cgutils.alloca_once_value(builder, integers.splat(values[3])) for _ in rows]
         with cgutils.for_range(builder, n_steps) as loop:
-            atoms = _load(builder, floats.address(atom_data, loop.index, index(LANES)), _SHORTS)
+            atoms = _load(builder, floats.address(panel, loop.index, index(LANES)), _SHORTS)
             for start, total in zip(starts, sums, strict=True):
-                few = _load(
-                    builder, floats.address(start, loop.index, index(STEP)), ir.IntType(16 * STEP)
-                )
-                products = _products(builder, builder.bitcast(floats.splat(few), _SHORTS), atoms)
+                step = _load(builder, floats.address(start, loop.index, index(STEP)), _ONE_STEP)
+                products = _products(builder, builder.bitcast(floats.splat(step), _SHORTS), atoms)
                 builder.store(builder.add(builder.load(total), products), total)
 
-        term_data, n_terms = floats.matrix(terms, values[5])
         offsets = floats.load(term_data, first_atom)
-        gains = floats.load(term_data, builder.add(first_atom, n_terms))
-        inverse_data, kept_data = (
-            floats.matrix(*pair)[0] for pair in ((inverses, values[1]), (kept, values[7]))
-        )
-        # Before the first panel, a row's three rows are those that stay infinite, after the tile's.
-        n_rows = cgutils.unpack_tuple(
-            builder, context.make_array(tile)(context, builder, values[0]).shape
-        )[0]
-        blank, is_first = (
-            floats.address(kept_data, n_rows, index(3 * LANES)),
-            cgutils.is_null(builder, number),
-        )
-        here = floats.splat(builder.sitofp(builder.neg(number), ir.FloatType()))
+        gains = floats.load(term_data, builder.add(first_atom, n_atoms))
         for each, total in zip(rows, sums, strict=True):
             inverse = floats.splat(builder.load(builder.gep(inverse_data, [each])))
             product = builder.fmul(builder.sitofp(builder.load(total), floats.type), gains)
-            score = floats.multiply_add(offsets, inverse, product)
-            own, places = (
-                floats.address(kept_data, each, index(3 * LANES)),
-                range(0, 3 * LANES, LANES),
-            )
-            lowest, where, second = (
-                floats.load(builder.select(is_first, blank, own), index(place)) for place in places
-            )
-            # Taking a minimum, not a choice, avoids masked stores, which are slow on AMD.
-            mark = builder.select(builder.fcmp_ordered("<", score, lowest), here, floats.type(None))
-            pairs = (lowest, score), (where, mark), (second, floats.extreme("max", lowest, score))
-            for place, pair in zip(places, pairs, strict=True):
-                floats.store(floats.extreme("min", *pair), own, index(place))
+            target = floats.address(score_data, each, n_atoms)
+            floats.store(floats.multiply_add(offsets, inverse, product), target, first_atom)
 
-    kinds = tile, inverses, types.intp, types.int32, panels, terms, types.intp, kept
+    kinds = tile, inverses, types.intp, types.int32, panels, terms, types.intp, scores
     return types.void(*kinds), emit
-
-
-_SHORTS = ir.VectorType(ir.IntType(16), LANES * STEP)
 
 
 def _load(builder: Any, address: Any, kind: Any) -> Any:

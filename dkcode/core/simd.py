@@ -95,11 +95,6 @@ class Vectors:
     def subtract_product(self, term: Any, left: Any, right: Any) -> Any:
         return self.multiply_add(self.builder.fneg(left), right, term)
 
-    def extreme(self, which: str, left: Any, right: Any) -> Any:
-        """The "min" or the "max" of each lane. A NaN gives any result."""
-        name = f"llvm.{which}num.v{self.lanes}f{self.bits}"
-        return self.call(name, self.type, left, right, fastmath=("nnan", "nsz"))
-
     def call(self, name: str, result: Any, *arguments: Any, **options: Any) -> Any:
         kind = ir.FunctionType(result, [argument.type for argument in arguments])
         function = cgutils.get_or_insert_function(self.builder.module, kind, name)
@@ -174,17 +169,17 @@ def lowest_column(typing: Any, scores: Any, row: Any) -> Any:
 
 
 @intrinsic
-def columns_within(typing: Any, scores: Any, row: Any, limit: Any) -> Any:
-    """Return a bit for each score of a one-panel row that is not above the limit."""
+def columns_within(typing: Any, scores: Any, row: Any, first: Any, limit: Any) -> Any:
+    """Return a bit for each score of one panel of a row that is not above the limit."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         vectors = Vectors(context, builder, scores.dtype)
         data, width = vectors.matrix(scores, values[0])
-        own = vectors.load(data, builder.mul(values[1], width))
-        within = builder.fcmp_unordered("<=", own, vectors.splat(values[2]))
+        own = vectors.load(vectors.address(data, values[1], width), values[2])
+        within = builder.fcmp_unordered("<=", own, vectors.splat(values[3]))
         return builder.zext(builder.bitcast(within, ir.IntType(vectors.lanes)), width.type)
 
-    return types.intp(scores, types.intp, scores.dtype), emit
+    return types.intp(scores, types.intp, types.intp, scores.dtype), emit
 
 
 @intrinsic

@@ -27,7 +27,7 @@ class OneHot(Codebook):
         return nearest.row_work(n_atoms, n_entries)
 
     def scratch_bytes(self, n_atoms: int, width: int) -> int:
-        return 8 * (4 * n_atoms + nearest.TILE_ROWS) * (width + 8)
+        return 8 * (4 * n_atoms * (width + 8) + nearest.TILE_ROWS * (n_atoms + width))
 
     def summariser(self, atoms: np.ndarray, n_worst: int, sparse: bool) -> Summariser:
         return partial(_summarise, nearest.Matcher(atoms, sparse), n_worst)
