@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 
@@ -11,6 +12,13 @@ rows = np.random.default_rng(0).normal(size=(200, 9)).astype(sys.argv[1])
 found = assign(rows, np.ones(200), rows[:37]).labels
 assert (found == ((rows[:, None] - rows[:37]) ** 2).sum(axis=2).argmin(axis=1)).all()
 """
+MACHINE_CODE = """
+import numpy as np
+from dkcode.core import compiled, nearest
+rows, loop = np.eye(9, dtype="f4"), compiled.helper(nearest._assign.__wrapped__)
+loop(rows, np.ones(9), np.full(9, -1, "i4"), *nearest.Matcher(rows, False)._screen)
+print(loop.inspect_asm(loop.signatures[0]))
+"""
 
 
 def start(dtype, **settings):
@@ -19,7 +27,7 @@ def start(dtype, **settings):
 
 @pytest.mark.slow
 def test_processes_that_compile_at_once_leave_a_sound_cache(tmp_path):
-    # A generic processor also exercises the narrow vectors that Arm uses.
+    # A generic processor also exercises vectors as narrow as those of Arm.
     settings = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_CPU_NAME": "generic"}
     for _ in ("compile", "load"):
         processes = [start(dtype, **settings) for dtype in ("f4", "f8")]
@@ -31,3 +39,10 @@ def test_processes_that_compile_at_once_leave_a_sound_cache(tmp_path):
 def test_works_where_no_cache_can_be_written():
     only_an_unset_folder = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator"}
     assert start("f4", NUMBA_CACHE_DIR="", **only_an_unset_folder).wait() == 0
+
+
+@pytest.mark.slow
+def test_the_screen_compiles_to_vector_multiply_adds():
+    """LLVM finds them by a pattern, and would silently be several times slower if it missed it."""
+    code = subprocess.check_output([sys.executable, "-c", MACHINE_CODE], text=True)
+    assert len(re.findall("pmaddwd|vpdpwssd|smlal", code)) >= 12
