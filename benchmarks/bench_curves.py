@@ -22,7 +22,9 @@ def curves(n_rounds):
             "dkcode": (_dkcode, (1, 2, None) if data == "images" else (0.1, 0.3, 1, None)),
             "faiss e-means": (e_means, (1, 2, 5, 10) if data == "images" else (0.3, 1, 2, 5)),
             "faiss Kmeans": (lloyd_by_faiss, iterations),
+            "faiss Kmeans, default (samples)": (_faiss, (None,)),
             "SuperKMeans": (lloyd_by_superkmeans, iterations),
+            "SuperKMeans, default": (_superkmeans, (None,)),
             "scikit-learn KMeans": (_scikit_learn, iterations),
         }
         for name, (system, amounts) in budgets.items():
@@ -46,6 +48,17 @@ def _dkcode(data, k, n_passes, seed, warm_up):
     rows = rows_for(data, warm_up)
     model = import_module("dkcode").KMeans(k, random_state=seed, **budget)
     return lambda: model.fit(rows).cluster_centers_
+
+
+def _faiss(data, k, _, seed, warm_up):
+    rows = rows_for(data, warm_up)
+    model = import_module("faiss").Kmeans(rows.shape[1], k, seed=seed)
+    return lambda: (model.train(rows), model.centroids)[1]
+
+
+def _superkmeans(data, k, _, seed, warm_up):
+    rows = rows_for(data, warm_up)
+    return partial(import_module("superkmeans").SuperKMeans(k, rows.shape[1]).train, rows)
 
 
 def _scikit_learn(data, k, n_iterations, seed, warm_up):

@@ -69,15 +69,18 @@ def startup(n_rounds):
 
 
 def small(n_rounds):
-    table = []
+    table, losses = [], {}
     for name, models in _SCHEMES.items():
         table.append([name])
         for data in ("patches", "blobs"):
             systems = {who: partial(_small_fit, who, m, data) for who, m in enumerate(models)}
             ours, theirs = race(systems, 1 if models[1] == _LASSO else 5 * n_rounds).values()
             table[-1] += [f"{1000 * median(runs.seconds):.1f}" for runs in (ours, theirs)]
+            if name in ("k-means", "NMF"):
+                losses[f"{name}, {data}"] = np.mean(np.divide(ours.results, theirs.results))
     header = ["scheme", "patches: dkcode", "scikit-learn", "blobs: dkcode", "scikit-learn"]
     print_table("Milliseconds to fit 1,000 × 20 rows, K = 8", header, table)
+    print_table("Their loss over scikit-learn's", losses, [[f"{r:.3f}" for r in losses.values()]])
 
 
 def streamed(n_rounds):
@@ -148,7 +151,9 @@ def _sized_fit(model, n_rows, seed, warm_up):
 
 
 def _fit(model, rows):
-    model.fit(rows)
+    """Return the summed loss of k-means or NMF."""
+    fitted = vars(model.fit(rows))
+    return fitted.get("inertia_", fitted.get("reconstruction_err_", 0) ** 2)
 
 
 def _part_of_pass(part, seed, warm_up):

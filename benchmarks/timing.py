@@ -104,6 +104,12 @@ def peak_memory(work):
 
 def _time(system, seed, warm_up):
     call = system(seed, warm_up)
-    before, start = psutil.Process().memory_info().rss, time.perf_counter()
-    peak, result = peak_memory(call)
-    return time.perf_counter() - start, result, max(peak - before, 0) / 1e6
+
+    def timed():
+        start = time.perf_counter()
+        result = call()
+        return time.perf_counter() - start, result
+
+    before = psutil.Process().memory_info().rss
+    peak, measures = peak_memory(timed)
+    return *measures, max(peak - before, 0) / 1e6

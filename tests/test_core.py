@@ -53,8 +53,17 @@ def test_pruning_never_rules_out_the_nearest_atom(seed, dtype, scale, noise):
     match = Matcher(atoms, sparse=False)
     assert match._bounds
     found = match(rows, np.ones(len(rows)))
-    assert_allclose(found.errors, squared_distances(rows, atoms).min(axis=1), rtol=1e-5)
+    assert_allclose(found.errors, squared_distances(rows, atoms).min(axis=1), rtol=1e-12)
     assert found.labels.max() < 200
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_pruning_gives_ties_to_the_first_atom(dtype):
+    atoms = np.outer(2 * np.random.default_rng(0).permutation(400), np.ones(401)).astype(dtype)
+    rows, match = atoms + 1, Matcher(atoms, sparse=False)
+    assert match._bounds
+    expected = squared_distances(rows, atoms).argmin(axis=1)
+    assert_array_equal(match(rows, np.ones(400)).labels, expected)
 
 
 @given(seeds, dtypes, st.integers(1, 300), st.sampled_from([1e-7, 1e-5, 1e-3]))

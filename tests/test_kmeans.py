@@ -2,6 +2,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import sklearn.cluster
+import sklearn.datasets
 from helpers import ROOT, SOLVERS, blobs, memory_limit, squared_distances, store, true_loss
 from hypothesis import given
 from hypothesis import strategies as st
@@ -87,6 +88,20 @@ def test_the_default_beats_scikit_learns_on_overlapping_data(n_rows, width, k):
         for kind in (KMeans, sklearn.cluster.KMeans)
     )
     assert ours <= theirs
+
+
+def test_many_far_rows_each_get_a_centre():
+    rng = np.random.default_rng(0)
+    rows = np.vstack([rng.normal(size=(60_000, 16)), 100 * rng.normal(size=(20, 16))])
+    labels = KMeans(32, random_state=0).fit(rows.astype(np.float32)).labels_
+    assert (np.bincount(labels)[labels[-20:]] == 1).all()
+
+
+def test_one_epoch_of_minibatches_beats_three_of_lloyd():
+    rows = sklearn.datasets.load_digits().data
+    lloyd = sklearn.cluster.KMeans(50, init="random", n_init=1, max_iter=3, random_state=0)
+    ours = KMeans(50, solver="minibatch", max_iter=1, random_state=0).fit(rows)
+    assert ours.inertia_ < lloyd.fit(rows).inertia_
 
 
 def test_wide_clusters_are_all_found():

@@ -135,3 +135,13 @@ def test_float32_products_are_kept_only_if_they_are_within_tol(decay, scale, n_p
     assert_allclose(model.components_, plain.components_, atol=1e-4)
     assert model.loss_ == pytest.approx(plain.loss_, rel=1e-6)
     assert (model.n_passes_, plain.n_passes_) == (n_passes, 1)
+
+
+def test_float32_products_serve_only_the_components_that_were_checked():
+    rows = np.random.default_rng(0).normal(size=(9000, 256)).astype("f4")
+    model = PCA(5).fit(rows).partial_fit(rows[:100])
+    expected = np.linalg.eigvalsh(np.cov(np.vstack([rows, rows[:100]]).T, dtype=float))[:-6:-1]
+    assert model.in_float32_
+    assert_allclose(model.explained_variance_, expected, rtol=1e-6)
+    with pytest.raises(ValueError, match="serves only its 5 components"):
+        model.set_params(n_components=6).partial_fit(rows[:100])

@@ -58,6 +58,8 @@ def transposed_product(rows: Rows, matrix: Rows) -> np.ndarray:
         return transposed_product(matrix, rows).T
     if issparse(rows):
         return _multiply_transposed(*csr_parts(rows), np.ascontiguousarray(matrix), rows.shape[1])
+    if matrix.dtype == np.float64:
+        return rows.T @ matrix
     # A tile's product may be in float32 if the data is. Scaled so, it stays in range.
     scale = 2.0 ** np.frexp(np.abs(rows).max())[1]
     return scale * ((rows / scale).astype(matrix.dtype, copy=False).T @ matrix).astype(np.float64)

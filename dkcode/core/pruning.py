@@ -118,12 +118,15 @@ def label_by_bounds(
                 n_left += scores[i, atom] <= limit
             if 4 * n_left > n_atoms:
                 continue
+            second = np.inf
             for _ in range(n_left):
                 atom = lowest_column(scores, i)
                 if not scores[i, atom] <= limit:
                     break
                 gap, scores[i, atom] = _gap(tile, i, atoms, atom), np.inf
-                if gap < best or (gap == best and atom < label):
+                second = min(second, max(gap, best))
+                if gap < best:
                     label, best, limit = atom, gap, real(gap + allowance)
-            labels[start + i] = label
+            if second > best + noise:
+                labels[start + i] = label
     return labels

@@ -37,7 +37,7 @@ def pack(atoms: np.ndarray, origin: np.ndarray, width: int) -> tuple[np.ndarray,
     rounded, lengths = _round_atoms(atoms, origin.astype(np.float64), n_panels * LANES)
     # As one number, the columns of a step are moved together.
     steps = rounded.view(f"i{2 * STEP}")[:, :n_steps].reshape(n_panels, LANES, n_steps)
-    scale = 1 / max(lengths.max(), 1e-30 if origin.itemsize == 4 else 1e-130)
+    scale = 2.0 ** -np.ceil(np.log2(max(lengths.max(), 1e-30 if origin.itemsize == 4 else 1e-130)))
     terms = np.zeros((2, len(rounded)), np.float32)
     terms[0, :n_atoms], terms[0, n_atoms:] = (1 - ROUNDING) * (lengths * scale) ** 2, np.inf
     terms[1, :n_atoms] = lengths * (-2 * scale / UNIT**2)

@@ -9,6 +9,8 @@ from dkcode.core.products import product
 from dkcode.matrices import Rows, dense, recentred, squared_lengths
 
 _MOST_TABLED = 1500
+# Multiply-adds within which more candidates cost nothing.
+_FREE_WORK = 2**22
 
 
 def random_rows(
@@ -26,7 +28,7 @@ def greedy_kmeans_plusplus(
 
     The method is Arthur and Vassilvitskii's (2007).
     """
-    n_candidates = 2 + int(np.log(n_atoms))
+    n_candidates = max(2 + int(np.log(n_atoms)), min(_FREE_WORK // (n_atoms * rows.size + 1), 16))
     distances_from, chosen = (
         _distances_among(rows, n_atoms * n_candidates),
         np.empty(n_atoms, np.intp),

@@ -44,8 +44,8 @@ class KMeans(ClusterMixin, AlternatingEstimator):
         Starts, of which the best is kept. "auto" is one.
     max_iter : number, optional
         The most training passes: by default 300 for "full", 100 for "minibatch", which takes
-        fractions, and 6 for "auto", or 2 after a sample that held every row. With 0, the centres
-        are those of `init`.
+        fractions, and 6 for "auto", which usually ends at 2 if its sample held every row. With 0,
+        the centres are those of `init`.
     tol : float, default=1e-4
         "full" stops when the centres' squared shift is under `tol` times the mean column
         variance. The others stop when a pass's shift is worth under `tol` times the loss.

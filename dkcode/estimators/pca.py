@@ -61,6 +61,8 @@ class PCA(CodingEstimator):
     loss_ : float
         The weighted mean of the training rows' squared reconstruction errors.
     solver_ : {"full", "krylov"}
+    in_float32_ : bool
+        Whether `fit` kept the result of float32 products.
     history_ : array of shape (n_iter_,)
         The loss after each pass.
     n_iter_, n_passes_ : int
@@ -133,7 +135,7 @@ class PCA(CodingEstimator):
         found = solver.fit(*job)
         for model in models:
             model.solver_, model.n_passes_, model.n_samples_ = found.solver, found.n_passes, n_rows
-            model.loss_is_estimate_ = found.is_estimate
+            model.loss_is_estimate_, model.in_float32_ = found.is_estimate, found.is_rough
             # A wider matrix would dwarf the rest of the model's file.
             model._stream = found.moments if width <= NARROW else None
             spectrum = found.spectrum if model is self else found.spectrum.first(model.n_components)
@@ -149,6 +151,12 @@ class PCA(CodingEstimator):
             raise ValueError(
                 "To go on exactly, PCA needs its scatter matrix, which fit keeps only with the "
                 f'solver "full" and at most {NARROW} columns. Use partial_fit from the first batch.'
+            )
+        self.in_float32_ = getattr(self, "in_float32_", False)
+        if self.in_float32_ and not 1 <= (solver.n_components or 0) <= self.n_components_:
+            raise ValueError(
+                f"This fit's scatter matrix serves only its {self.n_components_} components. "
+                'For more, fit again, or use solver="full" from the start.'
             )
         demand = solver.demand("full", rows.shape[1], rows)
         blocks = Blocks.open(rows, job.weights, demand, job.progress)

@@ -22,8 +22,6 @@ from dkcode.solvers.schedules import Schedule, shards
 
 _SAMPLE_ROWS = 2**16
 _SAMPLE_ROWS_AN_ATOM = 2048
-# With the sampling pass and the scoring pass, a default fit reads the data at most 8 times.
-_MOST_PASSES = {"auto": 6, "minibatch": 100, "full": 300}
 
 
 @recorded
@@ -186,14 +184,12 @@ class SchemeSolver:
         n_worst = self._n_worst(self._shape(blocks.source)[0])
         return Alternation(self.scheme, blocks, self._shards(blocks), settled, n_worst)
 
-    def most_passes(self, blocks: Blocks) -> float:
-        settings = self.settings
-        if settings.max_iter is not None:
-            return settings.max_iter
-        is_whole = blocks.plan.sample_rows >= blocks.n_weighted
-        if settings.solver == "auto" and is_whole and not settings.is_timed:
-            return self.passes_after_whole_sample
-        return _MOST_PASSES[settings.solver]
+    def enough_passes(self, blocks: Blocks) -> float:
+        """After this many, a fit goes on only if it has just moved atoms by hand."""
+        settings, is_whole = self.settings, blocks.plan.sample_rows >= blocks.n_weighted
+        is_default = settings.solver == "auto" and settings.max_iter is None
+        is_enough = is_default and is_whole and not settings.is_timed
+        return self.passes_after_whole_sample if is_enough else inf
 
     def batch_size(self, rows: Source, n_rows: int) -> int:
         """With fewer rows an atom, atoms settle on single rows; with less work, threads idle."""

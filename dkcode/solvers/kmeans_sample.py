@@ -30,10 +30,13 @@ _MOVES = (
 # These follow while some split stands out from the noise, as where two true clusters share an atom.
 _LATE_MOVES = ((0.74, 1.0, 1.0), (0.8, 1.0, 1.0), (0.86, 1.0, 1.0))
 _STANDS_OUT = 3
+# Rows an atom. Under a budget too small for these, moves do harm.
+_ROWS_BEFORE_MOVE, _ROWS_AFTER_MOVE = 12, 100
 
 
 class KMeansSampleFit(SampleFit):
     _least_search_rounds = 200  # its minibatches make moves of their own
+    _least_batch = 24  # with fewer, small clusters die
 
     @staticmethod
     def _as_seen_by_seeding(part: Weighted) -> Weighted:
@@ -65,8 +68,14 @@ class KMeansSampleFit(SampleFit):
     def _minibatch_rounds(self, n_steps: int) -> int:
         return max(min(64 // n_steps, 4 * self._free_rounds(self.sample)), -(-32 // n_steps), 5)
 
-    def _escape(self, n_steps: int) -> Callable[[State], np.ndarray]:
-        moves = {int(n_steps * when): how for when, *how in _MOVES}
+    def _escape(self, n_steps: int, batch_size: float) -> Callable[[State], np.ndarray]:
+        moves: dict[int, list[float]] = {}
+        rows_an_atom = batch_size / self.n_atoms
+        for when, *how in _MOVES:
+            step = int(n_steps * when)
+            since, left = (rows_an_atom * n for n in (step - max(moves, default=0), n_steps - step))
+            if since >= _ROWS_BEFORE_MOVE and left >= _ROWS_AFTER_MOVE:
+                moves[step] = how
         late = [(int(n_steps * when), how) for when, *how in _LATE_MOVES]
 
         def escape(state: State) -> np.ndarray:

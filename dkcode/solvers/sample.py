@@ -45,6 +45,8 @@ class SampleFit:
     observe: Callable[[State], None]
     anchor: Anchor | None = None
     _least_search_rounds: ClassVar[int] = 20
+    #: The rows an atom to which a budget may shrink a batch.
+    _least_batch: ClassVar[int] = 4
 
     @cached_property
     def _row_work(self) -> int:
@@ -143,7 +145,7 @@ class SampleFit:
     def _minibatch_rounds(self, n_steps: int) -> int:
         return max(-(-200 // n_steps), 2)
 
-    def _escape(self, n_steps: int) -> Callable[[State], np.ndarray] | None:
+    def _escape(self, n_steps: int, batch_size: float) -> Callable[[State], np.ndarray] | None:
         """Return what moves atoms between that many minibatches, untried."""
         return None
 
@@ -155,7 +157,10 @@ class SampleFit:
         n_steps, n_rounds = n_batches, self._minibatch_rounds(n_batches)
         if most_rows < n_rounds * len(self.sample):
             # Many small steps get further than a few large ones.
-            batch_size = min(batch_size, max(int(most_rows) // 64, 4 * self.n_atoms))
+            least = min(
+                self._least_batch * self.n_atoms, max(int(most_rows) // 6, 4 * self.n_atoms)
+            )
+            batch_size = min(batch_size, max(int(most_rows) // 64, least))
             n_batches = max(round(len(self.sample) / batch_size), 1)
             n_all = max(int(most_rows * n_batches / len(self.sample) + 1e-9), 1)
             n_rounds = min(n_rounds, max(n_all // 4, 1))
@@ -170,7 +175,7 @@ class SampleFit:
             self.scheme,
             blocks,
             moving_average(n_batches, n_lanes, n_steps, n_rounds, seed, momentum),
-            escape=self._escape(n_rounds * n_steps),
+            escape=self._escape(n_rounds * n_steps, len(self.sample) / n_batches),
             anchor=self.anchor,
             observers=(self.observe,),
         )

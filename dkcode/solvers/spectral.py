@@ -23,7 +23,7 @@ NARROW = 2048
 MOST_PASSES = 100
 # From this width, the products take most of the time.
 _WIDE = 256
-_CHECKING_PROBES = 2
+_MOST_ROUNDING = 1e-5
 _EXTRA_PROBES = 10
 # A product with a sparse factor costs this many times more an entry.
 _SPARSE_EFFORT = 8
@@ -62,6 +62,8 @@ class Decomposition(NamedTuple):
     #: About the mean, if the solver formed the whole scatter matrix.
     moments: Moments | None
     is_estimate: bool
+    #: Whether the moments come from float32 products, and so serve only these components.
+    is_rough: bool
 
 
 @recorded
@@ -106,15 +108,17 @@ class SpectralSolver:
         # Krylov needs several passes over the same rows.
         share = share_to_read(blocks, self.max_iter, 0.4 if solver == "full" else 0.05)
         which, moments = blocks.spread(max(share, min(most / blocks.n_weighted, 1))), None
-        blocks.stage = "moments"
+        blocks.stage, rough = "moments", None
         if solver == "full":
-            spectrum, moments = self._in_float32(blocks, which) or self._exactly(blocks, which)
+            rough = self._in_float32(blocks, which)
+            spectrum, moments = rough or self._exactly(blocks, which)
             report(1, spectrum.losses[0])
         else:
             spectrum = journal.clock.best_effort(
                 partial(self._krylov, blocks, which, most, rng, report)
             )
-        return Decomposition(spectrum, solver, blocks.passes, moments, len(which) < len(blocks))
+        is_estimate = len(which) < len(blocks)
+        return Decomposition(spectrum, solver, blocks.passes, moments, is_estimate, bool(rough))
 
     def demand(self, solver: str, most: int, rows: Source) -> Demand:
         width, entries = rows.shape[1], rows.row_entries
@@ -183,7 +187,9 @@ class SpectralSolver:
         is_likely = isinstance(count, int) and blocks.width >= max(4 * count, _WIDE)
         if not (self.solver == "auto" and is_cheap and is_likely and len(which) == len(blocks) > 1):
             return None
-        probe = np.random.default_rng(0).standard_normal((blocks.width, _CHECKING_PROBES))
+        # Two random vectors that, together, weigh every column alike.
+        angles = np.random.default_rng(0).uniform(0, 2 * np.pi, blocks.width)
+        probe = np.column_stack([np.cos(angles), np.sin(angles)])
         with np.errstate(all="ignore"):
             moments, probed = blocks.reduce(partial(_summarise_in_float32, probe)).summaries
             errors = moments.scatter @ probe - probed.scatter
@@ -191,9 +197,9 @@ class SpectralSolver:
             return None
         spectrum = self.diagonalise(moments)
         # A random probe's part along an eigenvector shows the length of that vector's residual.
-        residuals = np.sqrt(np.square(spectrum.vectors.T @ errors).mean(axis=1))
+        residuals = np.sqrt(np.square(spectrum.vectors.T @ errors).sum(axis=1))
         found = np.append(spectrum.values, spectrum.losses[0] * moments.weight)
-        is_close = np.append(residuals, residuals.sum()) < self.tol * found
+        is_close = np.append(residuals, residuals.sum()) < min(self.tol, _MOST_ROUNDING) * found
         return (spectrum, moments) if is_close.all() else None
 
     def _krylov(

@@ -13,6 +13,8 @@ from dkcode.solvers.alternation import State, stopped_falling
 from dkcode.solvers.fit import Fit, SchemeSolver, Score, Start
 from dkcode.solvers.loop import Report, iterate
 
+# With the sampling pass and the scoring pass, a default fit reads the data at most 8 times.
+_MOST_PASSES = {"auto": 6, "minibatch": 100, "full": 300}
 # The slowest of several fits sets the pace, and its last passes change no comparison.
 _SHARED_PASSES = 3
 # Training on the sample counts against a budget of passes only beyond this much.
@@ -77,8 +79,7 @@ class _Stages:
     def _refine(self, starts: Sequence[Start]) -> list[Fit]:
         settings, states = self.settings, [start.state for start in starts]
         self._offer(states[-1])
-        most = self.solvers[-1].most_passes(self.blocks)
-        if states[-1].losses and not most:
+        if states[-1].losses and not self.solvers[-1].enough_passes(self.blocks):
             for iteration, loss in enumerate(states[-1].losses, 1):
                 self.report(iteration, loss)
             tol = settings.tol
@@ -86,8 +87,9 @@ class _Stages:
                 replace(s, converged=s.converged or stopped_falling(tol, 1, s)) for s in states
             ]
             return self._scored(states, [state.atoms for state in states])
+        most = _MOST_PASSES[settings.solver] if settings.max_iter is None else settings.max_iter
         if settings.max_iter is None and len(self.solvers) > 1 and settings.solver != "full":
-            most = min(most, _SHARED_PASSES)
+            most = _SHARED_PASSES
         spent = 0 if settings.max_iter is None else max(start.spent for start in starts)
         spent = spent if spent > _FREE_PASSES or most < 1 else 0
         if spent and most - spent < 1:  # a part of a pass would know only a part of the data
@@ -105,8 +107,15 @@ class _Stages:
         blocks, schedule = self.blocks, self.schedule
         alternations = [replace(s.alternation(blocks), schedule=schedule) for s in self.solvers]
 
+        enough = self.solvers[-1].enough_passes(blocks)
+
+        def is_finished(state: State) -> bool:
+            is_calm = len(state.memory) == schedule.n_slots and not state.n_steps % schedule.n_steps
+            has_enough = is_calm and len(state.losses) >= enough
+            return state.converged or state.n_steps >= n_steps or has_enough
+
         def unfinished(pairs: Pairs) -> list[int]:
-            return [i for i, (s, _) in enumerate(pairs) if not s.converged and s.n_steps < n_steps]
+            return [i for i, (state, _) in enumerate(pairs) if not is_finished(state)]
 
         def step(before: Pairs) -> Pairs:
             live, pairs = unfinished(before), list(before)
