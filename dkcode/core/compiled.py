@@ -14,8 +14,8 @@ from filelock import FileLock
 # Full fast-math would also assume that no value is infinite.
 _FAST_MATH = {"reassoc", "contract", "arcp", "nsz"}
 
-#: For helpers that only compiled functions call.
-helper = numba.njit(nogil=True, fastmath=_FAST_MATH, error_model="numpy")
+#: For helpers that only compiled functions call. A call would push seven words for each array.
+helper = numba.njit(nogil=True, fastmath=_FAST_MATH, error_model="numpy", forceinline=True)
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
