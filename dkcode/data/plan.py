@@ -103,6 +103,8 @@ def make_plan(
         rows.warn_of_waste(most)
     most = min(most, 8 * result_rows)
     worthwhile = max(TASK_WORK // demand.row_work, 8 * demand.summary_bytes // row_bytes)
+    # Half as many blocks are enough where each would take only a few milliseconds.
+    worthwhile = max(worthwhile, min(4 * worthwhile, -(-2 * n_rows // _WANTED_BLOCKS)))
     target = min(
         -(-n_rows // _PARTIAL_BLOCKS)
         if demand.is_partial
