@@ -9,14 +9,12 @@ from timing import print_table, race
 from workloads import load, mean_loss, rows_for
 
 PICTURE = Path(__file__).parents[1] / "docs" / "loss-against-time.png"
-_K = 256
+_K, _DATA = 256, ("images", "patches")
 
 
 def curves(n_rounds):
-    from matplotlib.figure import Figure
-
-    figure, table = Figure((10, 4), layout="constrained"), []
-    for axes, data in zip(figure.subplots(1, 2), ("images", "patches"), strict=True):
+    table = []
+    for data in _DATA:
         iterations = (3, 10, 30) if data == "images" else (2, 6, 15)
         budgets = {
             "dkcode": (_dkcode, (1, 2, None) if data == "images" else (0.1, 0.3, 1, None)),
@@ -28,19 +26,28 @@ def curves(n_rounds):
             "scikit-learn KMeans": (_scikit_learn, iterations),
         }
         for name, (system, amounts) in budgets.items():
-            points = []
             for amount in amounts if n_rounds > 1 else amounts[:2]:
                 (runs,) = race({name: partial(system, data, _K, amount)}, 1).values()
-                points.append((runs.seconds[0], mean_loss(load(data), runs.results[0])))
-                table.append([data, name, amount or "default", *(f"{v:.5g}" for v in points[-1])])
+                point = runs.seconds[0], mean_loss(load(data), runs.results[0])
+                table.append([data, name, amount or "default", *(f"{v:.5g}" for v in point)])
+    print_table("Loss against time", ["data", "system", "passes", "seconds", "loss"], table)
+    if n_rounds > 1:
+        draw(table)
+
+
+def draw(table):
+    from matplotlib.figure import Figure
+
+    figure = Figure((10, 4.4), layout="constrained")
+    for axes, data in zip(figure.subplots(1, 2), _DATA, strict=True):
+        for name in dict.fromkeys(row[1] for row in table):
+            points = [map(float, row[3:]) for row in table if row[:2] == [data, name]]
             axes.plot(*zip(*points, strict=True), "o-", label=name)
         axes.set(title=f"{data}, K = {_K}", xlabel="seconds", ylabel="mean loss", xscale="log")
-        axes.set_xticks(ticks := [0.3, 1, 3, 10], map(str, ticks))
+        axes.set_xticks(ticks := [0.5, 1, 2, 5, 10], map(str, ticks))
         axes.minorticks_off()
-    axes.legend()
-    if n_rounds > 1:
-        figure.savefig(PICTURE, dpi=80)
-    print_table("Loss against time", ["data", "system", "passes", "seconds", "loss"], table)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    figure.savefig(PICTURE, dpi=80)
 
 
 def _dkcode(data, k, n_passes, seed, warm_up):

@@ -1,6 +1,11 @@
 """How much memory a job may use."""
 
 from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from runpy import run_path
+from typing import Any
 
 import dask
 from dask.utils import parse_bytes
@@ -36,11 +41,12 @@ def configured_limit() -> int | None:
     return limit
 
 
+@cache
 def machine_memory() -> int:
     """The memory of this machine, or of the container or batch job that holds the process."""
-    from distributed.system import MEMORY_LIMIT
-
-    return int(MEMORY_LIMIT)
+    # The module stands alone. Importing its package would add 0.3 s to a process's first fit.
+    package: Any = find_spec("distributed")
+    return int(run_path(str(Path(package.origin).with_name("system.py")))["MEMORY_LIMIT"])
 
 
 def usable(limit: int) -> int:
