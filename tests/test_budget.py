@@ -101,11 +101,3 @@ def test_a_plan_covers_the_rows_whatever_the_number_of_workers(n_rows, width, ch
 def test_a_limit_must_be_a_size(limit):
     with memory_limit(limit), pytest.raises(ValueError, match="must be a size"):
         PCA(1).fit(ROWS)
-
-
-def test_the_default_limit_is_that_of_dask():
-    from distributed.system import MEMORY_LIMIT
-
-    from dkcode.data.budget import machine_memory
-
-    assert machine_memory() == MEMORY_LIMIT

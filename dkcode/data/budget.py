@@ -1,11 +1,6 @@
 """How much memory a job may use."""
 
 from dataclasses import dataclass
-from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
-from runpy import run_path
-from typing import Any
 
 import dask
 from dask.utils import parse_bytes
@@ -41,12 +36,11 @@ def configured_limit() -> int | None:
     return limit
 
 
-@cache
 def machine_memory() -> int:
     """The memory of this machine, or of the container or batch job that holds the process."""
-    # The module stands alone. Importing its package would add 0.3 s to a process's first fit.
-    package: Any = find_spec("distributed")
-    return int(run_path(str(Path(package.origin).with_name("system.py")))["MEMORY_LIMIT"])
+    from distributed.system import MEMORY_LIMIT
+
+    return int(MEMORY_LIMIT)
 
 
 def usable(limit: int) -> int:
