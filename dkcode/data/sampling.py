@@ -61,6 +61,16 @@ class Sample:
         """Call `function` where the rows are."""
         return function(self._held)
 
+    def apply_after(
+        self,
+        stage: str,
+        each: Callable[[Block], Any],
+        n_blocks: int,
+        function: Callable[[Sequence[Any], Weighted], Result],
+    ) -> Result:
+        """Call `each` on even blocks and `function` on its results, all where the rows are."""
+        return function(self.blocks(n_blocks).reduce(lambda block: (each(block),)), self._held)
+
     def here(self) -> Weighted:
         return self.apply("sample", same)
 
@@ -102,6 +112,15 @@ class SampleOnWorkers(Sample):
 
     def apply(self, stage: str, function: Callable[[Weighted], Result]) -> Result:
         return self.drawn_from.shelf().fetch(stage, function, [(self._held,)])[0]
+
+    def apply_after(
+        self,
+        stage: str,
+        each: Callable[[Block], Any],
+        n_blocks: int,
+        function: Callable[[Sequence[Any], Weighted], Result],
+    ) -> Result:
+        return self.apply(stage, partial(_apply_after, each, n_blocks, function))
 
     def mapped(self, function: Callable[[np.ndarray], np.ndarray], width: int) -> Self:
         return self._changed(partial(_map_in_parts, function, len(self) * width // 2**20))
@@ -231,6 +250,13 @@ def _map_in_parts(function: Callable[..., np.ndarray], n_parts: int, held: Weigh
     edges = even_edges(len(held.weights), n_parts)
     parts = [function(held.rows[start:stop]) for start, stop in pairwise(edges)]
     return Weighted(np.concatenate(parts, dtype=held.rows.dtype), held.weights)
+
+
+def _apply_after(
+    each: Callable[[Block], Any], n_blocks: int, function: Callable[..., Result], held: Weighted
+) -> Result:
+    spans = pairwise(even_edges(len(held.weights), n_blocks))
+    return function([each(Block(held.rows[a:b], held.weights[a:b], a)) for a, b in spans], held)
 
 
 def _lane(edges: list[int], n_lanes: int, lane: int, held: Weighted) -> list[tuple[Rows, Any]]:

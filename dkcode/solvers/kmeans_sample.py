@@ -1,8 +1,9 @@
 """What k-means does differently on the sample: it merges and splits clusters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from math import ceil
+from typing import Any
 
 import numpy as np
 
@@ -52,10 +53,9 @@ class KMeansSampleFit(SampleFit):
         return self._alternation(part, partial(levelled_off, tol)).run(atoms, max_rounds)
 
     def _splits(self, part: Sample, atoms: np.ndarray) -> Proposals:
-        blocks = self._blocks(part)
-        found = blocks.reduce(partial(_matched, Matcher(atoms, blocks.source.is_sparse)))
-        labels, errors = map(np.concatenate, zip(*found, strict=True))
-        return part.apply("split", partial(_propose_splits, labels, errors, atoms))
+        match = partial(_matched, Matcher(atoms, part.drawn_from.source.is_sparse))
+        propose = partial(_propose_splits, atoms)
+        return part.apply_after("split", match, self._n_blocks(part), propose)
 
     def _move(self, state: State, n_failures: int) -> np.ndarray:
         gamble = self.rng if n_failures else None
@@ -93,11 +93,10 @@ class KMeansSampleFit(SampleFit):
         return escape
 
 
-def _matched(match: Matcher, block: Block) -> tuple[tuple[np.ndarray, np.ndarray]]:
-    return (match(block.rows, block.weights)[:2],)
+def _matched(match: Matcher, block: Block) -> tuple[np.ndarray, np.ndarray]:
+    return match(block.rows, block.weights)[:2]
 
 
-def _propose_splits(
-    labels: np.ndarray, errors: np.ndarray, atoms: np.ndarray, part: Weighted
-) -> Proposals:
+def _propose_splits(atoms: np.ndarray, matches: Sequence[Any], part: Weighted) -> Proposals:
+    labels, errors = map(np.concatenate, zip(*matches, strict=True))
     return propose_splits(part.rows, part.weights, labels, errors, atoms)

@@ -10,7 +10,6 @@ import numpy as np
 
 from dkcode.core.seeding import SEEDINGS
 from dkcode.core.statistics import Anchor
-from dkcode.data.blocks import Blocks
 from dkcode.data.plan import TASK_WORK
 from dkcode.data.sampling import Sample, Weighted
 from dkcode.matrices import dense, squared_lengths, unit_rows
@@ -96,11 +95,11 @@ class SampleFit:
             state = self.settle(self.sample, state.atoms, tol, rounds)
         return state
 
-    def _blocks(self, part: Sample) -> Blocks:
-        return part.blocks(min(len(part) * self._row_work // self._block_work, 32))
+    def _n_blocks(self, part: Sample) -> int:
+        return min(len(part) * self._row_work // self._block_work, 32)
 
     def _alternation(self, part: Sample, settled: Callable[[State], bool]) -> Alternation:
-        blocks = self._blocks(part)
+        blocks = part.blocks(self._n_blocks(part))
         return Alternation(self.scheme, blocks, shards(len(blocks), 1), settled, anchor=self.anchor)
 
     def settle(
