@@ -85,10 +85,10 @@ def small(n_rounds):
 
 def streamed(n_rounds):
     systems = {name: partial(_part_of_pass, name) for name in ("streamed", "reading", "computing")}
-    runs = race(systems, 2 * n_rounds - 1)
+    runs = race(systems, n_rounds**2)
     rounds = list(zip(*(own.seconds for own in runs.values()), strict=True))
-    ratio = median(whole / (reading + computing) for whole, reading, computing in rounds)
-    row = [*(f"{median(own.seconds):.2f}" for own in runs.values()), f"{ratio:.2f}×"]
+    ratios = [whole / (reading + computing) for whole, reading, computing in rounds]
+    row = [*(f"{median(own.seconds):.2f}" for own in runs.values()), _with_range(ratios)]
     print_table("A pass over patches in zstd, K = 256", [*systems, "of their sum"], [row])
 
 
@@ -100,12 +100,12 @@ def on_workers(n_rounds):
     path, times = stored("patches"), {}
     model = dkcode.KMeans(4096, init=load("patches")[:4096], max_iter=0)
     with workers(2) as client:
-        for _ in range(n_rounds + 1):
+        for _ in range(n_rounds**2 + 1):
             for name, scheduler in (("two workers", client), ("two threads", "threads")):
                 with dask.config.set(scheduler=scheduler):
                     times.setdefault(name, []).append(seconds_of(partial(model.fit, path)))
     warm = np.array(list(times.values()))[:, 1:]
-    row = [*np.median(warm, axis=1).round(2), f"{np.median(warm[0] / warm[1]):.2f}×"]
+    row = [*np.median(warm, axis=1).round(2), _with_range(warm[0] / warm[1])]
     print_table("A pass over patches in zstd, K = 4,096", [*times, "ratio"], [row])
 
 
@@ -124,6 +124,10 @@ def growth(n_rounds):
         table.append([f"`{model}`", *seconds, f"{many.times_slower_than(few):.1f}×", *megabytes])
     header = ["model", "200,000 rows, s", "2,000,000 rows, s", "growth", "MB", "MB"]
     print_table("Ten times the patches", header, table)
+
+
+def _with_range(ratios):
+    return f"{median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def _built(model, is_theirs=False):
