@@ -31,8 +31,9 @@ def default(n_rounds):
             "dkcode": partial(_default, "dkcode", data, k),
             "e-means": partial(e_means, data, k, 5),
         }
-        title = f"Default KMeans, {data}, K = {k}"
-        report(title, race(systems, n_rounds), loss=partial(mean_loss, load(data)))
+        # The close races need more rounds to rise above the noise.
+        runs = race(systems, n_rounds if data == "patches" else n_rounds**2)
+        report(f"Default KMeans, {data}, K = {k}", runs, loss=partial(mean_loss, load(data)))
 
 
 def default_beside_scikit_learn(n_rounds):
