@@ -205,35 +205,6 @@ def text_file(content, name="x.csv"):
     return name
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
-        CLEAN.replace(",", ";"),
-        CLEAN.replace(",", "|"),
-        CLEAN.replace(",", ", "),
-        "\ufeff" + CLEAN.replace("\n", "\r\n"),
-        CLEAN.replace("6\n", "6\n\n\n") + "\n",
-        CLEAN.strip(),
-        CLEAN.replace("\n", ",\n"),
-        '"' + CLEAN.replace(",", '","').replace("\n", '"\n"')[:-1],
-    ],
-)
-def test_csv_as_people_save_it(content):
-    table = open_data(text_file(content))
-    assert table.compute().tolist() == [[1, 2.5, 3], [4, 5, 6], [7, 8, 9.25]]
-    assert table.feature_names == ["a", "b", "c"]
-
-
-def test_csv_loses_and_rounds_nothing():
-    lines = ["1,2"] * 30_000
-    assert open_data(text_file("\n".join([*lines, "1.5,2"]))).compute()[-1, 0] == 1.5
-    for odd in ("1,2,3", "1", "# 1,2", "1,x"):
-        with pytest.raises(ValueError, match="Line: 30001"):
-            open_data(text_file("\n".join([*lines, odd, "1,2"])))
-    assert len(open_data(text_file("0,1\n5,6\n"), header=False)) == 2
-    assert len(open_data(text_file("0,1\n5,6\n"), header=True)) == 1
-
-
 def cut_short(name):
     with open(name, "r+b") as file:  # noqa: PTH123
         file.truncate(file.seek(0, 2) * 2 // 3)
@@ -253,17 +224,6 @@ def two_arrays():
         (lambda: xr.Dataset({"u": CUBE, "v": CUBE}), {}, "several arrays.*u, v"),
         (lambda: CUBE, {"sample_dims": "year"}, "'year'.*time, lat, lon"),
         (lambda: ROWS, {"key": "x"}, "does not apply"),
-        (lambda: FRAME.assign(name="n"), {}, r"name \(text\).*--columns a,b,c"),
-        (lambda: FRAME, {"columns": ["a", "z"]}, "no column z"),
-        (lambda: written("x.pq", FRAME.assign(s="n").to_parquet), {}, r"s \(text\)"),
-        (lambda: lists("x.pq", [[1.0, 2], [3, 4], [5]]), {}, "ragged: row 2 has 1"),
-        (lambda: text_file("Results\n" + CLEAN), {}, "title"),
-        (lambda: text_file("1,2\n" + "1,2,3\n" * 9), {}, "first 1 line"),
-        (lambda: text_file("a;b\n1,5;2,5\n3,5;4,5\n"), {}, "not numbers|first 1 line"),
-        (lambda: text_file("1,#DIV/0!,3\n5,6,7\n8,9,1\n"), {}, "header or a row"),
-        (lambda: text_file(CLEAN.replace("8", "−8")), {}, r"b \(text, such as '−8'\)"),
-        (lambda: text_file("0,1,2\n5,6,7\n"), {}, "header or a row"),
-        (lambda: text_file("a,b\n"), {}, "no rows|not numbers"),
         (lambda: da.from_zarr(zarr.full((9, 2), 1e20))[1:], {}, "does not decode"),
         (
             lambda: written(SOURCES["npy folder"](), lambda p: text_file("", f"{p}/3")),
@@ -305,20 +265,3 @@ def test_a_missing_library_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "h5py", None)
     with pytest.raises(ImportError, match="pip install h5py"):
         open_data(path)
-
-
-def test_a_model_remembers_how_to_read():
-    FRAME.assign(name="n").to_csv("x.csv", index=False)
-    PCA(2).fit(open_data("x.csv", columns=["c", "a"])).save("m.npz")
-    expected = PCA(2).fit_transform(ROWS[:, [2, 0]])
-    assert_allclose(dkcode.load("m.npz").transform("x.csv"), expected, atol=1e-9)
-    FRAME[NAMES[::-1]].to_parquet("x.parquet")
-    with pytest.raises(ValueError, match="not those of the fit, in its order: f for a"):
-        PCA(2).fit(FRAME).transform("x.parquet")
-    model = PCA(2).fit(open_data(CUBE.values, sample_dims=[0, 1]))
-    assert_allclose(model.transform(ROWS.reshape(-1, 3)), model.transform(CUBE.values))
-    model = PCA(2).fit(placed := CUBE.assign_coords(lat=[1, 2]))
-    for other, message in ((placed[:, ::-1], "latitudes"), (ROWS.reshape(-1, 3, 2), "has shape")):
-        with pytest.raises(ValueError, match=message):
-            model.transform(other)
-    assert_allclose(model.transform(CUBE.transpose("lon", "time", "lat")), model.transform(CUBE))

@@ -10,7 +10,7 @@ from sklearn.datasets import load_sample_images
 
 import dkcode
 from dkcode.cli.encode import codes_of
-from dkcode.cli.job import refuse_existing
+from dkcode.cli.output import refuse_existing
 from dkcode.plot.report import write_report
 
 _SIDE = 8

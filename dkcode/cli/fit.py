@@ -9,7 +9,6 @@ import numpy as np
 import dkcode
 from dkcode import places
 from dkcode.cli.job import (
-    checked_output,
     describe_table,
     open_table,
     resources,
@@ -17,6 +16,7 @@ from dkcode.cli.job import (
     show,
 )
 from dkcode.cli.options import SCHEMES
+from dkcode.cli.output import checked_output
 from dkcode.data.formats import is_data
 from dkcode.estimators.summary import describe_model
 

@@ -4,7 +4,6 @@ import json
 import resource
 import sys
 import time
-import warnings
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,10 +13,9 @@ import dask
 
 import dkcode
 from dkcode import facts, places
-from dkcode.data.budget import INTERPRETER_BYTES, configured_limit, format_size
+from dkcode.data.budget import format_size
 from dkcode.data.table import Table
 from dkcode.estimators.inputs import open_as_trained
-from dkcode.storage.atomic import require_file_destination
 
 READING = ("key", "columns", "sample_dims", "header")
 
@@ -52,12 +50,6 @@ def resources(options: Namespace) -> Iterator[Meter]:
             stack.enter_context(dask.config.set({"dkcode.memory-limit": options.memory_limit}))
         if dask.config.get("dkcode.progress", None) is None and not sys.stderr.isatty():
             stack.enter_context(dask.config.set({"dkcode.progress": "log"}))
-        if (limit := configured_limit()) and limit < 2 * INTERPRETER_BYTES:
-            warnings.warn(
-                f"Arrays will stay within {format_size(limit / 2)}, but Python and its libraries "
-                f"take about 300MB more, so the process may exceed {format_size(limit)}.",
-                stacklevel=1,
-            )
         yield Meter(options.cluster and stack.enter_context(dkcode.connect(options.cluster)))
 
 
@@ -88,26 +80,10 @@ def describe_table(table: Table) -> dict[str, Any]:
     return found | ({"columns": names} if names else {})
 
 
-def checked_output(options: Namespace) -> str:
-    """A bad destination must not come to light only after hours of fitting."""
-    output = places.resolved(options.output)
-    for source in filter(None, map(vars(options).get, ("data", "weights"))):
-        if places.is_within(output, source):
-            raise ValueError(f"The output {output} would overwrite part of the input {source}.")
-    require_file_destination(output)
-    refuse_existing(output, options.overwrite)
-    return output
-
-
 def save_with_last_row(model: Any, table: Table, output: str) -> None:
     if model.n_samples_seen_ == len(table):
         model._recipe = model._recipe._replace(last_row=table.checksum_of(len(table) - 1))
     model.save(output)
-
-
-def refuse_existing(place: places.Place, overwrite: bool) -> None:
-    if places.exists(place) and not overwrite:
-        raise FileExistsError(f"{place} already exists. Choose another path, or add --overwrite.")
 
 
 def show(found: dict[str, Any], as_json: bool) -> None:

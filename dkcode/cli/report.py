@@ -3,7 +3,8 @@
 from argparse import Namespace
 
 import dkcode
-from dkcode.cli.job import checked_output, describe_table, open_table, resources, show
+from dkcode.cli.job import describe_table, open_table, resources, show
+from dkcode.cli.output import checked_output
 from dkcode.plot.report import write_report
 
 

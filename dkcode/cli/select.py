@@ -5,7 +5,8 @@ from argparse import Namespace
 
 import dkcode
 from dkcode.cli.fit import estimator_for
-from dkcode.cli.job import checked_output, describe_table, open_table, resources, save_with_last_row
+from dkcode.cli.job import describe_table, open_table, resources, save_with_last_row
+from dkcode.cli.output import checked_output
 
 
 def run(options: Namespace) -> None:

@@ -5,13 +5,13 @@ from argparse import Namespace
 
 import dkcode
 from dkcode.cli.job import (
-    checked_output,
     describe_table,
     open_table,
     resources,
     save_with_last_row,
     show,
 )
+from dkcode.cli.output import checked_output
 from dkcode.estimators.summary import describe_model
 
 

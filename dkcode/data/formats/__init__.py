@@ -34,7 +34,7 @@ _FORMATS: dict[str, tuple[Reader, tuple[str, ...]]] = {
     "Parquet": (open_parquet, (".parquet", ".parq", ".pq")),
     "CSV": (open_csv, (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz", ".txt.gz")),
 }
-_NEED_A_LOCAL_FILE = ("NumPy", "NetCDF", "CSV")
+_NEED_A_LOCAL_FILE = ("NumPy", "NetCDF")
 _NOTES = (".md", ".txt", ".json", ".yaml", ".yml", ".crc")
 
 

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from dkcode.data.formats.arrays import open_in_memory
-from dkcode.data.formats.layout import Opened, Reading, choose_columns, table_of
+from dkcode.data.formats.columns import choose_columns
+from dkcode.data.formats.layout import Opened, Reading, table_of
 from dkcode.data.sources import DaskSource
 
 

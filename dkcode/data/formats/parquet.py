@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from dkcode import places
-from dkcode.data.formats.layout import Opened, Reading, choose_columns, table_of
+from dkcode.data.formats.columns import choose_columns
+from dkcode.data.formats.layout import Opened, Reading, table_of
 from dkcode.data.sources import shaped
 from dkcode.data.sources.stored import BadRows, StoredSource
 from dkcode.extras import require

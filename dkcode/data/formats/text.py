@@ -10,7 +10,8 @@ from typing import Any
 import dask
 
 from dkcode import places
-from dkcode.data.formats.layout import Opened, Reading, choose_columns
+from dkcode.data.formats.columns import choose_columns
+from dkcode.data.formats.layout import Opened, Reading
 from dkcode.data.formats.parquet import open_parquet
 from dkcode.extras import require
 
