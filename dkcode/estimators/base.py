@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags
 
-from dkcode import facts, places
+from dkcode import facts, parameters, places
 from dkcode.core.codebooks.one_hot import OneHot
 from dkcode.data.blocks import Block, Blocks
 from dkcode.data.cleaning import Cleaning
@@ -77,12 +77,20 @@ class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainab
         """Return what is applied to each block of a fit."""
         return self._screen()
 
-    def save(self, path: places.Place) -> None:
+    def save(self, path: places.Place, keep_rows: bool = False) -> None:
         """Write the model to one file, replacing it atomically. `dkcode.load` reads it back.
 
         Per-row results (`labels_`) are not saved.
+
+        Parameters
+        ----------
+        path : path or URL
+        keep_rows : bool, default=False
+            Also save the training rows that `partial_fit` has sampled, so that learning goes on
+            exactly as if the model had never been saved.
         """
         self._require_fitted()
+        parameters.flag("keep_rows", keep_rows)
         write_model(path, self._record_for_file())
 
     def _record_for_file(self) -> ModelRecord:
