@@ -22,10 +22,13 @@ class Format(NamedTuple):
     noun: str
     mode: int = 0o666
 
-    def write(self, place: places.Place, header: dict[str, Any], arrays: Arrays) -> None:
+    def write(
+        self, place: places.Place, header: dict[str, Any], arrays: Arrays, mode: int | None = None
+    ) -> None:
+        """`mode` gives this file's widest permissions, in place of the format's."""
         facts = {"format": self.name, "format_version": self.version, "written_by": __version__}
         text = json.dumps(facts | header | {"arrays": list(arrays)})
-        with replacing(place, self.mode) as file:
+        with replacing(place, self.mode if mode is None else mode) as file:
             np.savez(file, allow_pickle=False, header=np.array(text.encode()), **arrays)
 
     def read(

@@ -15,7 +15,10 @@ from dkcode import places
 
 @contextmanager
 def replacing(place: places.Place, mode: int = 0o666) -> Iterator[BinaryIO]:
-    """A new file has the permissions `mode`, less the umask."""
+    """A new file has the permissions `mode`, less the umask.
+
+    One that replaces another keeps those of the old file's permissions that `mode` allows.
+    """
     if places.is_url(place := places.resolved(place)):
         yield (buffer := io.BytesIO())
         system, name = places.file_system(place)
@@ -23,10 +26,12 @@ def replacing(place: places.Place, mode: int = 0o666) -> Iterator[BinaryIO]:
         return
     require_file_destination(path := Path(place))
     temporary = path.with_name(f".{path.name}.{uuid4().hex[:8]}.partial")
+    if replaces := path.exists():
+        mode &= path.stat().st_mode
     try:
         with open(temporary, "xb", opener=partial(os.open, mode=mode)) as file:
-            if path.exists():
-                temporary.chmod(path.stat().st_mode)  # a private file stays private
+            if replaces:
+                temporary.chmod(mode)  # whatever the umask
             yield file
             file.flush()
             os.fsync(file.fileno())
