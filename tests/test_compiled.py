@@ -16,7 +16,7 @@ MACHINE_CODE = """
 import numpy as np
 from dkcode.core import compiled, nearest
 rows, loop = np.eye(9, dtype="f4"), compiled.helper(nearest._assign.__wrapped__)
-loop(rows, np.ones(9), np.full(9, -1, "i4"), *nearest.Matcher(rows, False)._screen)
+loop(rows, np.ones(9), np.full(9, -1, "i4"), *nearest.Matcher(rows)._laid_out().screen)
 print(loop.inspect_asm(loop.signatures[0]))
 """
 

@@ -26,11 +26,7 @@ from dkcode.signals import stopping_on_signals
 # dask's dashboards and workers' web servers have no login, and listen everywhere by default.
 _LOOPBACK = "127.0.0.1"
 _QUIET_WORKER = ["--dashboard-address", f"{_LOOPBACK}:0"]
-_STARTED = {
-    "distributed.dashboard.link": f"http://{_LOOPBACK}:{{port}}/status",
-    # A task is blamed for each death of a worker that held it, and batch workers die often.
-    "distributed.scheduler.allowed-failures": 20,
-}
+_STARTED = {"distributed.dashboard.link": f"http://{_LOOPBACK}:{{port}}/status"}
 
 
 @contextmanager
@@ -130,10 +126,7 @@ def _batch(config: Config, stack: ExitStack) -> Any:
         cause = str(error).rpartition("stderr:")[2].strip()
         raise OSError(f"The batch system did not take a worker's job: {cause}") from error
     least, most = config.workers or (1, 1)
-    if least == most:
-        cluster.scale(most)
-    else:
-        cluster.adapt(minimum=least, maximum=most)
+    cluster.adapt(minimum=least, maximum=most)  # scale() would not replace a job that has ended
     return cluster
 
 

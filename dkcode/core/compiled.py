@@ -3,7 +3,6 @@
 import functools
 import hashlib
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -51,16 +50,14 @@ def _compile(function: Callable[..., Any], kinds: tuple[tuple[np.dtype, int], ..
         for dtype, ndim in kinds
     )
     dispatcher = helper(function)
-    with _enable_cache(dispatcher):
-        dispatcher.compile(signature)
-    dispatcher.disable_compile()
-    return dispatcher
-
-
-def _enable_cache(dispatcher: Any) -> AbstractContextManager[Any]:
-    """Return the lock to compile under: two unlocked writers can corrupt numba's cache."""
     try:
         dispatcher.enable_caching()
-    except RuntimeError:  # no folder is writable, so each process compiles for itself
-        return nullcontext()
-    return FileLock(Path(dispatcher.stats.cache_path) / "compile.lock")
+        # Two unlocked writers can corrupt numba's cache.
+        with FileLock(Path(dispatcher.stats.cache_path) / "compile.lock"):
+            dispatcher.compile(signature)
+    except (RuntimeError, OSError):  # no folder is writable, the disk is full, or it has no locks
+        if not dispatcher.signatures:
+            dispatcher = helper(function)
+            dispatcher.compile(signature)
+    dispatcher.disable_compile()
+    return dispatcher

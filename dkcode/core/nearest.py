@@ -1,6 +1,7 @@
 """Find each row's nearest atom and sum the residuals, one cached tile at a time."""
 
-from typing import NamedTuple
+import threading
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import issparse
@@ -8,7 +9,7 @@ from scipy.sparse import issparse
 from dkcode.core.compiled import compiled
 from dkcode.core.linear_algebra import subtract_rows
 from dkcode.core.products import csr_parts
-from dkcode.core.pruning import UNDECIDED, find_bounds, label_by_bounds
+from dkcode.core.pruning import UNDECIDED, Bounds, find_bounds, label_by_bounds
 from dkcode.core.row_loops import add_residual, padded, round_row, squared_distance
 from dkcode.core.screening import LANES, ROUNDING, UNIT, pack, screen_panel
 from dkcode.core.simd import GROUP_ROWS, columns_within, lowest_bit, lowest_column, prefetch
@@ -28,32 +29,51 @@ class Assignment(NamedTuple):
     residuals: np.ndarray  # (K, d) weighted sums of row minus atom
 
 
-class Matcher:
-    """Atoms laid out once, for many blocks of their own float type.
+class _Layout(NamedTuple):
+    """Atoms arranged for this processor's vectors. On another, it would give wrong labels."""
 
-    A row's label does not depend on other rows.
+    screen: tuple[Any, ...]
+    bounds: Bounds | None
+
+
+class Matcher:
+    """Matches many blocks, of the atoms' own float type. A row's label depends on no other row.
+
+    Only the atoms travel. Each process lays them out for itself, once, at its first dense block.
     """
 
-    def __init__(self, atoms: np.ndarray, sparse: bool) -> None:
+    def __init__(self, atoms: np.ndarray, sparse: bool = False) -> None:
         self.atoms = atoms = np.ascontiguousarray(atoms)
         # Scores are taken about a point amid the atoms: a median, which one far atom cannot drag.
         few = np.sort(atoms[:: -(-len(atoms) // 7)], axis=0)
         self._origin = few[len(few) // 2]
-        if not sparse:
-            points = padded(atoms, np.float64), padded(self._origin[None], atoms.dtype)
-            self._screen = (*points, *pack(*points, atoms.shape[1]))
-            self._bounds = find_bounds(atoms, self._origin, self._screen[-1])
+        self._layout: _Layout | None = None
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Matcher, (self.atoms,)
 
     def __call__(self, rows: Rows, weights: np.ndarray) -> Assignment:
         if issparse(rows):
             rows, taken = recentred(rows, self._origin)
             return Assignment(*_assign_sparse(*csr_parts(rows), weights, self.atoms - taken))
-        if self._bounds:
-            known = label_by_bounds(rows, self._origin, self._screen[-1], *self._bounds)
+        screen, bounds = self._laid_out()
+        if bounds:
+            known = label_by_bounds(rows, self._origin, screen[-1], *bounds)
         else:
             known = np.full(len(rows), UNDECIDED, np.int32)
-        labels, errors, counts, sums = _assign(rows, weights, known, *self._screen)
+        labels, errors, counts, sums = _assign(rows, weights, known, *screen)
         return Assignment(labels, errors, counts, np.ascontiguousarray(sums[:, : rows.shape[1]]))
+
+    def _laid_out(self) -> _Layout:
+        with self._lock:
+            if self._layout is None:
+                atoms = self.atoms
+                points = padded(atoms, np.float64), padded(self._origin[None], atoms.dtype)
+                panels, terms, scale = pack(*points, atoms.shape[1])
+                bounds = find_bounds(atoms, self._origin, scale)
+                self._layout = _Layout((*points, panels, terms, scale), bounds)
+            return self._layout
 
 
 def assign(rows: Rows, weights: np.ndarray, atoms: np.ndarray) -> Assignment:

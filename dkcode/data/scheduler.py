@@ -1,6 +1,8 @@
 """Run task graphs on whichever dask scheduler is active."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from itertools import cycle
 from typing import Any, NamedTuple
 from uuid import uuid4
 from weakref import WeakValueDictionary
@@ -9,7 +11,6 @@ import dask
 import dask.threaded
 from dask.base import get_scheduler
 from dask.callbacks import Callback
-from dask.optimization import cull
 from dask.system import CPU_COUNT
 from dask.task_spec import DataNode, Task, TaskRef
 
@@ -126,27 +127,24 @@ class ClusterScheduler:
         """With `dealt`, the keys go to the workers in turn, so that any run of them is spread."""
         # Unlike scattered data, computed results are made again if their worker dies.
         workers = sorted(self._workers.threads().items()) if dealt else []
-        hands = [address for address, threads in workers for _ in range(threads)]
         if len(workers) < 2:
             return self._submit(work, work.graph, work.keys)
-        futures: dict[Hashable, Any] = {}
-        for address, _ in workers:
-            keys = [key for i, key in enumerate(work.keys) if hands[i % len(hands)] == address]
-            where = {"workers": [address], "allow_other_workers": True}
-            own = self._submit(work, cull(work.graph, keys)[0], keys, **where)
-            futures.update(zip(keys, own, strict=True))
-        return [futures[key] for key in work.keys]
+        hands = cycle([address] for address, threads in workers for _ in range(threads))
+        # Only a wish, and only for these keys: what they depend on may run anywhere.
+        places = defaultdict(list, zip(work.keys, hands, strict=False))
+        with dask.annotate(workers=places.__getitem__, allow_other_workers=True):
+            return self._submit(work, work.graph, work.keys)
 
     def release(self) -> None:
         """Free the workers at once: a traceback may hold the futures for long."""
         for future in list(self._futures.values()):
             future.release()
 
-    def _submit(self, work: Work, graph: Graph, keys: list[Hashable], **where: Any) -> list[Any]:
+    def _submit(self, work: Work, graph: Graph, keys: list[Hashable]) -> list[Any]:
         from distributed import span
 
         with span(work.progress.title, work.stage):
-            futures = list(self._client.get(graph, keys, sync=False, **where)) if keys else []
+            futures = list(self._client.get(graph, keys, sync=False)) if keys else []
         self._futures.update((id(future), future) for future in futures)
         return futures
 

@@ -10,11 +10,16 @@ import dask
 from dask.utils import format_time, parse_timedelta
 
 from dkcode._version import __version__
+from dkcode.data.stranded import move_stranded
 
 _POLL_SECONDS = 0.2
 _ROLL_CALL_SECONDS = 2.0
-# dask blames whichever tasks a dead worker held, so they deserve more chances than it gives.
-_KILLS_FORGIVEN = 5
+# dask blames every task that a dead worker held, and a batch system ends workers in bursts. So a
+# task gets a few chances beyond dask's own, each after a pause in which a burst can end.
+_KILLS_FORGIVEN = 2
+_BURST_SECONDS = 1.0
+# A worker pauses when its memory is nearly full. If spilling has not helped by now, it will not.
+_PAUSE_SECONDS = 60.0
 
 
 class Workers:
@@ -42,18 +47,37 @@ class Workers:
 
         for _ in range(_KILLS_FORGIVEN + 1):
             try:
-                for future in futures:
-                    while not _ends_soon(future):
-                        self.threads()
-                        poll()
+                self._wait(futures, poll)
                 return list(self._client.gather(futures))
             except KilledWorker as error:
+                time.sleep(_BURST_SECONDS)
                 self._client.retry([future for future in futures if future.status == "error"])
                 last = error
         raise MemoryError(
             f"Workers keep dying while they run {last.task}. The usual cause is lack of memory: "
             "see their logs, and give them more or set a lower --memory-limit."
         ) from last
+
+    def _wait(self, futures: list[Any], poll: Callable[[], object]) -> None:
+        """Return when all have finished, or one has failed."""
+        looked_at = free_at = time.monotonic()
+        for future in futures:
+            while not _ends_soon(future):
+                self.threads()
+                poll()
+                if time.monotonic() - looked_at < _ROLL_CALL_SECONDS:
+                    continue
+                if any(other.status == "error" for other in futures):
+                    return
+                paused = self._client.run_on_scheduler(move_stranded, [f.key for f in futures])
+                looked_at = time.monotonic()
+                if not paused:
+                    free_at = looked_at
+                elif looked_at - free_at > min(_PAUSE_SECONDS, _patience()):
+                    raise MemoryError(
+                        f"The worker at {paused[0]} stays paused, as its memory is nearly full, "
+                        "and no other can do its work. Give the workers more memory, or free some."
+                    )
 
     def _call_roll(self) -> None:
         threads = self._client.nthreads()
@@ -63,7 +87,7 @@ class Workers:
         if threads:
             self._empty_since = 0.0
             return
-        patience = parse_timedelta(dask.config.get("dkcode.worker-timeout", "1h"))
+        patience = _patience()
         if not self._empty_since:
             self._empty_since = self._called_at
             warnings.warn(
@@ -88,6 +112,10 @@ class Workers:
                     f"The worker at {address} {has}, but this process runs {__version__}. "
                     "Install the same version on every worker and on the scheduler."
                 )
+
+
+def _patience() -> float:
+    return parse_timedelta(dask.config.get("dkcode.worker-timeout", "1h"))
 
 
 def _ends_soon(future: Any) -> bool:

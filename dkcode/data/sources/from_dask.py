@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -60,7 +60,10 @@ class DaskSource(Source):
             node = graph.get(key)  # a persisted chunk is only on the cluster
             while isinstance(node, Alias) and node.target != key and node.target in graph:
                 key, node = node.target, graph[node.target]
-            return node if uses[band] == 1 and isinstance(node, Task | DataNode) else TaskRef(key)
+            if uses[band] > 1 or not isinstance(node, Task | DataNode):
+                return TaskRef(key)
+            # An output of a shuffle lies on one worker, so it must be a task of its own.
+            return TaskRef(key) if has_shuffle(node.dependencies) else node
 
         nodes, to_confirm = [], stores.shares_to_confirm(self._stores)
         for (start, stop), span in zip(pairwise(edges), spans, strict=True):
@@ -81,6 +84,11 @@ class DaskSource(Source):
             ]
             nodes.append(Task(None, _join_rows, List(*bands), next(to_confirm)))
         return Reads(nodes, graph)
+
+
+def has_shuffle(keys: Iterable[Hashable]) -> bool:
+    """Whether a P2P rechunk or shuffle is among these tasks. Any part of one costs the whole."""
+    return any(isinstance(key, str) and key.startswith("shuffle-barrier-") for key in keys)
 
 
 def _entries_a_row(array: da.Array) -> float:
