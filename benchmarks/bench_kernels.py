@@ -11,6 +11,7 @@ from importlib import import_module
 from pathlib import Path
 
 import numpy as np
+from dask.system import CPU_COUNT
 from threadpoolctl import threadpool_limits
 from timing import peak_memory, print_table, race, report
 from workloads import CACHE, load
@@ -132,7 +133,7 @@ def _sweep(tiler_of, on_threads, n_rows, seed, warm_up):
         return np.mean([tiler(rows[row : row + size])[0, 0] for row in range(0, len(rows), size)])
 
     def call():
-        n_threads = os.cpu_count() if on_threads else 1
+        n_threads = CPU_COUNT if on_threads else 1
         with ThreadPoolExecutor(n_threads) as pool, threadpool_limits(1 if on_threads else None):
             return np.mean(list(pool.map(column, range(0, len(rows), _TILE))))
 

@@ -13,6 +13,7 @@ from statistics import median
 
 import numpy as np
 from bench_cluster import workers
+from dask.system import CPU_COUNT
 from timing import print_table, race, seconds_of
 from workloads import load, stored
 
@@ -165,7 +166,7 @@ def _part_of_pass(part, seed, warm_up):
     if part == "reading":
 
         def read():
-            with ThreadPoolExecutor(os.cpu_count()) as pool:
+            with ThreadPoolExecutor(CPU_COUNT) as pool:
                 return sum(pool.map(lambda i: len(array.blocks[i]), range(array.nchunks)))
 
         return read

@@ -1,17 +1,16 @@
 """NMF, sparse encoding and dictionary learning."""
 
-import os
 import warnings
 from functools import partial
 from importlib import import_module
 
 import numpy as np
+from dask.system import CPU_COUNT
 from scipy.optimize import nnls
 from timing import race, report
 from workloads import load, rows_for
 
 _ALPHA = 0.15
-_THREADS = os.cpu_count()
 # For each encoder: dkcode's estimator and settings, then SPAMS's function and settings.
 # SPAMS's omp can return no codes at all unless its two other limits are given.
 _ENCODERS = {
@@ -83,7 +82,7 @@ def _encode_with_dkcode(name, atoms, seed, warm_up):
 def _encode_with_spams(name, atoms, seed, warm_up):
     rows, (_, _, kind, settings) = rows_for("unit_patches", warm_up), _ENCODERS[name]
     solve, columns = getattr(import_module("spams"), kind), np.asfortranarray(atoms.T)
-    return lambda: solve(rows.T, D=columns, numThreads=_THREADS, **settings).T
+    return lambda: solve(rows.T, D=columns, numThreads=CPU_COUNT, **settings).T
 
 
 def _learn_with_dkcode(seed, warm_up):
@@ -95,4 +94,4 @@ def _learn_with_dkcode(seed, warm_up):
 def _learn_with_spams(seed, warm_up):
     rows, train = rows_for("unit_patches", warm_up), import_module("spams").trainDL
     settings = {"K": 256, "lambda1": _ALPHA, "batchsize": 512, "iter": 200 if warm_up else 2000}
-    return lambda: train(rows.T, numThreads=_THREADS, verbose=False, **settings).T
+    return lambda: train(rows.T, numThreads=CPU_COUNT, verbose=False, **settings).T

@@ -1,10 +1,12 @@
 """Measure dkcode beside its peers, and print Markdown tables. Run nothing else meanwhile."""
 
 import argparse
-import os
 import platform
 from importlib.metadata import version
 
+import fair_blas  # noqa: F401  sets the environment that NumPy and the peers read on import
+
+# isort: split
 import bench_certificates
 import bench_cluster
 import bench_curves
@@ -17,6 +19,7 @@ import bench_pca
 import bench_schemes
 import bench_sparse
 import bench_streaming
+from dask.system import CPU_COUNT
 
 BENCHMARKS = {
     "lloyd": bench_kmeans.lloyd,
@@ -74,7 +77,7 @@ def main():
         "numba",
         "zarr",
     )
-    print(f"{os.cpu_count()} cores ({platform.machine()}), Python {platform.python_version()},")
+    print(f"{CPU_COUNT} cores ({platform.machine()}), Python {platform.python_version()},")
     print(", ".join(f"{name} {version(name)}" for name in packages))
     for name in options.names or BENCHMARKS:
         BENCHMARKS[name](1 if options.quick else 3)

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from statistics import median
 from typing import NamedTuple
 
+import fair_blas
 import numpy as np
 import psutil
 
@@ -21,11 +22,16 @@ class Runs(NamedTuple):
     results: list
     #: How far the process grew during each call.
     megabytes: list
+    #: The BLAS routines that the process used.
+    blas: str
+
+    def ratios_to(self, other):
+        """This system's time divided by the other's, in each round."""
+        mine = self.seconds * len(other.seconds) if len(self.seconds) == 1 else self.seconds
+        return [a / b for a, b in zip(mine, other.seconds, strict=True)]
 
     def times_slower_than(self, other):
-        """The median over rounds of this system's time divided by the other's."""
-        mine = self.seconds * len(other.seconds) if len(self.seconds) == 1 else self.seconds
-        return median(a / b for a, b in zip(mine, other.seconds, strict=True))
+        return median(self.ratios_to(other))
 
 
 def race(systems, n_rounds):
@@ -34,17 +40,18 @@ def race(systems, n_rounds):
     A system is a function of (seed, warm_up) that prepares its input, untimed, and returns the
     call to time. With `warm_up` it may use a part of the data.
     """
-    runs = {name: Runs([], [], []) for name in systems}
+    runs = {}
     with ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
         homes = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in systems}
         for name, system in systems.items():
             homes[name].submit(_time, system, 0, True).result()
+            runs[name] = Runs([], [], [], homes[name].submit(fair_blas.loaded).result())
         for seed in range(n_rounds):
             for name, system in systems.items():
                 if sum(runs[name].seconds[:1]) < _SLOW_SECONDS:
                     measures = homes[name].submit(_time, system, seed, False).result()
-                    for series, measure in zip(runs[name], measures, strict=True):
+                    for series, measure in zip(runs[name][:3], measures, strict=True):
                         series.append(measure)
     return runs
 
@@ -60,12 +67,15 @@ def report(title, runs, multiply_adds=None, **scorers):
             name,
             f"{median(own.seconds):.3g}",
             f"{own.times_slower_than(ours):.2f}×",
+            f"{min(own.ratios_to(ours)):.2f} to {max(own.ratios_to(ours)):.2f}",
             f"{max(own.megabytes):.0f}",
             *(f"{median(map(score, own.results)):.6g}" for score in scorers.values()),
+            own.blas,
         ]
         for name, own in runs.items()
     ]
-    print_table(title, ["system", "seconds", "of dkcode's time", "MB", *scorers], rows)
+    header = ["system", "seconds", "of dkcode's time", "by round", "MB", *scorers, "BLAS"]
+    print_table(title, header, rows)
     if multiply_adds:
         rate = product_rate()
         share = multiply_adds / median(ours.seconds) / rate

@@ -61,7 +61,7 @@ def counted(path):
 
 
 @contextmanager
-def local_cluster(n_workers, is_default=False):
+def local_cluster(n_workers, is_default=False, **options):
     loopback = "127.0.0.1:0"
     with (
         LocalCluster(
@@ -71,6 +71,7 @@ def local_cluster(n_workers, is_default=False):
             host="127.0.0.1",
             dashboard_address=loopback,
             worker_dashboard_address=loopback,
+            **options,
         ) as cluster,
         Client(cluster, set_as_default=is_default) as client,
     ):

@@ -1,5 +1,7 @@
 import os
 import re
+import resource
+import signal
 import subprocess
 import sys
 
@@ -39,6 +41,18 @@ def test_processes_that_compile_at_once_leave_a_sound_cache(tmp_path):
 def test_works_where_no_cache_can_be_written():
     only_an_unset_folder = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator"}
     assert start("f4", NUMBA_CACHE_DIR="", **only_an_unset_folder).wait() == 0
+
+
+@pytest.mark.slow
+def test_works_where_the_disk_is_full(tmp_path):
+    def refuse_large_files():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+
+    settings = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-c", SCRIPT, "f4"]
+    subprocess.run(command, env=settings, preexec_fn=refuse_large_files, check=True)
+    assert not list(tmp_path.rglob("*.nbc"))
 
 
 @pytest.mark.slow

@@ -67,6 +67,26 @@ def test_workers_as_jobs_with_one_cancelled(config, tmp_path, monkeypatch):
     assert not list(tmp_path.glob(".dkcode-*"))
 
 
+def test_workers_that_slurm_ends_are_replaced(config, tmp_path, monkeypatch):
+    model = dkcode.KMeans(20, solver="minibatch", max_iter=4, tol=0, random_state=0, verbose=1)
+    expected, ended = dkcode.KMeans(**model.get_params()).fit("x.zarr"), []
+
+    def end_every_job(self, text):
+        if not ended:
+            ended.extend(slurm("squeue", "-h", "-o", "%i").split())
+            slurm("scancel", *ended)  # the signals of a job's time limit
+
+    path = config("slurm.yaml", f"shared_directory: {tmp_path}\nwait: 3m")
+    with dkcode.connect(path) as client:
+        client.wait_for_workers(2, timeout=120)
+        monkeypatch.setattr("dkcode.data.progress.Progress.log", end_every_job)
+        with pytest.warns(UserWarning, match="no workers"):
+            assert_same_model(model.fit("x.zarr"), expected)
+        client.wait_for_workers(2, timeout=120)
+    assert len(ended) == 2
+    wait_until(lambda: not slurm("squeue", "-h"))
+
+
 def test_a_job_that_the_queue_refuses(config, tmp_path):
     path = config("slurm.yaml", f"shared_directory: {tmp_path}\nqueue: nowhere")
     with pytest.raises(OSError, match=r"(?s)did not take.*partition"), dkcode.connect(path):

@@ -86,6 +86,8 @@ def _join(config: Config) -> Client:
 
 def _local(config: Config, stack: ExitStack) -> Any:
     least, most = config.workers or (None, None)
+    # By default, a worker that takes 15 s to restart is given up, and no other takes its place.
+    stack.enter_context(dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}))
     cluster = LocalCluster(
         n_workers=most,
         threads_per_worker=config.threads,
