@@ -3,13 +3,17 @@
 import os
 import stat
 from contextlib import suppress
+from datetime import UTC, datetime
 from functools import reduce
 from operator import add
 
 import dask
+import dask.array as da
+import fsspec
 import numpy as np
 import pytest
 import zarr
+from fsspec.implementations.local import LocalFileSystem
 from helpers import ROOT, assert_same_model, counted, memory_limit, mixtures, store
 from hypothesis import given
 from hypothesis import strategies as st
@@ -158,6 +162,93 @@ def test_a_large_store_that_changed_in_the_middle_is_refused(tmp_path, monkeypat
         PCA(2).fit(path, checkpoint=tmp_path / "c")
 
 
+def edited(rows):
+    """Two signs in one row change, away from the stretches that a large array is known by."""
+    rows = rows.copy()
+    rows[605, :2] *= -1
+    return rows
+
+
+def memmap(rows, folder):
+    np.save(folder / "x.npy", rows)
+    os.utime(folder / "x.npy", (0, 0))
+    return np.load(folder / "x.npy", mmap_mode="r")
+
+
+def expression(rows, folder):
+    if not (folder / "x").exists():
+        store(folder / "x", ROWS, chunks=(600, 12))
+    return da.from_zarr(folder / "x") * da.from_array(rows / ROWS, 600, name="the same")
+
+
+LARGE = {
+    "array": lambda rows, _: rows,
+    "float32": lambda rows, _: rows.astype("f4"),
+    "sparse": lambda rows, _: csr_array(rows),
+    "memmap": memmap,
+    "expression": expression,
+    "store in memory": lambda rows, _: zarr.create_array({}, data=rows, chunks=(600, 12)),
+}
+
+
+@pytest.fixture
+def all_data_is_large(monkeypatch):
+    monkeypatch.setattr("dkcode.data.fingerprint._WHOLE_BYTES", 0)
+    monkeypatch.setattr("dkcode.data.fingerprint._STRETCH_ROWS", 1)
+    monkeypatch.setattr("dkcode.data.plan.BLOCK_BYTES", 100_000)
+
+
+@pytest.mark.usefixtures("all_data_is_large", "lazy_memmaps")
+@pytest.mark.parametrize("make", LARGE.values(), ids=list(LARGE))
+def test_any_change_of_large_data_is_refused(make, tmp_path, monkeypatch):
+    PCA(2).fit(make(ROWS, tmp_path), checkpoint=tmp_path / "c")
+    monkeypatch.setattr("dkcode.data.plan.BLOCK_BYTES", 70_000)
+    PCA(2).fit(make(ROWS, tmp_path), checkpoint=tmp_path / "c")
+    with pytest.raises(ValueError, match="the data's version"):
+        PCA(2).fit(make(edited(ROWS), tmp_path), checkpoint=tmp_path / "c")
+
+
+@pytest.mark.usefixtures("all_data_is_large")
+def test_other_weights_or_options_for_a_large_store_are_refused(tmp_path):
+    path, weights = store(tmp_path / "x", ROWS, chunks=(600, 12)), np.arange(2400.0)
+    PCA(2).fit(path, sample_weight=weights, checkpoint=tmp_path / "c")
+    swapped = weights.copy()
+    swapped[[5, 6]] = 6, 5
+    for data, own, difference in (
+        (path, swapped, "all of sample_weight"),
+        (da.from_zarr(path) + (ROWS - edited(ROWS)), weights, "the data's version"),
+        (dkcode.open_data(path, scale="unit"), weights, "the scaling is None there"),
+        (dkcode.open_data(path, drop_missing="rows"), weights, "missing values"),
+    ):
+        with pytest.raises(ValueError, match=difference):
+            PCA(2).fit(data, sample_weight=own, checkpoint=tmp_path / "c")
+
+
+@pytest.mark.usefixtures("all_data_is_large")
+@pytest.mark.parametrize("protocol", ["dated", "undated"])
+def test_a_store_by_url_with_or_without_dates(protocol, tmp_path):
+    class System(LocalFileSystem):
+        cachable = False
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return str(path).removeprefix(f"{protocol}://")
+
+        def info(self, path, **options):
+            facts = super().info(path, **options)
+            date = datetime.fromtimestamp(facts.pop("mtime"), UTC)
+            return facts | ({"mtime": date} if protocol == "dated" else {})
+
+    System.protocol = protocol
+    fsspec.register_implementation(protocol, System, clobber=True)
+    path = store(tmp_path / "x", ROWS, chunks=(300, 12), compressors=None)
+    for _ in range(2):
+        PCA(2).fit(f"{protocol}://{path}", checkpoint=tmp_path / "c")
+    zarr.open_array(path, mode="r+")[605] = 1
+    with pytest.raises(ValueError, match="dates" if protocol == "dated" else "by its values"):
+        PCA(2).fit(f"{protocol}://{path}", checkpoint=tmp_path / "c")
+
+
 def test_another_kernel_function_is_refused(tmp_path):
     def model(power):
         return KernelKMeans(2, kernel=lambda a, b: (a @ b.T) ** power)
@@ -214,14 +305,15 @@ def test_bad_input_leaves_no_checkpoint(tmp_path):
 
 
 @pytest.mark.parametrize("index", [2, 4, 5, 9])
-def test_checkpoints_of_format_1_resume(index, tmp_path):
+def test_checkpoints_of_format_1_resume(index, fit_for, tmp_path):
     """The data is whole numbers, so that its checksum is the same on every machine."""
     rows = np.round(ROWS[: 600 if index == 9 else None] * 100)
     model = clone(MODELS[index]).set_params(random_state=0)
     stored = ROOT / "tests" / "models" / f"checkpoint-1-{index}.npz"
     (tmp_path / "c").write_bytes(stored.read_bytes())
-    resumed = clone(model).fit(rows, checkpoint=tmp_path / "c")
-    assert resumed.loss_ == pytest.approx(model.fit(rows).loss_, rel=0.05)
+    n_steps_left = fit_for(-1, resumed := clone(model), rows, tmp_path / "c")
+    assert 0 < n_steps_left < fit_for(-1, model, rows, tmp_path / "new") - 1
+    assert resumed.loss_ == pytest.approx(model.loss_, rel=0.05)
 
 
 class Shape(str):

@@ -4,7 +4,8 @@ from argparse import Namespace
 from itertools import pairwise
 from typing import Any
 
-from dkcode.cli.job import describe_table, open_table, resources
+from dkcode.cli.job import describe_table, resources
+from dkcode.cli.starting import open_for_fit
 from dkcode.cluster.config import read_config
 from dkcode.data.budget import Budget
 from dkcode.data.journal import Journal
@@ -39,7 +40,7 @@ class _Rehearsal(Journal):
         )
 
 
-def rehearse(model: Any, options: Namespace) -> dict[str, Any]:
+def rehearse(model: Any, earlier: Any, options: Namespace) -> dict[str, Any]:
     """No cluster is started; a file's workers are taken as it describes them."""
     workers: tuple[tuple[int, int], ...] = ()
     if options.cluster and (config := read_config(options.cluster)).kind != "existing":
@@ -47,7 +48,7 @@ def rehearse(model: Any, options: Namespace) -> dict[str, Any]:
         if config.memory:
             workers = ((config.memory, config.threads or 1),) * (config.workers or (1, 1))[1]
     with resources(options):
-        table = open_table(options)
+        table = open_for_fit(model, earlier, options)
         weights = open_weights(options.weights, len(table))
         try:
             model._fit_beside([model], table, weights, _Rehearsal(workers))

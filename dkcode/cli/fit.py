@@ -4,20 +4,17 @@ import sys
 from argparse import Namespace
 from typing import Any
 
-import numpy as np
-
 import dkcode
 from dkcode import places
 from dkcode.cli.job import (
     describe_table,
-    open_table,
     resources,
-    save_with_last_row,
+    save_model,
     show,
 )
 from dkcode.cli.options import SCHEMES
 from dkcode.cli.output import checked_output
-from dkcode.data.formats import is_data
+from dkcode.cli.starting import model_to_start_from, open_for_fit
 from dkcode.estimators.summary import describe_model
 
 _OPTIONS = (
@@ -28,27 +25,24 @@ _OPTIONS = (
 
 
 def run(options: Namespace) -> None:
-    atoms = None if options.init is None else _read_atoms(options.init, options.k)
-    if atoms is None and options.k is None:
+    earlier = model_to_start_from(options)
+    if earlier is None and options.k is None:
         raise ValueError("Give -k, the number of clusters, components or atoms.")
-    count = options.k if atoms is None or options.k is not None else len(atoms)
-    model = estimator_for(options, count)
-    if atoms is not None:
-        model.set_params(init=atoms)
+    model = estimator_for(options, len(earlier.components_) if options.k is None else options.k)
     output = checked_output(options)
     if options.dry_run:
         from dkcode.cli.dry_run import rehearse
 
-        return show(rehearse(model, options), options.json)
+        return show(rehearse(model, earlier, options), options.json)
     checkpoint = None if options.no_checkpoint else options.checkpoint or f"{output}.checkpoint"
     if checkpoint and places.resolved(checkpoint) == output:
         raise ValueError("The checkpoint and the output must be different files.")
     if checkpoint and places.exists(checkpoint):
         print(f"dkcode: found the checkpoint {places.shown(checkpoint)}", file=sys.stderr)
     with resources(options) as meter:
-        table = open_table(options)
+        table = open_for_fit(model, earlier, options)
         model.fit(table, sample_weight=options.weights, checkpoint=checkpoint)
-        save_with_last_row(model, table, output)
+        save_model(model, table, output, options.keep_rows)
         if checkpoint and places.exists(checkpoint):
             system, path = places.file_system(checkpoint)
             system.rm_file(path)
@@ -65,18 +59,3 @@ def estimator_for(options: Namespace, count: Any) -> Any:
         owners = [s for s, kind in SCHEMES.items() if name in getattr(dkcode, kind)().get_params()]
         raise ValueError(f"{flag} applies only to {', '.join(owners)}.")
     return model.set_params(verbose=int(options.verbose), **given)
-
-
-def _read_atoms(path: str, n_atoms: int | None) -> np.ndarray:
-    if places.exists(path) and not is_data(path):
-        if hasattr(model := dkcode.load(path), "landmarks_"):
-            raise ValueError(
-                f"The atoms of {path} lie in a kernel's space, so --init cannot use them."
-            )
-        return model.components_
-    store = dkcode.open_data(path)
-    if store.shape[:1] != (n_atoms,):  # it may be the data, given by mistake
-        raise ValueError(
-            f"--init needs {n_atoms or 'K'} rows (-k), but {path} has shape {store.shape}."
-        )
-    return np.asarray(store)

@@ -63,7 +63,7 @@ def open_table(options: Namespace, model: Any = None) -> Table:
     if "sample_dims" in given:
         given |= {"feature_dims": None, "n_axes": None}
     recipe = model._recipe._replace(reading=model._recipe.reading._replace(**given))
-    if options.drop_missing:
+    if options.drop_missing == "rows":
         recipe = recipe._replace(cleaning=recipe.cleaning._replace(skips_rows=True))
     return open_as_trained(model, options.data, recipe)
 
@@ -80,10 +80,10 @@ def describe_table(table: Table) -> dict[str, Any]:
     return found | ({"columns": names} if names else {})
 
 
-def save_with_last_row(model: Any, table: Table, output: str) -> None:
-    if model.n_samples_seen_ == len(table):
-        model._recipe = model._recipe._replace(last_row=table.checksum_of(len(table) - 1))
-    model.save(output)
+def save_model(model: Any, table: Table, output: str, keep_rows: bool) -> None:
+    if model._recipe.last_rows is None:
+        model._note_ending(table, at_any_cost=True)
+    model.save(output, keep_rows=keep_rows)
 
 
 def show(found: dict[str, Any], as_json: bool) -> None:

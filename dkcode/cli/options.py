@@ -125,7 +125,9 @@ def make_parser() -> argparse.ArgumentParser:
         type=_count_or_fraction,
         help="clusters, components or atoms (needed without --init); for pca, also a fraction",
     )
-    fit.add_argument("--init", metavar="PATH", help="a model or an array of atoms to start from")
+    fit.add_argument(
+        "--init", metavar="PATH", help="a model to start from, or K rows like those of DATA"
+    )
     fit.add_argument("--max-time", type=float, metavar="SECONDS", help="then keep the best so far")
     fit.add_argument("--dry-run", action="store_true", help="print the plan, and fit nothing")
     keeping = fit.add_mutually_exclusive_group()
@@ -184,6 +186,10 @@ def make_parser() -> argparse.ArgumentParser:
     demo = command("demo", "fit and encode patches of two photographs; needs no network")
     demo.add_argument("-o", "--output", metavar="FOLDER", help="default: a new temporary folder")
 
+    for saver in (fit, update, select):
+        saver.add_argument(
+            "--keep-rows", action="store_true", help="let the model hold a sample of the rows"
+        )
     for judge in (certify, select):
         judge.add_argument("--delta", type=float, default=0.05, help="the risk (default: 0.05)")
     jobs = (fit, update, encode, certify, select, convert, report)

@@ -5,7 +5,7 @@ from argparse import Namespace
 
 import dkcode
 from dkcode.cli.fit import estimator_for
-from dkcode.cli.job import describe_table, open_table, resources, save_with_last_row
+from dkcode.cli.job import describe_table, open_table, resources, save_model
 from dkcode.cli.output import checked_output
 
 
@@ -19,7 +19,7 @@ def run(options: Namespace) -> None:
         if output and found.k:
             model = found.models[found.k]
             model.n_samples_seen_ = len(data)  # held-out rows too, as `update` goes on from here
-            save_with_last_row(model, data, output)
+            save_model(model, data, output, options.keep_rows)
     table = [row._asdict() for row in found.table]
     facts = {"k": found.k, "reason": found.reason, "passes": found.n_passes, "table": table}
     print(json.dumps(describe_table(data) | facts) if options.json else f"Read {data}\n{found}")

@@ -2,16 +2,18 @@
 
 import warnings
 from argparse import Namespace
+from typing import Any
 
 import dkcode
 from dkcode.cli.job import (
     describe_table,
     open_table,
     resources,
-    save_with_last_row,
+    save_model,
     show,
 )
 from dkcode.cli.output import checked_output
+from dkcode.data.table import Table
 from dkcode.estimators.summary import describe_model
 
 
@@ -29,16 +31,29 @@ def run(options: Namespace) -> None:
                 f"The new rows would start at {start:,}, but {options.data} has {len(table):,}. "
                 "If it holds only new rows, add --from-row 0."
             )
-        mark = model._recipe.last_row if options.from_row is None else None
-        if mark is not None and mark != table.checksum_of(start - 1):
-            raise ValueError(
-                f"Row {start - 1:,} of {options.data} is not the last row that the model saw. "
-                "Say where the new rows start, as with --from-row 0."
-            )
+        if options.from_row is None:
+            _require_rows_seen(model, table, options.data)
+        # The start is settled, so partial_fit has nothing to check.
+        model._recipe = model._recipe._replace(last_row=None, last_rows=None)
         if start == len(table):
             warnings.warn(f"{options.data} has no new rows.", stacklevel=1)
         model.partial_fit(table, sample_weight=options.weights, start=start)
-        save_with_last_row(model, table, output)
+        save_model(model, table, output, options.keep_rows)
         facts = {"first_new_row": start, "new_rows": len(table) - start}
         facts |= meter.facts((len(table) - start) * model.n_passes_)
     show(describe_table(table) | describe_model(model) | facts | {"output": output}, options.json)
+
+
+def _require_rows_seen(model: Any, table: Table, name: str) -> None:
+    seen, is_known = model.n_samples_seen_, model._knows_ending(table)
+    if is_known is None:
+        raise ValueError(
+            f"There is no telling whether {name} begins with the {seen:,} rows that the model saw: "
+            "those came in several parts or from a lazy array, or their last rows are all alike. "
+            f"If it does, add --from-row {seen}. If it holds only new rows, add --from-row 0."
+        )
+    if not is_known:
+        raise ValueError(
+            f"The rows before row {seen:,} of {name} are not the last rows that the model saw. "
+            "Say where the new rows start, as with --from-row 0."
+        )

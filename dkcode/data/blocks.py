@@ -10,7 +10,7 @@ import dask.array as da
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.optimization import cull
-from dask.task_spec import DataNode, Task, TaskRef
+from dask.task_spec import Task, TaskRef
 
 from dkcode.data import tree
 from dkcode.data.blas import on_one_blas_thread
@@ -22,6 +22,7 @@ from dkcode.data.scheduler import Graph, Scheduler, Work, active_scheduler, uniq
 from dkcode.data.shelf import Kept, Shelf
 from dkcode.data.sources import Reads, Source
 from dkcode.data.tasks import Block, BlockJob, reading_ahead
+from dkcode.data.watch import Watch, guarding, unguarded
 from dkcode.matrices import Rows, stack, standard
 from dkcode.records import recorded
 
@@ -57,8 +58,9 @@ class Blocks:
         self.source, self.plan, self.progress, self.journal = rows, plan, progress, journal
         self.n_rows, self.width = rows.shape
         self.scheduler, self._prepare, self.is_sample = scheduler, prepare, is_sample
-        self._rows = rows.reads(plan.edges)
-        self._weights = weights.reads(plan.edges) if weights else Reads([None] * len(self), {})
+        self._rows = _reads(rows, plan)
+        self._weights = _reads(weights, plan) if weights else Reads([None] * len(self), {})
+        self.watches = (*rows.watches, *(weights.watches if weights else ()))
         self._weight_source, self._to_keep = weights, plan.keep
         self._unchecked = set(() if is_sample else range(len(self)))
         self.is_weighted = weights is not None
@@ -135,7 +137,7 @@ class Blocks:
         keys: dict[int, Hashable] = {index: (name, index, *zeros) for index in range(len(self))}
         job = self._job(function, check=True, is_map=True)
         layer = MaterializedLayer(
-            self._graph(job, keys, self._rows, self._weights),
+            self._graph(job, keys, self._rows, self._weights, watches=self.watches),
             annotations={MAX_TASKS: self.plan.max_tasks},
         )
         chunks = (tuple(sizes), *((size,) for size in meta.shape[1:]))
@@ -167,7 +169,11 @@ class Blocks:
         """Gather every row's weight, without reading the rows."""
         if not self._weight_source:
             return np.ones(self.n_rows)
-        return np.concatenate(self._add_up(_listed, range(len(self)), Journal(), self._weights))
+        return np.concatenate(self.reduce_weights(_listed))
+
+    def reduce_weights(self, summarise: Callable[[int, np.ndarray], Summary]) -> Summary:
+        """Add up a function of each block's first row number and weights. No row is read."""
+        return self._add_up(summarise, range(len(self)), Journal(), self._weights)
 
     def n_threads(self) -> int:
         return self.scheduler.n_threads(self.plan.max_tasks)
@@ -193,12 +199,20 @@ class Blocks:
         job = job_with(not self._unchecked.isdisjoint(which))
         summary = self._add_up(job, which, self.journal, self._rows, self._weights)
         self._unchecked.difference_update(which)
+        for watch in self.watches:
+            watch.check_if_due()
         return summary
 
     def _job(self, function: Callable[[Block], Any], check: bool, is_map: bool = False) -> BlockJob:
         return BlockJob.on(self.source, function, self._prepare, check, is_map)
 
-    def _graph(self, job: Callable[..., Any], keys: dict[Any, Hashable], *inputs: Reads) -> Graph:
+    def _graph(
+        self,
+        job: Callable[..., Any],
+        keys: dict[Any, Hashable],
+        *inputs: Reads,
+        watches: Sequence[Watch] = (),
+    ) -> Graph:
         """`keys` names a task for each block, or for each tuple of blocks."""
 
         def arguments(index: int) -> list[Any]:
@@ -206,7 +220,7 @@ class Blocks:
 
         # The job holds the model. As one node it is sent once, and survives a worker's death.
         model = unique_name(f"{self.progress.title}-model")
-        graph: Graph = {model: DataNode(model, job)}
+        graph: Graph = {model: guarding(model, job, watches)}
         for part, key in keys.items():
             if isinstance(part, tuple):
                 graph[key] = reading_ahead(key, TaskRef(model), list(map(arguments, part)))
@@ -261,7 +275,7 @@ class Blocks:
 
     def _weigh(self) -> None:
         self.progress.begin("weights", len(self))
-        total, count = self._add_up(_weigh, range(len(self)), Journal(), self._weights)
+        total, count = self.reduce_weights(_weigh)
         if not count:
             raise NothingToFit("Every sample_weight is zero; at least one must be above zero.")
         self.total_weight, self.n_weighted = float(total), int(count)
@@ -281,6 +295,11 @@ class Blocks:
         self._rows, self._to_keep = kept(self._rows), False
         if self._weight_source:
             self._weights = kept(self._weights)
+
+
+def _reads(source: Source, plan: Plan) -> Reads:
+    reads = source.reads(plan.edges)
+    return reads._replace(graph=unguarded(reads.graph)) if source.watches else reads
 
 
 def _with_upstream(graph: Graph, *inputs: Reads) -> Graph:

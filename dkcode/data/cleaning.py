@@ -49,7 +49,14 @@ class Cleaning(NamedTuple):
 
     @property
     def changes_rows(self) -> bool:
-        return self.kept is not None or self.spread is not None or self.has_unit_rows
+        return self.kept is not None or self.scale is not None
+
+    @property
+    def scale(self) -> str | None:
+        """The name of the scaling. For sparse rows, "standard" comes to "deviation"."""
+        if self.spread is None:
+            return "unit" if self.has_unit_rows else None
+        return "deviation" if self.centre is None else "standard"
 
     def applied(self, rows: Source) -> Source:
         if not (self.changes_rows or self.skips_rows):
@@ -101,9 +108,12 @@ def complete_rows(rows: Source, weights: Source | None) -> tuple[Source, Source 
     left = blocks.lazily(_complete, "complete", rows.like(meta), sizes)
     source = DaskSource(left, rows.row_entries if rows.is_sparse else None)
     source.passes_spent = rows.passes_spent + 1
+    source.watches = blocks.watches
     if not weights:
         return source, None
-    return source, DaskSource(blocks.lazily(_weights_left, "complete", np.empty(0), sizes))
+    weights = DaskSource(blocks.lazily(_weights_left, "complete", np.empty(0), sizes))
+    weights.watches = blocks.watches
+    return source, weights
 
 
 @dataclass(frozen=True)

@@ -1,24 +1,29 @@
 """`open_data`, and the lazy matrix that it returns."""
 
-from contextlib import suppress
+import os
 from copy import copy
 from typing import Any, NamedTuple
-from zlib import crc32
 
 import dask.array as da
 import numpy as np
+import zarr
 
 from dkcode import parameters
 from dkcode.data.blocks import Block, Blocks
 from dkcode.data.cleaning import SCALINGS, Cleaning
 from dkcode.data.formats import Opened, Reading, open_any
 from dkcode.data.formats.layout import listed
+from dkcode.data.grid import Coordinate, Grid
 from dkcode.data.plan import Demand
 from dkcode.data.progress import Progress
 from dkcode.data.sources import DaskSource, Source
+from dkcode.data.watch import watches_for
 from dkcode.extras import require
 from dkcode.matrices import Rows, dense
 from dkcode.records import recorded
+
+#: Begins the name of a dask array of rows whose columns are scaled.
+SCALED_ROWS = "dkcode-scaled-rows"
 
 
 @recorded
@@ -30,8 +35,11 @@ class Recipe(NamedTuple):
     feature_shape: tuple[int, ...] = ()
     #: Whether a row is a map whose latitudes rise.
     is_south_first: bool | None = None
-    #: A checksum of the last row seen, by which `dkcode update` knows the store again.
+    #: In place of `last_rows`, a model of format 1 has a checksum of one row.
     last_row: int | None = None
+    grid: Grid | None = None
+    #: A checksum of the last rows seen, by which the model knows a store that has grown.
+    last_rows: int | None = None
 
 
 class Table:
@@ -57,11 +65,9 @@ class Table:
 
     @property
     def recipe(self) -> Recipe:
-        shape, rises = tuple(map(int, self.layout.feature_shape)), None
-        if len(shape) == 2 and (name := self._dims[-2]).lower().startswith("lat"):
-            with suppress(ImportError, KeyError):
-                rises = bool(np.all(np.diff(self.layout.coordinates()[name]) > 0))
-        return Recipe(self.opened.reading, self.cleaning, shape, rises)
+        shape, grid = tuple(map(int, self.layout.feature_shape)), Grid.of(self.layout)
+        rises = grid.is_south_first if grid else None
+        return Recipe(self.opened.reading, self.cleaning, shape, rises, grid=grid)
 
     def to_dask(self) -> da.Array:
         """Return the rows as a dask array, after scaling, with NaN where values are missing."""
@@ -71,11 +77,19 @@ class Table:
             source.dtype = source.array.dtype
         blocks = Blocks.open(source, None, Demand(1), Progress("open_data"))
         meta = source.like(np.empty((0, self.shape[1]), source.dtype))
-        return blocks.lazily(_rows, "rows", meta, np.diff(blocks.plan.edges).tolist())
+        name = "rows" if self.cleaning.spread is None else SCALED_ROWS
+        return blocks.lazily(_rows, name, meta, np.diff(blocks.plan.edges).tolist())
 
-    def checksum_of(self, row: int) -> int:
-        values = dense(Table(self.opened, Cleaning()).to_dask()[row : row + 1].compute())
-        return crc32(np.nan_to_num(values.astype(np.float64)).tobytes())
+    def without_dropped(self) -> Opened:
+        """Return the rows, after cleaning, as if they had been stored so."""
+        if self.cleaning.kept is None:
+            return Opened(self.source, self.layout, self.opened.reading)
+        layout = self.layout._replace(
+            feature_shape=self.shape[1:], feature_names=self.feature_names
+        )
+        if grid := Grid.of(self.layout):
+            layout = grid.narrowed(self.cleaning.kept).applied_to(layout)
+        return Opened(self.source, layout)
 
     def compute(self) -> Rows:
         """Load every row."""
@@ -109,7 +123,9 @@ class Table:
         xarray = require("xarray", "Labelling results", "io")
         known = self.layout.coordinates()
         coordinates = {
-            name: known[name].variable for name in known if {*known[name].dims} <= {*dims}
+            name: own if isinstance(own, Coordinate) else own.variable
+            for name, own in known.items()
+            if {*own.dims} <= {*dims}
         }
         if self.layout.feature_names and "column" in dims:
             coordinates["column"] = self.layout.feature_names
@@ -130,6 +146,7 @@ class Table:
         """`raw` holds some of the rows as they were read, before any dropping or scaling."""
         base = self.opened.source
         source = DaskSource(raw, base.row_entries if base.is_sparse else None)
+        source.watches = base.watches
         dims = self.layout.dims and ("row", *self.layout.dims[len(self.layout.sample_shape) :])
         layout = self.layout._replace(sample_shape=source.shape[:1], dims=dims)
         return Table(Opened(source, layout, self.opened.reading), self.cleaning)
@@ -188,9 +205,29 @@ def open_data(
     return Table(opened, Cleaning.learnt(opened.source, drop_missing, scale))
 
 
-def open_matrix(data: Any, reading: Reading) -> Opened:
+def open_watched(data: Any, reading: Reading) -> Opened:
+    """Open an array of any shape. From now on, a change of its files is an error."""
     opened = open_any(data, reading)
+    if (source := opened.source) is data or not source.lazy:
+        return opened
+    source.watches, source.is_from_place = watches_for(source), isinstance(data, str | os.PathLike)
+    is_store = isinstance(data, zarr.Array | zarr.Group) or (
+        isinstance(data, da.Array) and data.name.startswith("from-zarr-")
+    )
+    if source.is_from_place or is_store:
+        used = opened.reading._replace(n_axes=None)._asdict()
+        source.options = {name: value for name, value in used.items() if value is not None}
+    return opened
+
+
+def open_matrix(data: Any, reading: Reading) -> Opened:
+    opened = open_watched(data, reading)
     require_matrix(opened.source)
+    # A frame's columns may stand for wavelengths or times. Whole numbers may merely count them.
+    labels = np.asarray(data.columns if hasattr(data, "iloc") else ())
+    if labels.dtype.kind in "fmM" and len(labels) == opened.source.shape[1] and not reading.columns:
+        grid = Grid(("column",), labels.shape, {"column": Coordinate(("column",), labels)})
+        return opened._replace(layout=grid.applied_to(opened.layout))
     return opened
 
 

@@ -3,18 +3,18 @@
 from collections.abc import Iterator
 from typing import Any
 
+import dask.array as da
 import numpy as np
 from scipy.sparse import issparse
-from sklearn.base import BaseEstimator
-from sklearn.utils.validation import validate_data
 
 from dkcode.data.cleaning import Cleaning
 from dkcode.data.clock import Clock
-from dkcode.data.formats import Opened, Reading, open_any
-from dkcode.data.formats.layout import listed, table_of
-from dkcode.data.sources import Source, shaped
+from dkcode.data.formats import Reading
+from dkcode.data.grid import Grid
+from dkcode.data.sources import Source
 from dkcode.data.sources.derived import Constant
-from dkcode.data.table import Recipe, Table, open_matrix
+from dkcode.data.table import SCALED_ROWS, Recipe, Table, open_matrix, open_watched
+from dkcode.estimators.columns import in_order_of, match_columns
 from dkcode.matrices import entries, stack
 
 # An iterator's small arrays are joined up to this size.
@@ -23,33 +23,42 @@ _BATCH_BYTES = 2**24
 
 def open_array(data: Any) -> Source:
     """Open a matrix or a vector. Its values are checked later, as they are read."""
-    return data.source if isinstance(data, Table) else open_any(data, Reading()).source
+    return (as_table(data) if isinstance(data, Table) else open_watched(data, Reading())).source
 
 
-def as_table(data: Any) -> Table:
-    return data if isinstance(data, Table) else Table(open_matrix(data, Reading()), Cleaning())
+def as_table(data: Any, reading: Reading = Reading()) -> Table:  # noqa: B008
+    if not isinstance(data, Table):
+        return Table(open_matrix(data, reading), Cleaning())
+    data.source.require_unchanged()
+    return data
 
 
 def open_as_trained(estimator: Any, data: Any, recipe: Recipe) -> Table:
     """Read and scale new data as the training data was. A model's own scaling comes first."""
-    table = (
-        data if isinstance(data, Table) else Table(open_matrix(data, recipe.reading), Cleaning())
-    )
-    ours, theirs = recipe.reading.feature_dims, table.opened.reading.feature_dims
-    if ours and theirs and ours != theirs and sorted(ours) == sorted(theirs):
-        raise ValueError(f"The dimensions are in the order {theirs}, but the model has {ours}.")
-    if min(len(recipe.feature_shape), len(table.layout.feature_shape)) > 1:
-        grid = table.recipe
-        if grid.feature_shape != recipe.feature_shape:
-            raise ValueError(f"A row has shape {grid.feature_shape}, not {recipe.feature_shape}.")
-        if {grid.is_south_first, recipe.is_south_first} == {True, False}:
-            raise ValueError("The latitudes run the other way than in the fit. Sort them alike.")
-    opened, cleaning = table.opened, recipe.cleaning
-    if table.cleaning.changes_rows and not cleaning.changes_rows:
-        opened = table_of(table.source, table.feature_names)
-    match_columns(estimator, data, opened, reset=False)
+    table, cleaning = as_table(data, recipe.reading), recipe.cleaning
+    _require_one_scaling(data, table.cleaning, cleaning)
+    names = vars(estimator).get("feature_names_in_")
+    opened, drops_columns = table.opened, table.cleaning.kept is not None
+    if drops_columns and not cleaning.changes_rows and table.shape[1] == estimator.n_features_in_:
+        opened = table.without_dropped()
+    matched = in_order_of(recipe, names, opened)
+    match_columns(estimator, data, matched, reset=False)
     skips_rows = cleaning.skips_rows or table.cleaning.skips_rows
-    return Table(opened, cleaning._replace(skips_rows=skips_rows))
+    return Table(matched, cleaning._replace(skips_rows=skips_rows))
+
+
+def _require_one_scaling(data: Any, theirs: Cleaning, ours: Cleaning) -> None:
+    if theirs.scale and not ours.scale:
+        raise ValueError(
+            f"This data was opened with scale={theirs.scale!r}, but the model's was not. Open it "
+            "without scale; or, if the model was fitted to rows that were scaled beforehand in "
+            "this way, pass its to_dask()."
+        )
+    if ours.scale and isinstance(data, da.Array) and data.name.startswith(SCALED_ROWS):
+        raise ValueError(
+            "These rows come from to_dask(), so they are scaled already, and the model would scale "
+            "them again. Pass the result of open_data itself, or a slice of it."
+        )
 
 
 def open_codes(data: Any, n_atoms: int) -> Source:
@@ -57,27 +66,6 @@ def open_codes(data: Any, n_atoms: int) -> Source:
     if codes.shape[1] != n_atoms:
         raise ValueError(f"The codes have {codes.shape[1]} columns, but the model has K={n_atoms}.")
     return codes
-
-
-def match_columns(estimator: BaseEstimator, data: Any, opened: Opened, reset: bool) -> None:
-    """Record the width and column names of the data, or compare them with those recorded."""
-    source, names = opened.source, opened.layout.feature_names
-    is_frame = hasattr(data, "columns") and not source.lazy and opened.reading.columns is None
-    is_frame = is_frame and len(data.columns) == source.shape[1]
-    if is_frame or reset or not names:
-        described = data if is_frame else shaped(source.shape, source.dtype)
-        validate_data(estimator, described, reset=reset, skip_check_array=True)
-        if reset and names:
-            estimator.feature_names_in_ = np.array(names, object)
-        return
-    if len(names) != estimator.n_features_in_:
-        raise ValueError(
-            f"X has {len(names)} features, but {type(estimator).__name__} is expecting "
-            f"{estimator.n_features_in_} features as input."
-        )
-    known = getattr(estimator, "feature_names_in_", names)
-    if odd := [f"{new} for {old}" for new, old in zip(names, known, strict=True) if new != old]:
-        raise ValueError(f"The columns are not those of the fit, in its order: {listed(odd, 5)}.")
 
 
 def open_weights(sample_weight: Any, n_rows: int) -> Source | None:
@@ -91,6 +79,24 @@ def open_weights(sample_weight: Any, n_rows: int) -> Source | None:
             f"sample_weight must have one weight a row, shape {(n_rows,)}, not {source.shape}."
         )
     return source
+
+
+def open_weights_of(table: Table, sample_weight: Any) -> Source | None:
+    """Weights are taken by position, so any coordinates that they have must be the rows'."""
+    dims = getattr(sample_weight, "dims", None)
+    if dims and table.layout.dims and dims == table.layout.dims[: len(table.layout.sample_shape)]:
+        ours = Grid.along(dims, table.layout.sample_shape, table.layout.coordinates)
+        theirs = Grid.along(dims, sample_weight.shape, lambda: sample_weight.coords)
+        try:
+            is_aligned = ours.order_in(theirs) is None
+        except ValueError:
+            is_aligned = False
+        if not is_aligned:
+            raise ValueError(
+                f"sample_weight does not have the data's coordinates along {dims[0]}, in the same "
+                "order. Align it first, as with sample_weight.reindex_like(X)."
+            )
+    return open_weights(sample_weight, table.shape[0])
 
 
 def is_empty(data: Any) -> bool:

@@ -22,7 +22,8 @@ def split(X: Data, held_out: float = 0.2, seed: int = 0) -> tuple[Any, Any]:
 
     Each row is held out with probability `held_out`, by a hash of its number and `seed`. So the
     split is the same for any chunks, and a row keeps its side when the store grows. What
-    `open_data` returned is split into two of its own kind.
+    `open_data` returned is split into two of its own kind. So is data whose columns have names or
+    coordinates, which a dask array would lose.
     """
     share, seed = parameters.fraction("held_out", held_out), parameters.integer("seed", seed, 0)
     table = as_table(X)
@@ -44,9 +45,9 @@ def split(X: Data, held_out: float = 0.2, seed: int = 0) -> tuple[Any, Any]:
             (True, "held-out", held),
         )
     )
-    return (
-        (table.with_rows(training), table.with_rows(unseen)) if X is table else (training, unseen)
-    )
+    if X is table or table.feature_names or ((grid := table.recipe.grid) and grid.coordinates):
+        return table.with_rows(training), table.with_rows(unseen)
+    return training, unseen
 
 
 def _side(share: float, seed: int, is_held: bool, block: Block) -> Rows:

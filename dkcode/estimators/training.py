@@ -14,16 +14,18 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from dkcode import parameters, places
+from dkcode.data import ending
 from dkcode.data.checks import NothingToFit
 from dkcode.data.cleaning import complete_rows
 from dkcode.data.clock import Clock
-from dkcode.data.fingerprint import fingerprint
+from dkcode.data.fingerprint import facts_of_cleaning, fingerprint
 from dkcode.data.journal import Journal
 from dkcode.data.progress import Progress
 from dkcode.data.sources import Source
 from dkcode.data.sources.derived import Tail, aged
 from dkcode.data.table import Recipe, Table
 from dkcode.estimators import inputs
+from dkcode.estimators.columns import match_columns, require_matching_init
 from dkcode.solvers.loop import Report
 from dkcode.storage.checkpoint import checkpointing
 
@@ -87,9 +89,11 @@ class Trainable(BaseEstimator, ABC):
             return self._fit_iterator(X, sample_weight)
         with self._undone_on_failure():
             table = inputs.as_table(X)
-            weights = inputs.open_weights(sample_weight, table.shape[0])
+            weights = inputs.open_weights_of(table, sample_weight)
             with self._journal(checkpoint, table, weights) as journal:
                 self._fit_beside([self], table, weights, journal, X)
+            if not journal.clock.interruption:
+                self._note_ending(table)
         if journal.clock.interruption:
             raise journal.clock.interruption
         return self
@@ -107,7 +111,8 @@ class Trainable(BaseEstimator, ABC):
         ----------
         X, y, sample_weight : as in `fit`
         start : int, default=0
-            Skip this many rows. For a store that has grown, give `n_samples_seen_`.
+            Skip this many rows. For a store that has grown, give `n_samples_seen_`. The last
+            rows that the model saw must then be in their place.
         """
         with self._undone_on_failure():
             rows = self._take(X, sample_weight, parameters.integer("start", start, 0))
@@ -184,9 +189,15 @@ class Trainable(BaseEstimator, ABC):
             table = inputs.open_as_trained(self, X, self._recipe)
         else:
             self._start_anew(X, table := inputs.as_table(X))
-        rows, weights = copy(table.source), inputs.open_weights(sample_weight, table.shape[0])
+        rows, weights = copy(table.source), inputs.open_weights_of(table, sample_weight)
         if start > rows.shape[0]:
             raise ValueError(f"The first new row is to be {start:,}, but there are {len(table):,}.")
+        if start and start == seen and self._knows_ending(table) is False:
+            raise ValueError(
+                f"The rows before row {start:,} are not those that the model saw, so they would be "
+                "skipped. If all the rows are new, leave out start. To skip these all the same, "
+                "pass open_data(X)[start:]."
+            )
         if start == rows.shape[0]:
             return None
         if start:
@@ -196,8 +207,23 @@ class Trainable(BaseEstimator, ABC):
         with suppress(NothingToFit), self._job(rows, weights, rng, Journal()) as job:
             self._learn(job, 0.5 ** (job.rows.shape[0] / (self.half_life or np.inf)))
         self.n_samples_seen_ = (start or seen) + rows.shape[0]
-        self._recipe = self._recipe._replace(last_row=None)
+        self._note_ending(table)
         return rows
+
+    def _note_ending(self, table: Table, at_any_cost: bool = False) -> None:
+        """If the rows seen are those of the table, remember how they end."""
+        rows, checksum = table.opened.source, None
+        if self.n_samples_seen_ == len(table) and (at_any_cost or ending.is_quick_to_read(rows)):
+            checksum = ending.checksum_before(rows, len(table))
+        self._recipe = self._recipe._replace(last_row=None, last_rows=checksum)
+
+    def _knows_ending(self, table: Table) -> bool | None:
+        """Whether the last rows seen are in their place in the table; None if it cannot tell."""
+        rows, recipe, seen = table.opened.source, self._recipe, self.n_samples_seen_
+        if recipe.last_rows is not None:
+            return ending.checksum_before(rows, seen) == recipe.last_rows
+        checksum = None if recipe.last_row is None else ending.checksum_of_last_row(rows, seen)
+        return None if checksum is None else checksum == recipe.last_row
 
     @contextmanager
     def _job(
@@ -214,13 +240,16 @@ class Trainable(BaseEstimator, ABC):
 
             weights = aged(weights, rows.shape[0], half_life)
             yield Job(rows, weights, rng, progress, report, journal)
+        for source in filter(None, (rows, weights)):
+            source.require_unchanged()
 
     def _journal(
         self, checkpoint: places.Place | None, table: Table, weights: Source | None
     ) -> AbstractContextManager[Journal]:
         if checkpoint is None:
             return nullcontext(Journal())
-        return checkpointing(checkpoint, self._identity() | fingerprint(table.source, weights))
+        facts = self._identity() | facts_of_cleaning(table.cleaning)
+        return checkpointing(checkpoint, facts | fingerprint(table.source, weights))
 
     def _max_time(self) -> float | None:
         return parameters.optional_positive("max_time", getattr(self, "max_time", None))
@@ -240,7 +269,8 @@ class Trainable(BaseEstimator, ABC):
 
     def _start_anew(self, X: Data, table: Table) -> None:
         self._forget()
-        inputs.match_columns(self, X, table.opened, reset=True)
+        match_columns(self, X, table.opened, reset=True)
+        require_matching_init(getattr(getattr(self, "estimator", self), "init", None), table)
         self._recipe = table.recipe
 
     def _forget(self) -> None:

@@ -78,7 +78,7 @@ class _Checkpoint:
             self._place, lambda head, arrays: records.rebuild(head["state"], arrays)
         )
         for name, ours in self._facts.items():
-            theirs = state["facts"].get(name, ours)  # only large, stored data lists its files
+            theirs = state["facts"].get(name, ours)  # an earlier dkcode knew fewer facts
             if not np.array_equal(ours, theirs):
                 values = " differs" if np.size(ours) > 4 else f" is {theirs} there, and {ours} here"
                 raise ValueError(

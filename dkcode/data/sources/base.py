@@ -9,6 +9,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from dkcode.data.scheduler import Graph
+from dkcode.data.watch import Watch
 
 
 class Reads(NamedTuple):
@@ -29,6 +30,12 @@ class Source(ABC):
     passes_spent = 0
     #: The files or folders that hold it, as far as they are known.
     files: Sequence[str] = ()
+    #: Those files as they were when it was opened.
+    watches: tuple[Watch, ...] = ()
+    #: Whether it was opened from a path or a URL, and not from an object.
+    is_from_place = False
+    #: If its files alone decide its values, the options that they are read with.
+    options: dict[str, Any] | None = None
     #: The number that messages give to its first row.
     first_row = 0
     #: Whether a row with a missing value is passed over, and is not an error.
@@ -52,6 +59,10 @@ class Source(ABC):
     def bytes_a_row(self, itemsize: int) -> int:
         """The size of a row whose values take `itemsize` bytes each."""
         return self.row_entries * (itemsize + 4 * self.is_sparse) + 4 * self.is_sparse
+
+    def require_unchanged(self) -> None:
+        for watch in self.watches:
+            watch.check()
 
     def like(self, array: np.ndarray) -> Any:
         """Return the array, in sparse form if the rows are."""

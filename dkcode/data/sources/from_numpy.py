@@ -28,6 +28,10 @@ class MemmapSource(Source):
 
     resident = True
 
+    def __init__(self, array: np.memmap) -> None:
+        super().__init__(array)
+        self.files = [str(array.filename)] if array.filename else []
+
     def reads(self, edges: Sequence[int]) -> Reads:
         views = (_Mapped(self.array[a:b]) for a, b in pairwise(edges))
         return Reads([Task(None, _Mapped.rows, view) for view in views], {})
