@@ -18,19 +18,36 @@ class Stopped(SystemExit):
 
 @contextmanager
 def stopping_on_signals() -> Iterator[None]:
-    """Handlers that the program has set are left alone."""
+    """Handlers that the program has set are left alone.
+
+    A library may turn an interruption into an error of its own. It comes out as the interruption.
+    """
     is_main = threading.current_thread() is threading.main_thread()
     taken = [n for n in _SIGNALS if is_main and signal.getsignal(n) is signal.SIG_DFL]
+    received: list[int] = []
 
     def stop(number: int, _: object) -> None:
         for other in taken:  # a second signal must not cut the saving short
             signal.signal(other, signal.SIG_IGN)
+        received.append(number)
         raise Stopped(number)
 
     for number in taken:
         signal.signal(number, stop)
     try:
         yield
+    except Exception as error:
+        if received:
+            raise Stopped(received[0]) from error
+        if _follows_ctrl_c(error):
+            raise KeyboardInterrupt from error
+        raise
     finally:
         for number in taken:
             signal.signal(number, signal.SIG_DFL)
+
+
+def _follows_ctrl_c(error: BaseException | None) -> bool:
+    while error is not None and not isinstance(error, KeyboardInterrupt):
+        error = error.__cause__ or error.__context__
+    return error is not None
