@@ -9,38 +9,46 @@ from typing import Any
 import numpy as np
 
 from dkcode import places
-from dkcode.data.formats.columns import choose_columns
+from dkcode.data.formats.columns import choose_columns, require_distinct
 from dkcode.data.formats.layout import Opened, Reading, table_of
+from dkcode.data.formats.lists import NO_LIST, rows_of_lists
 from dkcode.data.sources import shaped
-from dkcode.data.sources.stored import BadRows, StoredSource
+from dkcode.data.sources.stored import StoredSource
 from dkcode.extras import require
 
 _BATCH_BYTES = 2**22
+# A batch costs some microseconds a column, whatever its height.
+_LEAST_BATCH_ROWS = 512
+# What pyarrow's reader of one column takes before it holds any value.
+_READER_BYTES = 2**15
 
 
-def open_parquet(place: str, reading: Reading, name: str | None = None) -> Opened:
-    name = name or places.shown(place)
+def open_parquet(place: str, reading: Reading) -> Opened:
+    name = places.shown(place)
     with _parquet_file(place) as file:
-        schema = file.schema_arrow
+        schema = file.schema_arrow  # which is built anew at each use
         index = (schema.pandas_metadata or {}).get("index_columns", [])
         fields = [f for f in schema if f.name not in index or f.name in (reading.columns or ())]
-        kinds = {field.name: _kind(field.type) for field in fields}
-        columns = choose_columns(name, kinds, reading.columns)
-        is_list = [kinds[column] for column in columns] == ["list"]
-        source = _ParquetSource(file, place, name, columns, is_list)
+        names, kinds = [field.name for field in fields], [_kind(field.type) for field in fields]
+        chosen = [fields[p] for p in choose_columns(name, names, kinds, reading.columns)]
+        columns = [field.name for field in chosen]
+        require_distinct(name, names, columns)  # pyarrow finds a column by its name
+        is_list = [_kind(field.type) for field in chosen] == ["list"]
+        source = _ParquetSource(file, place, chosen, is_list)
     return table_of(source, None if is_list else columns, columns=reading.columns)
 
 
 class _ParquetSource(StoredSource):
-    def __init__(self, file: Any, place: str, name: str, columns: list[str], is_list: bool) -> None:
-        self._place, self.name, self._columns, self._is_list = place, name, columns, is_list
-        groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
+    def __init__(self, file: Any, place: str, fields: list[Any], is_list: bool) -> None:
+        self._place, self.name, self._is_list = place, places.shown(place), is_list
+        self._columns = [field.name for field in fields]
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
         self._starts = [0, *accumulate(group.num_rows for group in groups)]
-        types, width = [file.schema_arrow.field(column).type for column in columns], len(columns)
+        types, width = [field.type for field in fields], len(fields)
         if is_list:
             heads = (
                 batch[0].drop_null()[:1].to_pylist()
-                for batch in file.iter_batches(16, columns=columns)
+                for batch in file.iter_batches(16, columns=self._columns)
             )
             types, width = [types[0].value_type], next((len(head[0]) for head in heads if head), 0)
         is_single = all(str(kind) in ("float", "halffloat") for kind in types)
@@ -53,7 +61,9 @@ class _ParquetSource(StoredSource):
     def read_bytes(self, n_rows: int) -> int:
         # Each column has a buffer, a dictionary and a page of its own.
         buffers = min(2**21 * len(self._columns), 2 * self._tallest * self.row_bytes)
-        return n_rows * self.row_bytes + 8 * _BATCH_BYTES + buffers
+        buffers += _READER_BYTES * len(self._columns)
+        batch = max(_BATCH_BYTES, self._batch_rows(n_rows) * self.row_bytes)
+        return n_rows * self.row_bytes + 4 * (_BATCH_BYTES + batch) + buffers
 
     def slowness(self) -> str | None:
         if self._tallest * self.row_bytes > 2**28:
@@ -64,14 +74,14 @@ class _ParquetSource(StoredSource):
         rows = np.empty((stop - start, self.shape[1]), self.dtype)
         first = bisect_right(self._starts, start) - 1
         groups, row = range(first, bisect_right(self._starts, stop - 1)), self._starts[first]
-        size = max(_BATCH_BYTES // self.row_bytes, 1)
+        size = self._batch_rows(stop - start)
         with _parquet_file(self._place) as file:
             for group in groups:
                 for batch in file.iter_batches(size, [group], self._columns, use_threads=False):
                     begin, end = max(start, row), min(stop, row + len(batch))
                     if begin < end:
                         part = batch.slice(begin - row, end - begin)
-                        self._fill(rows[begin - start : end - start], part, begin)
+                        rows[begin - start : end - start] = self._rows_of(part, begin)
                     if (row := row + len(batch)) >= stop:
                         return rows
         raise EOFError(f"it ends at row {row}")
@@ -80,28 +90,28 @@ class _ParquetSource(StoredSource):
     def _tallest(self) -> int:
         return int(np.diff(self._starts).max(initial=0))
 
-    def _fill(self, rows: np.ndarray, batch: Any, start: int) -> None:
-        def values(array: Any) -> np.ndarray:  # a null becomes NaN
-            return array.cast(self.dtype.name, safe=False).to_numpy(zero_copy_only=False)
+    def _batch_rows(self, n_rows: int) -> int:
+        least = 1 if self._is_list else min(n_rows, _LEAST_BATCH_ROWS)
+        return max(_BATCH_BYTES // self.row_bytes, least)
 
-        if not self._is_list:
-            rows[...] = np.array([values(batch[name]) for name in self._columns]).T
-            return
+    def _rows_of(self, batch: Any, start: int) -> np.ndarray:
         import pyarrow.compute
 
-        lengths = pyarrow.compute.list_value_length(batch[0]).fill_null(-1).to_numpy()
-        if len(odd := np.flatnonzero((lengths != rows.shape[1]) & (lengths >= 0))):
-            raise BadRows(
-                f"The lists in {self.name} are ragged: row {start + odd[0]} has {lengths[odd[0]]} "
-                f"values, and the first has {rows.shape[1]}."
-            )
-        rows[lengths < 0] = np.nan
-        rows[lengths >= 0] = values(batch[0].flatten()).reshape(-1, rows.shape[1])
+        kind = pyarrow.from_numpy_dtype(self.dtype)
+
+        def values(array: Any) -> np.ndarray:  # a null becomes NaN
+            floats = array if array.type == kind else array.cast(kind, safe=False)
+            return floats.to_numpy(zero_copy_only=False)
+
+        if not self._is_list:
+            return np.array([values(column) for column in batch.select(self._columns).columns]).T
+        lengths = pyarrow.compute.list_value_length(batch[0]).fill_null(NO_LIST).to_numpy()
+        return rows_of_lists(values(batch[0].flatten()), lengths, self.shape[1], self.name, start)
 
 
 @contextmanager
 def _parquet_file(place: str) -> Iterator[Any]:
-    parquet = require("pyarrow.parquet", "Reading Parquet or CSV", "io")
+    parquet = require("pyarrow.parquet", "Reading Parquet", "io")
     system, path = places.file_system(place) if places.is_url(place) else (None, place)
     # Without a buffer, a column of a row group is read whole.
     with parquet.ParquetFile(path, filesystem=system, buffer_size=2**16, pre_buffer=False) as file:
