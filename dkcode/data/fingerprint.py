@@ -16,6 +16,7 @@ from dkcode.data.cleaning import Cleaning
 from dkcode.data.plan import Demand
 from dkcode.data.progress import Progress
 from dkcode.data.sources import Source
+from dkcode.data.watch import facts_of_files
 from dkcode.matrices import entries, for_entries, standard
 
 _WHOLE_BYTES = 2**25
@@ -95,10 +96,9 @@ def _listing(place: str) -> list[tuple[Any, ...]]:
         return round(date, 2) if isinstance(date, int | float) else 0
 
     system, path = places.file_system(place)
-    files = system.find(path, detail=True)
     return sorted(
         (name.removeprefix(path), facts["size"], seconds(facts.get("mtime")), facts.get("ETag"))
-        for name, facts in files.items()
+        for name, facts in facts_of_files(system, path).items()
     )
 
 

@@ -175,6 +175,13 @@ def watches_for(source: Any) -> tuple[Watch, ...]:
     return (*older, Watch(parts, seconds)) if parts else tuple(older)
 
 
+def facts_of_files(system: Any, root: str) -> dict[str, dict[str, Any]]:
+    """Describe a file, or all that a folder holds. A web server can do only the first."""
+    system.invalidate_cache()
+    own = system.info(root)
+    return system.find(root, detail=True) if own["type"] == "directory" else {root: own}
+
+
 def guarding(key: str, job: Callable[..., Any], watches: Sequence[Watch]) -> Task | DataNode:
     """A node for a lazy result's job. It checks the files whenever the result is computed."""
     if not watches:
@@ -272,10 +279,7 @@ def _local(root: str) -> Iterator[tuple[str, int, Any]]:
 
 
 def _remote(system: Any, root: str) -> Iterator[tuple[str, Any, Any]]:
-    system.invalidate_cache()
-    own = system.info(root)
-    files = system.find(root, detail=True) if own["type"] == "directory" else {root: own}
-    for name, facts in files.items():
+    for name, facts in facts_of_files(system, root).items():
         # One fact is enough, and a listing may give fewer than a request for one file does.
         version = next((facts[key] for key in _VERSIONS if facts.get(key)), "")
         # A date of creation shows a file that was replaced, but not one that was edited.
