@@ -21,6 +21,7 @@ CLASSES = {
     operators.UnitAtoms: lambda atoms: np.allclose(lengths(atoms), 1),
     operators.BoundedAtoms: lambda atoms: lengths(atoms).max() <= 1 + 1e-12,
     operators.NonNegativeAtoms: lambda atoms: np.allclose(lengths(atoms), 1) and atoms.min() >= 0,
+    operators.FreeNonNegativeAtoms: lambda atoms: atoms.min() >= 0,
     operators.OrthonormalAtoms: lambda atoms: np.allclose(atoms @ atoms.T, np.eye(len(atoms))),
     operators.AcuteAtoms: lambda t: np.allclose(lengths(t), 1) and (t @ t.T).min() > -1e-8,
     Box: lambda atoms: np.abs(atoms).max() <= 0.5,

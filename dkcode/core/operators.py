@@ -101,6 +101,13 @@ class NonNegativeAtoms(_Shell):
 
 
 @dataclass(frozen=True)
+class FreeNonNegativeAtoms(NonNegativeAtoms):
+    """Atoms of any length with no negative entry, for codes that cannot scale them."""
+
+    _lengths = (0.0, np.inf)
+
+
+@dataclass(frozen=True)
 class OrthonormalAtoms(OperatorClass):
     """Atoms of length one at right angles."""
 
