@@ -77,6 +77,7 @@ class NMF(SchemeEstimator):
 
     def _conclude(self, fit: Fit) -> None:
         self.reconstruction_err_ = float(np.sqrt(fit.score.loss))
+        super()._conclude(fit)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

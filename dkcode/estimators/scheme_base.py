@@ -18,6 +18,7 @@ from dkcode.data.sources import Source
 from dkcode.estimators import inputs
 from dkcode.estimators.alternating import AlternatingEstimator
 from dkcode.estimators.base import Data, Job, Result
+from dkcode.estimators.baseline import why_worse_than_mean
 from dkcode.matrices import Rows, stack
 from dkcode.solvers.alternation import Scheme
 from dkcode.solvers.fit import Fit, SchemeSolver
@@ -97,11 +98,18 @@ converged_ : bool
 
     def _conclude(self, fit: Fit) -> None:
         """Warn of a result that is unlikely to be what was meant."""
-        if self.n_iter_ and fit.score.usage.sum() < 1e-12 * fit.score.loss:
-            self._warn(
+        if not self.n_iter_:
+            return
+        scheme = self._scheme()
+        why = why_worse_than_mean(fit, scheme)
+        is_unused = fit.score.usage.sum() < 1e-12 * fit.score.loss
+        if is_unused and (scheme.codebook.is_penalised or not why):
+            why = (
                 "Every code is zero, so nothing was learnt. The rows' root-mean-square length is "
                 f"{np.sqrt(self.loss_):.3g}; a penalty such as alpha must be well under that."
             )
+        if why:
+            self._warn(why)
 
     def transform(self, X: Data) -> Result:
         """Return each row's best code, shape (n_rows, n_components_)."""

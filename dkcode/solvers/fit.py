@@ -14,6 +14,7 @@ from dkcode.data.blocks import Block, Blocks
 from dkcode.data.plan import TASK_WORK, Demand
 from dkcode.data.sampling import Sample, draw_sample
 from dkcode.data.sources import Source
+from dkcode.matrices import Rows
 from dkcode.records import recorded
 from dkcode.solvers.alternation import Alternation, Scheme, State, stopped_falling
 from dkcode.solvers.rationing import share_to_read
@@ -34,6 +35,8 @@ class Score:
     weight: float
     usage: np.ndarray  # (K,) the squares of each atom's coefficients
     labels: tuple[np.ndarray, ...] = ()  # by block, if they were asked for
+    #: The rows' weight, their squared lengths, and then the rows: what the mean's loss needs.
+    totals: np.ndarray | float = 0.0
 
     @classmethod
     def of(cls, sums: Statistics) -> Self:
@@ -55,7 +58,7 @@ class Fit(NamedTuple):
     converged: bool
     #: YᵀY, or its diagonal, as the last steps found it.
     code_gram: np.ndarray
-    #: Whether the score comes from those steps, and not from a pass of its own.
+    #: Whether the score comes from those steps and a few blocks, and not from a pass of its own.
     is_estimate: bool = False
 
 
@@ -224,9 +227,16 @@ class SchemeSolver:
 
 def score_block(codebook: Codebook, atoms: np.ndarray, block: Block) -> Score:
     loss, penalty, usage = 0.0, 0.0, np.zeros(len(atoms))
+    totals = np.zeros(2 + atoms.shape[1])
     for tile in codebook.tiles(block.rows, atoms):
         weights = block.weights[tile.part]
         loss += weights @ tile.errors(tile.compact_codes())
         penalty += weights @ codebook.penalty(tile.codes)
         usage += weights @ np.square(tile.codes)
-    return Score(loss, penalty, block.weights.sum(), usage)
+        totals += row_totals(tile.rows, weights, tile.squared_lengths)
+    return Score(loss, penalty, block.weights.sum(), usage, totals=totals)
+
+
+def row_totals(rows: Rows, weights: np.ndarray, squared_lengths: np.ndarray) -> np.ndarray:
+    """As in `Score.totals`."""
+    return np.hstack([weights.sum(), weights @ squared_lengths, weights @ rows])

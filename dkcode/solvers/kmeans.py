@@ -9,7 +9,7 @@ import numpy as np
 from dkcode.core.moves import move_atoms, propose_outliers
 from dkcode.core.nearest import Matcher
 from dkcode.data.blocks import Block, Blocks
-from dkcode.matrices import unit_rows
+from dkcode.matrices import squared_lengths, unit_rows
 from dkcode.solvers.alternation import Alternation, State, levelled_off
 from dkcode.solvers.fit import SchemeSolver, Score
 from dkcode.solvers.kmeans_sample import KMeansSampleFit
@@ -39,8 +39,13 @@ def on_sphere(block: Block) -> Block:
 
 
 def _score_block(match: Matcher, with_labels: bool, block: Block) -> Score:
-    labels, errors, counts, _ = match(block.rows, block.weights)
-    return Score(block.weights @ errors, 0.0, counts.sum(), counts, (labels,) * with_labels)
+    labels, errors, counts, residuals = match(block.rows, block.weights)
+    loss, atoms = block.weights @ errors, match.atoms
+    # The clusters' sums give those of the rows, with no other look at them.
+    energy = loss + 2 * np.einsum("ij,ij", residuals, atoms) + counts @ squared_lengths(atoms)
+    sums = np.einsum("i,ij->j", counts, atoms) + residuals.sum(axis=0)
+    totals = np.hstack([counts.sum(), energy, sums])
+    return Score(loss, 0.0, counts.sum(), counts, (labels,) * with_labels, totals)
 
 
 def _claim_rare_clusters(state: State) -> np.ndarray:

@@ -1,6 +1,6 @@
 """The stages of a fit, for one solver or for several that share every read."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from math import ceil
@@ -8,10 +8,14 @@ from math import ceil
 import numpy as np
 
 from dkcode.data.blas import one_blas_thread
-from dkcode.data.blocks import Blocks
+from dkcode.data.blocks import Block, Blocks
+from dkcode.data.sampling import Sample, Weighted
+from dkcode.matrices import squared_lengths
 from dkcode.solvers.alternation import State, stopped_falling
-from dkcode.solvers.fit import Fit, SchemeSolver, Score, Start
+from dkcode.solvers.estimate import mean_of_all
+from dkcode.solvers.fit import Fit, SchemeSolver, Score, Start, row_totals
 from dkcode.solvers.loop import Report, iterate
+from dkcode.solvers.rationing import sampled_blocks
 
 # With the sampling pass and the scoring pass, a default fit reads the data at most 8 times.
 _MOST_PASSES = {"auto": 6, "minibatch": 100, "full": 300}
@@ -19,6 +23,10 @@ _MOST_PASSES = {"auto": 6, "minibatch": 100, "full": 300}
 _SHARED_PASSES = 3
 # Training on the sample counts against a budget of passes only beyond this much.
 _FREE_PASSES = 0.1
+# After a pass that gained more than this share, the loss that it met is out of date.
+_STALE_GAIN = 0.05
+# Enough rows to tell the loss of the mean.
+_BASELINE_ROWS = 4096
 
 #: Each fit's state, and the atoms with which it met its lowest loss.
 Pairs = list[tuple[State, np.ndarray]]
@@ -49,6 +57,8 @@ class _Stages:
             batches = map(self.schedule.batch, range(self.schedule.n_steps))
             blocks.turns = [index for batch in batches for index in batch.blocks]
         self._finished: list[list[Fit]] = []
+        #: `Score.totals` for a weight of one, where a budget may leave no scoring pass.
+        self._sample_means: np.ndarray | None = None
 
     def run(self) -> list[Fit]:
         for starts in zip(*self.blocks.journal.stage("starts", self._starts), strict=True):
@@ -56,25 +66,53 @@ class _Stages:
         return _best(self._finished)
 
     def _starts(self) -> list[list[Start]]:
-        sample = cache(partial(self.solvers[-1].draw, self.blocks, self.rng))
+        sample = cache(self._draw)
         return [
             solver.starts(self.blocks, sample, self.rng, self._offer) for solver in self.solvers
         ]
 
+    def _draw(self) -> Sample:
+        sample = self.solvers[-1].draw(self.blocks, self.rng)
+        if self.settings.is_timed or 0 < (self.settings.max_iter or 0) < 1:
+            self._sample_means = sample.thinned(_BASELINE_ROWS).apply("sample", _mean_totals)
+        return sample
+
     def _offer(self, state: State, on_sample: bool = True) -> None:
         def so_far() -> list[Fit]:
-            losses = () if on_sample else state.losses
-            return _best([*self._finished, [self._estimate(state, losses, on_sample)]])
+            return _best([*self._finished, [self._estimate(self.solvers[0], state, on_sample)]])
 
         if len(self.solvers) == 1 and state.memory:
             self.blocks.journal.clock.so_far = so_far
 
-    def _estimate(self, state: State, losses: tuple[float, ...], on_sample: bool) -> Fit:
+    def _estimate(self, solver: SchemeSolver, state: State, on_sample: bool) -> Fit:
+        """Take the loss from the last steps where they know it, and measure it elsewhere."""
         sums = state.statistics.scaled(self.blocks.total_weight / state.statistics.weight)
-        unseen = on_sample * sums.weight * self.solvers[-1].loss_beyond_sample()
-        score = Score.of(replace(sums, loss=sums.loss + unseen))
-        losses = losses or (score.total / score.weight,)
+        met = Score.of(sums)
+        loss = met.loss / met.weight + (solver.loss_beyond_sample() if on_sample else 0.0)
+        known = np.zeros(4 + state.atoms.shape[1])
+        known[:2] = loss, met.penalty / met.weight
+        if self._sample_means is not None:
+            known[2:] = self._sample_means
+        measure = partial(_sums, solver.scorer(self.blocks, state.atoms), len(known))
+        means = mean_of_all(self.blocks, self._known_blocks(state, on_sample), known, measure)
+        # Rows that lack their totals would make the others speak for all.
+        totals = means[2:] if np.isclose(means[2], 1) else 0.0
+        loss, penalty = means[:2] * met.weight
+        score = replace(met, loss=loss, penalty=penalty, totals=totals)
+        losses = (score.total / score.weight,) if on_sample or not state.losses else state.losses
         return Fit(state.atoms, score, losses, False, sums.code_gram, True)
+
+    def _known_blocks(self, state: State, on_sample: bool) -> Sequence[int]:
+        """The blocks for which the loss met in the last steps can stand."""
+        blocks, clock = self.blocks, self.blocks.journal.clock
+        if blocks.is_weighted:  # all were read, and a few would miss the weight
+            return range(len(blocks))
+        if not on_sample:
+            is_fresh = state.losses and stopped_falling(_STALE_GAIN, 1, state)
+            return range(len(blocks)) if is_fresh or clock.interruption else ()
+        if self.settings.is_timed:  # the clock chose both the blocks and the last step
+            return ()
+        return sampled_blocks(blocks, min(self.settings.max_iter or 1, 1))
 
     def _refine(self, starts: Sequence[Start]) -> list[Fit]:
         settings, states = self.settings, [start.state for start in starts]
@@ -96,7 +134,9 @@ class _Stages:
             states = [replace(s, losses=s.losses[-ceil(spent - 1e-9) :]) for s in states]
             self.report(len(states[-1].losses), states[-1].losses[-1])
             if most < 1:
-                return [self._estimate(state, (), True) for state in states]
+                self.blocks.journal.clock.so_far = None  # it would only begin this again
+                pairs = zip(self.solvers, states, strict=True)
+                return [self._estimate(solver, state, True) for solver, state in pairs]
             return self._scored(states, [state.atoms for state in states])
         return self._scored(*self._passes(states, int((most - spent) * self.schedule.n_steps)))
 
@@ -161,6 +201,16 @@ class _Stages:
             Fit(own, score, state.losses, state.converged, _code_gram(state, score))
             for own, score, state in zip(atoms, found, states, strict=True)
         ]
+
+
+def _mean_totals(sample: Weighted) -> np.ndarray:
+    totals = row_totals(*sample, squared_lengths(sample.rows))
+    return totals / totals[0]
+
+
+def _sums(scorer: Callable[[Block], Score], size: int, block: Block) -> np.ndarray:
+    score = scorer(block)
+    return np.hstack([score.loss, score.penalty, np.broadcast_to(score.totals, size - 2)])
 
 
 def _code_gram(state: State, score: Score) -> np.ndarray:
