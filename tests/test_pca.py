@@ -38,9 +38,9 @@ def test_equals_scikit_learns_exact_solver(solver, whiten, shape, k):
     assert ours.loss_ == pytest.approx(errors.mean())
     assert ours.converged_
     assert ours.n_passes_ == (1 if solver == "full" else ours.n_iter_)
-    if not whiten:  # scikit-learn's likelihood changes with `whiten`, though its model does not
-        assert_allclose(ours.score_samples(rows), theirs.score_samples(rows), rtol=1e-6)
-        assert ours.score(rows) == pytest.approx(theirs.score(rows))
+    theirs.set_params(whiten=False)  # which changes its likelihood, though not its model
+    assert_allclose(ours.score_samples(rows), theirs.score_samples(rows), rtol=1e-6)
+    assert ours.score(rows) == pytest.approx(theirs.score(rows))
 
 
 @given(st.integers(0, 999), st.integers(2, 40), st.integers(1, 40), st.sampled_from(SOLVERS))

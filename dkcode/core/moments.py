@@ -4,12 +4,10 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-from scipy.linalg.blas import dger
-from scipy.sparse import csr_array, issparse
 
+from dkcode.core.centring import Centred, add_outer, centre, centred
 from dkcode.core.compiled import compiled
-from dkcode.core.products import product, transposed_product
-from dkcode.matrices import Rows, dense, recentred, scaled, squared_lengths
+from dkcode.matrices import Rows
 from dkcode.records import recorded
 
 
@@ -27,32 +25,37 @@ class Moments:
 
     @classmethod
     def of(cls, rows: Rows, weights: np.ndarray, probe: np.ndarray | None) -> Self:
-        if issparse(rows):
-            mean, scatter, trace = _sparse_moments(rows, weights, probe)
-        else:
-            mean, centred, trace = _centre(rows, weights, np.empty(0))
-            # Without a probe both factors are one array, and NumPy computes half the product.
-            scatter = centred.T @ (centred if probe is None else centred @ probe)
-        probed_mean = mean if probe is None else mean @ probe
-        n_rows = int(np.count_nonzero(weights))
-        return cls(n_rows, weights.sum(), mean, probed_mean, scatter, trace)
+        return cls.of_centred(centred(rows, weights), probe)
+
+    @classmethod
+    def of_centred(cls, rows: Centred, probe: np.ndarray | None) -> Self:
+        weights, mean = rows.weights, rows.mean
+        n_rows, probed_mean = int(np.count_nonzero(weights)), probed(mean, probe)
+        trace = float(rows.squares.sum())
+        return cls(n_rows, weights.sum(), mean, probed_mean, rows.scatter(probe), trace)
 
     @classmethod
     def in_float32(
         cls, rows: np.ndarray, weights: np.ndarray, probe: np.ndarray
     ) -> tuple[Self, Self]:
         """Return C from products twice as fast, and C·P in float64, which shows its error."""
-        mean, centred, trace = _centre(rows, weights, np.empty(0, np.float32))
+        mean, values, squares = centre(rows, weights, np.empty(0, np.float32))
         with np.errstate(all="ignore"):
-            scatter = (centred.T @ centred).astype(np.float64)
-        rough = cls(int(np.count_nonzero(weights)), weights.sum(), mean, mean, scatter, trace)
-        probed = _scatter_times(centred, np.ascontiguousarray(probe.T)).T
-        return rough, replace(rough, probed_mean=mean @ probe, scatter=np.ascontiguousarray(probed))
+            scatter = (values.T @ values).astype(np.float64)
+        n_rows, trace = int(np.count_nonzero(weights)), float(squares.sum())
+        rough = cls(n_rows, weights.sum(), mean, mean, scatter, trace)
+        images = _scatter_times(values, np.ascontiguousarray(probe.T)).T
+        return rough, replace(rough, probed_mean=mean @ probe, scatter=np.ascontiguousarray(images))
 
     @property
     def most_components(self) -> int:
         """The lesser of the columns and the rows, where a weight of 2 counts a row twice."""
         return min(len(self.mean), round(max(self.weight, self.n_rows)))
+
+    @property
+    def total(self) -> float:
+        """The trace of all of C."""
+        return self.trace
 
     def __add__(self, other: Self) -> Self:
         if not (self.weight and other.weight):
@@ -66,7 +69,7 @@ class Moments:
             weight,
             self.mean + share * gap,
             self.probed_mean + share * probed_gap,
-            _add_outer(self.scatter + other.scatter, coupling * gap, probed_gap),
+            add_outer(self.scatter + other.scatter, coupling * gap, probed_gap),
             self.trace + other.trace + coupling * (gap @ gap),
         )
 
@@ -75,6 +78,10 @@ class Moments:
         sums = {name: factor * getattr(self, name) for name in ("weight", "scatter", "trace")}
         return self if factor == 1 else replace(self, **sums)
 
+    def whole(self) -> "Moments":
+        """Return moments whose `scatter` and `trace` stand for all of C, as these already do."""
+        return self
+
     def about_zero(self) -> Self:
         """Return the moments about the origin, for uncentred PCA."""
         return type(self)(
@@ -82,59 +89,13 @@ class Moments:
             self.weight,
             np.zeros_like(self.mean),
             np.zeros_like(self.probed_mean),
-            _add_outer(self.scatter.copy(), self.weight * self.mean, self.probed_mean),
+            add_outer(self.scatter.copy(), self.weight * self.mean, self.probed_mean),
             self.trace + self.weight * (self.mean @ self.mean),
         )
 
 
-def _add_outer(matrix: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    return dger(1.0, right, left, a=matrix.T, overwrite_a=True).T
-
-
-def _sparse_moments(
-    rows: csr_array, weights: np.ndarray, probe: np.ndarray | None
-) -> tuple[np.ndarray, np.ndarray, float]:
-    """Centre after the product: subtracting the mean from the rows would fill them."""
-    rows, pivot = recentred(rows, dense(rows[[np.argmax(weights)]])[0])
-    total = weights.sum()
-    mean = transposed_product(rows, weights[:, None])[:, 0] / (total or 1)
-    if probe is None:
-        scatter, probed_mean = transposed_product(scaled(rows, weights), rows), mean
-    else:
-        scatter = transposed_product(rows, weights[:, None] * product(rows, probe))
-        probed_mean = mean @ probe
-    trace = max(weights @ squared_lengths(rows) - total * (mean @ mean), 0.0)
-    return (
-        pivot + mean,
-        _add_outer(np.ascontiguousarray(scatter), -total * mean, probed_mean),
-        trace,
-    )
-
-
-@compiled
-def _centre(
-    rows: np.ndarray, weights: np.ndarray, like: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, float]:
-    """Return the mean, √weight · (row − mean) in the type of `like`, and the sum of its squares."""
-    n_rows, width = rows.shape
-    # Summing about a row of the data makes the mean of a constant column exact.
-    pivot = np.argmax(weights)
-    mean, total = np.zeros(width), 0.0
-    for row in range(n_rows):
-        total += weights[row]
-        for column in range(width):
-            difference = np.float64(rows[row, column]) - np.float64(rows[pivot, column])
-            mean[column] += weights[row] * difference
-    for column in range(width):
-        mean[column] = rows[pivot, column] + (mean[column] / total if total > 0 else 0.0)
-    centred, trace = np.empty((n_rows, width), like.dtype), 0.0
-    for row in range(n_rows):
-        root = np.sqrt(weights[row])
-        for column in range(width):
-            value = root * (rows[row, column] - mean[column])
-            centred[row, column] = value
-            trace += value * value
-    return mean, centred, trace
+def probed(rows: np.ndarray, probe: np.ndarray | None) -> np.ndarray:
+    return rows if probe is None else rows @ probe
 
 
 @compiled

@@ -10,12 +10,13 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from dkcode import parameters
+from dkcode.core.spectrum import Spectrum
 from dkcode.core.subspace import Subspace, fix_signs
 from dkcode.data.blocks import Block, Blocks
 from dkcode.data.sources import Source
 from dkcode.estimators import inputs
 from dkcode.estimators.base import CodingEstimator, Data, Job, Result
-from dkcode.solvers.spectral import NARROW, SpectralSolver, Spectrum, moments_of
+from dkcode.solvers.spectral import NARROW, SpectralSolver, moments_of
 
 OnRows = Callable[[np.ndarray], np.ndarray]
 
@@ -63,6 +64,9 @@ class PCA(CodingEstimator):
     solver_ : {"full", "krylov"}
     in_float32_ : bool
         Whether `fit` kept the result of float32 products.
+    mean_remainder_ : array of shape (n_features,), or None
+        Where some columns dwarf the least variance, in spread or in offset: what rounding took
+        from `mean_`. That and `components_` are then float64, whatever the rows' type.
     history_ : array of shape (n_iter_,)
         The loss after each pass.
     n_iter_, n_passes_ : int
@@ -71,6 +75,7 @@ class PCA(CodingEstimator):
     """
 
     _saved_as = "PCA"
+    mean_remainder_: np.ndarray | None = None
 
     def __init__(
         self,
@@ -135,11 +140,11 @@ class PCA(CodingEstimator):
         found = solver.fit(*job)
         for model in models:
             model.solver_, model.n_passes_, model.n_samples_ = found.solver, found.n_passes, n_rows
-            model.loss_is_estimate_, model.in_float32_ = found.is_estimate, found.is_rough
+            model.loss_is_estimate_, model.in_float32_ = found.estimates is not None, found.is_rough
             # A wider matrix would dwarf the rest of the model's file.
-            model._stream = found.moments if width <= NARROW else None
-            spectrum = found.spectrum if model is self else found.spectrum.first(model.n_components)
-            model._describe(spectrum, job.rows.dtype)
+            model._stream = found.moments_to_go_on if width <= NARROW else None
+            count = len(found.spectrum.values) if model is self else model.n_components
+            model._describe(found.first(count), job.rows.dtype)
             model._warn_of_doubts()
 
     def _can_stream(self) -> bool:
@@ -166,8 +171,9 @@ class PCA(CodingEstimator):
         self.n_samples_ = getattr(self, "n_samples_", 0) + rows.shape[0]
         # This loss is exact, unless an earlier fit read only a part of its rows.
         self.loss_is_estimate_ = getattr(self, "loss_is_estimate_", False)
-        dtype = np.result_type(getattr(self, "mean_", rows.dtype), rows.dtype)
-        self._describe(solver.diagonalise(self._stream), dtype)
+        # A few first rows can make a column seem large, which must not widen the model for good.
+        earlier = getattr(self, "mean_", rows.dtype) if self.mean_remainder_ is None else rows.dtype
+        self._describe(solver.diagonalise(self._stream), np.result_type(earlier, rows.dtype))
 
     def _warn_of_doubts(self) -> None:
         if not self.converged_ and self.n_iter_ >= self.max_iter:
@@ -191,10 +197,12 @@ class PCA(CodingEstimator):
         moments, values = spectrum.moments, spectrum.values
         # n − 1 for counts, without letting weights that sum to 1 divide by zero.
         freedom = moments.weight - min(moments.weight / moments.n_rows, 1) or moments.weight
+        self.mean_remainder_ = spectrum.mean_remainder
+        dtype = np.dtype(np.float64) if spectrum.is_graded else dtype
         self.components_ = np.ascontiguousarray(fix_signs(spectrum.vectors.T), dtype)
         self.mean_ = moments.mean.astype(dtype)
         self.explained_variance_ = values / freedom
-        self.explained_variance_ratio_ = values / (moments.trace or 1)
+        self.explained_variance_ratio_ = values / (moments.total or 1)
         self.singular_values_ = np.sqrt(values)
         self.n_components_ = len(values)
         self.loss_, self.history_ = spectrum.losses[-1], np.array(spectrum.losses)
@@ -225,7 +233,7 @@ class PCA(CodingEstimator):
         return self._apply("score", self._open(X), self._subspace().log_likelihoods, (), copies=2)
 
     def score(self, X: Data, y: Any = None, sample_weight: Data = None) -> float:
-        """Return the weighted mean log-likelihood, as scikit-learn's PCA does."""
+        """Return the weighted mean log-likelihood, as scikit-learn's PCA does without `whiten`."""
         rows = self._open(X)
         function = partial(_on_rows, self._subspace().log_likelihoods)
         return self._mean(rows, sample_weight, function, 2 * self._row_floats(rows))
@@ -240,6 +248,7 @@ class PCA(CodingEstimator):
             self.explained_variance_,
             self.noise_variance_,
             self.whiten,
+            self.mean_remainder_,
         )
 
     def _error_columns(self, rows: Source) -> int:

@@ -3,18 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
-import scipy.linalg
 
+from dkcode.core.graded import ROOM, moments_of_rows
 from dkcode.core.moments import Moments
+from dkcode.core.spectrum import Spectrum, diagonalise
+from dkcode.core.subspace import Subspace
 from dkcode.data.blocks import Block, Blocks, Several
 from dkcode.data.journal import Journal
 from dkcode.data.plan import BudgetError, Demand
 from dkcode.data.progress import Progress
 from dkcode.data.sources import Source
-from dkcode.records import recorded
+from dkcode.solvers.estimate import mean_of_all
+from dkcode.solvers.krylov import BASIS_PROBES, EXTRA_PROBES, Krylov, KrylovStep
 from dkcode.solvers.loop import Report, iterate
 from dkcode.solvers.rationing import share_to_read
 
@@ -24,35 +27,8 @@ MOST_PASSES = 100
 # From this width, the products take most of the time.
 _WIDE = 256
 _MOST_ROUNDING = 1e-5
-_EXTRA_PROBES = 10
 # A product with a sparse factor costs this many times more an entry.
 _SPARSE_EFFORT = 8
-# The basis restarts from its best vectors when it is this many probes wide.
-_BASIS_PROBES = 6
-# Residuals under this share of the largest eigenvalue are rounding.
-_NOISE = 1e-13
-
-#: A matrix as runs of its columns. Joining them would copy the largest arrays of a fit.
-Panels = tuple[np.ndarray, ...]
-
-
-@recorded
-@dataclass(frozen=True)
-class Spectrum:
-    """Eigenpairs of the scatter matrix, largest first."""
-
-    moments: Moments
-    values: np.ndarray  # (K,)
-    vectors: np.ndarray  # (d, K)
-    losses: tuple[float, ...]  # the mean loss after each pass
-    converged: bool
-
-    def first(self, count: int) -> Self:
-        dropped = float(self.values[count:].sum() / self.moments.weight)
-        losses = tuple(loss + dropped for loss in self.losses)
-        return replace(
-            self, values=self.values[:count], vectors=self.vectors[:, :count], losses=losses
-        )
 
 
 class Decomposition(NamedTuple):
@@ -61,18 +37,24 @@ class Decomposition(NamedTuple):
     n_passes: int
     #: About the mean, if the solver formed the whole scatter matrix.
     moments: Moments | None
-    is_estimate: bool
     #: Whether the moments come from float32 products, and so serve only these components.
     is_rough: bool
+    #: If only some blocks were read: all rows' mean loss with 1, 2, ... K of the components.
+    estimates: np.ndarray | None
 
+    def first(self, count: int) -> Spectrum:
+        spectrum = self.spectrum.first(count)
+        if self.estimates is None:
+            return spectrum
+        return replace(spectrum, losses=(*spectrum.losses[:-1], float(self.estimates[count - 1])))
 
-@recorded
-@dataclass(frozen=True)
-class Krylov:
-    basis: Panels  # orthonormal columns
-    images: Panels  # scatter · basis
-    probe: np.ndarray  # what the next pass adds to the basis
-    spectrum: Spectrum | None = None
+    @property
+    def moments_to_go_on(self) -> Moments | None:
+        """What the unread blocks add to the loss stays in the trace, and so in later losses."""
+        if not self.moments or self.estimates is None:
+            return self.moments
+        unseen = max(self.estimates[-1] - self.spectrum.losses[-1], 0) * self.moments.weight
+        return replace(self.moments, trace=self.moments.trace + unseen)
 
 
 @dataclass(frozen=True)
@@ -117,19 +99,19 @@ class SpectralSolver:
             spectrum = journal.clock.best_effort(
                 partial(self._krylov, blocks, which, most, rng, report)
             )
-        is_estimate = len(which) < len(blocks)
-        return Decomposition(spectrum, solver, blocks.passes, moments, is_estimate, bool(rough))
+        estimates = _estimates(spectrum, blocks, which) if len(which) < len(blocks) else None
+        return Decomposition(spectrum, solver, blocks.passes, moments, bool(rough), estimates)
 
     def demand(self, solver: str, most: int, rows: Source) -> Demand:
         width, entries = rows.shape[1], rows.row_entries
-        columns = width if solver == "full" else min(most + _EXTRA_PROBES, width)
+        columns = width if solver == "full" else min(most + EXTRA_PROBES, width)
         summary = 8 * width * columns
         return Demand(
             row_work=(entries + 1) * (columns + 32),
             row_bytes=8 * (entries + (solver != "full") * columns),  # centred rows, in float64
             task_bytes=2 * summary * rows.is_sparse,
             summary_bytes=summary,
-            client_bytes=summary * (4 if solver == "full" else 4 * _BASIS_PROBES + 4),
+            client_bytes=summary * (4 if solver == "full" else 4 * BASIS_PROBES + 4),
             rereads=solver != "full" and self.max_iter >= 1 and not self.is_timed,
             is_partial=self.max_iter < 1 or (self.is_timed and not rows.resident),
             solver=solver,
@@ -149,8 +131,8 @@ class SpectralSolver:
         full, krylov = [("full", most)], [("krylov", size) for size in sizes]
         if self.solver in ("full", "krylov"):
             return full if self.solver == "full" else krylov
-        probes = (min(most, 256) if self._is_fraction else most) + _EXTRA_PROBES
-        if probes * _BASIS_PROBES >= 2 * width:
+        probes = (min(most, 256) if self._is_fraction else most) + EXTRA_PROBES
+        if probes * BASIS_PROBES >= 2 * width:
             return full
         # Multiply-adds: a dozen passes, each with a read that is worth 300 an entry.
         entries, effort = rows.row_entries, _SPARSE_EFFORT if rows.is_sparse else 1
@@ -164,17 +146,12 @@ class SpectralSolver:
             return moments.most_components
         if isinstance(self.n_components, int):
             return self.n_components
-        wanted = self.n_components * moments.trace
+        wanted = self.n_components * moments.total
         return int(np.searchsorted(np.cumsum(values), wanted, "right")) + 1 if wanted else 1
 
     def diagonalise(self, moments: Moments) -> Spectrum:
-        moments = moments if self.center else moments.about_zero()
         most = self.n_components if isinstance(self.n_components, int) else moments.most_components
-        values, vectors = _leading_eigenpairs(moments.scatter, most)
-        count = self._count(values, moments)
-        values, vectors = values[:count], vectors[:, :count]
-        vectors = _settle_empty_directions(values, vectors, moments.scatter.diagonal())
-        return Spectrum(moments, values, vectors, (_mean_loss(moments, values),), converged=True)
+        return diagonalise(moments, self.center, most, self._count)
 
     def _exactly(self, blocks: Blocks, which: Sequence[int]) -> tuple[Spectrum, Moments]:
         moments = moments_of(blocks, which)
@@ -200,7 +177,9 @@ class SpectralSolver:
         residuals = np.sqrt(np.square(spectrum.vectors.T @ errors).sum(axis=1))
         found = np.append(spectrum.values, spectrum.losses[0] * moments.weight)
         is_close = np.append(residuals, residuals.sum()) < min(self.tol, _MOST_ROUNDING) * found
-        return (spectrum, moments) if is_close.all() else None
+        # The probe cannot see what adding a large mean to the matrix rounds away.
+        is_safe = self.center or not spectrum.is_steep
+        return (spectrum, moments) if is_close.all() and is_safe else None
 
     def _krylov(
         self,
@@ -222,50 +201,28 @@ class SpectralSolver:
             report(len(state.spectrum.losses), state.spectrum.losses[-1])
 
         first = min(most, 32) if self._is_fraction else most
-        probe = np.linalg.qr(rng.standard_normal((blocks.width, first + _EXTRA_PROBES))).Q
+        probe = np.linalg.qr(rng.standard_normal((blocks.width, first + EXTRA_PROBES))).Q
         start, record = blocks.journal.resume("krylov", Krylov((), (), probe))
-        step = partial(self._krylov_step, blocks, which, most)
+        # Every component may be a large column.
+        read = partial(moments_of, blocks, which, room=max(ROOM, probe.shape[1]))
+        step = KrylovStep(read, self.center, most, self._count, self.tol)
         found = iterate(step, start, stop, [record, observe]).spectrum
         assert found is not None
         is_capped = len(found.values) == most < min(blocks.n_rows, blocks.width)
         if is_capped and self._count(found.values, found.moments) > most:
             raise BudgetError(
                 f"The {most} components that fit in memory explain only "
-                f"{found.values.sum() / found.moments.trace:.1%} of the variance. "
+                f"{found.values.sum() / found.moments.total:.1%} of the variance. "
                 "Raise the memory limit, or ask for less."
             )
         return found
 
-    def _krylov_step(
-        self, blocks: Blocks, which: Sequence[int], most: int, state: Krylov
-    ) -> Krylov:
-        moments = moments_of(blocks, which, state.probe)
-        moments = moments if self.center else moments.about_zero()
-        basis, images = (*state.basis, state.probe), (*state.images, moments.scatter)
-        projected = np.block([[left.T @ right for right in images] for left in basis])
-        values, rotation = _leading_eigenpairs(projected, len(projected))
-        count = min(self._count(values, moments), most)
-        size = count + _EXTRA_PROBES
-        vectors = _times(basis, rotation[:, :size])
-        residuals = _times(images, rotation[:, :size]) - vectors * values[:size]
-        lengths, noise = np.linalg.norm(residuals, axis=0), _NOISE * values[0]
-        # An eigenvalue lies within a residual's length of each estimate.
-        accurate = lengths[:count] <= self.tol * values[:count] + noise
-        if len(projected) + size > _BASIS_PROBES * size:
-            best = rotation[:, : _BASIS_PROBES // 2 * size]
-            basis, images = (_times(basis, best),), (_times(images, best),)
-        useful = lengths > noise
-        probe = _new_directions(residuals[:, useful] / lengths[useful], basis)
-        converged = (len(accurate) == count and bool(accurate.all())) or not probe.size
-        losses = state.spectrum.losses if state.spectrum else ()
-        losses += (_mean_loss(moments, values[:count]),)
-        spectrum = Spectrum(moments, values[:count], vectors[:, :count], losses, converged)
-        return Krylov(basis, images, probe, spectrum)
 
-
-def moments_of(blocks: Blocks, which: Sequence[int], probe: np.ndarray | None = None) -> Moments:
+def moments_of(
+    blocks: Blocks, which: Sequence[int], probe: np.ndarray | None = None, room: int = ROOM
+) -> Moments:
     """The listed blocks stand for all."""
-    moments = blocks.reduce(partial(_summarise, probe), which)
+    moments = blocks.reduce(partial(_summarise, probe, room), which)
     if not moments.weight:
         raise ValueError("There is nothing to fit: the rows that were read have no weight.")
     return (
@@ -275,53 +232,23 @@ def moments_of(blocks: Blocks, which: Sequence[int], probe: np.ndarray | None = 
     )
 
 
-def _summarise(probe: np.ndarray | None, block: Block) -> Moments:
-    return Moments.of(block.rows, block.weights, probe)
+def _summarise(probe: np.ndarray | None, room: int, block: Block) -> Moments:
+    return moments_of_rows(block.rows, block.weights, probe, room)
 
 
 def _summarise_in_float32(probe: np.ndarray, block: Block) -> Several:
     return Several(Moments.in_float32(block.rows, block.weights, probe))
 
 
-def _leading_eigenpairs(matrix: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    size = len(matrix)
-    if 4 * count < size:
-        values, vectors = scipy.linalg.eigh(matrix, subset_by_index=(size - count, size - 1))
-    if 4 * count >= size or len(values) < count:  # LAPACK's subsets can miss tied eigenvalues
-        values, vectors = np.linalg.eigh(matrix)
-    return np.maximum(values[::-1][:count], 0), vectors[:, ::-1][:, :count]
+def _estimates(spectrum: Spectrum, blocks: Blocks, which: Sequence[int]) -> np.ndarray:
+    mean, components = spectrum.moments.mean, np.ascontiguousarray(spectrum.vectors.T)
+    subspace = Subspace(mean, components, spectrum.values, 0.0, False, spectrum.mean_remainder)
+    # Each component's mean square, and last the mean loss.
+    known = np.append(spectrum.values / spectrum.moments.weight, spectrum.losses[-1])
+    parts = mean_of_all(blocks, which, known, partial(_energies, subspace))
+    return np.cumsum(parts[::-1])[::-1][1:]
 
 
-def _settle_empty_directions(
-    values: np.ndarray, vectors: np.ndarray, column_scatter: np.ndarray
-) -> np.ndarray:
-    """Where the rows do not vary, rounding picks the eigenvectors. Pick repeatable ones instead."""
-    empty = values <= _NOISE / 100 * np.square(np.sqrt(column_scatter) @ np.abs(vectors))
-    if not empty.any():
-        return vectors
-    fixed = np.random.default_rng(0).standard_normal((len(vectors), np.count_nonzero(empty)))
-    settled = vectors.copy()
-    settled[:, empty] = np.linalg.qr(np.hstack([vectors[:, ~empty], fixed])).Q[:, -fixed.shape[1] :]
-    return settled
-
-
-def _mean_loss(moments: Moments, values: np.ndarray) -> float:
-    return float(max(moments.trace - values.sum(), 0) / moments.weight)
-
-
-def _times(panels: Panels, matrix: np.ndarray) -> np.ndarray:
-    parts = np.split(matrix, np.cumsum([panel.shape[1] for panel in panels[:-1]], dtype=int))
-    total = panels[0] @ parts[0]
-    for panel, part in zip(panels[1:], parts[1:], strict=True):
-        total += panel @ part
-    return total
-
-
-def _new_directions(candidates: np.ndarray, basis: Panels) -> np.ndarray:
-    """Orthonormalise unit columns against a basis, dropping those that it nearly spans."""
-    for _ in range(2):  # the second time removes the first's rounding
-        for panel in basis:
-            candidates = candidates - panel @ (panel.T @ candidates)
-        directions, strengths, _ = np.linalg.svd(candidates, full_matrices=False)
-        candidates = directions[:, strengths > 1e-8]
-    return candidates
+def _energies(subspace: Subspace, block: Block) -> np.ndarray:
+    codes, errors = subspace.project(block.rows)
+    return block.weights @ np.column_stack([np.square(codes), errors])
