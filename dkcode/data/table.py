@@ -224,7 +224,7 @@ def open_matrix(data: Any, reading: Reading) -> Opened:
     opened = open_watched(data, reading)
     require_matrix(opened.source)
     # A frame's columns may stand for wavelengths or times. Whole numbers may merely count them.
-    labels = np.asarray(data.columns if hasattr(data, "iloc") else ())
+    labels = np.asarray(getattr(data, "columns", ()))
     if labels.dtype.kind in "fmM" and len(labels) == opened.source.shape[1] and not reading.columns:
         grid = Grid(("column",), labels.shape, {"column": Coordinate(("column",), labels)})
         return opened._replace(layout=grid.applied_to(opened.layout))
