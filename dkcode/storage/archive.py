@@ -1,12 +1,13 @@
 """One .npz file with a JSON header and plain arrays: the form of models and of checkpoints."""
 
-import io
 import json
 import zipfile
 from collections.abc import Callable
+from math import prod
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import numpy.lib.format as npy
 
 from dkcode import places
 from dkcode._version import __version__
@@ -14,6 +15,11 @@ from dkcode.storage.atomic import replacing
 
 Content = TypeVar("Content")
 Arrays = dict[str, np.ndarray]
+
+# dkcode stores arrays as they are, but a user may zip them again. A file may unpack to this much,
+_HARMLESS_BYTES = 2**27
+# or to this many times its size. Fitted arrays shrink by far less, and zeros by a thousand.
+_MOST_GROWTH = 100
 
 
 class Format(NamedTuple):
@@ -39,14 +45,25 @@ class Format(NamedTuple):
             raise FileNotFoundError(f"There is no {self.noun} at {name}: the path does not exist.")
         if system.isdir(path):
             raise IsADirectoryError(f"{name} is a folder, not a {self.noun} file.")
+        size = system.size(path)
         with system.open(path, "rb") as file:
             try:
                 with zipfile.ZipFile(file) as archive:
+                    _require_modest(archive, size)
                     header = json.loads(_read_array(archive, "header").item())
                     if header["format"] != self.name:
                         raise ValueError(f"its format is {header['format']!r}")
                     if (version := header["format_version"]) <= self.version:
-                        return parse(header, {m: _read_array(archive, m) for m in header["arrays"]})
+                        members = dict.fromkeys(header["arrays"])
+                        return parse(header, {m: _read_array(archive, m) for m in members})
+            except _TooLarge as error:
+                raise ValueError(
+                    f"{name} is not opened: its {size:,} bytes would unpack to {error.args[0]:,}. "
+                    "dkcode does not compress its files. If you trust this one, unzip it, and zip "
+                    "it again with no compression (zip -0)."
+                ) from None
+            except MemoryError:
+                raise
             except Exception as error:  # a broken archive can raise nearly anything
                 raise ValueError(
                     f"{name} is damaged, or is not a dkcode {self.noun} ({error})."
@@ -57,6 +74,25 @@ class Format(NamedTuple):
         )
 
 
+class _TooLarge(Exception):
+    """Holds the number of bytes that an archive would unpack to."""
+
+
+def _require_modest(archive: zipfile.ZipFile, size: int) -> None:
+    unpacked = sum(member.file_size for member in archive.infolist())
+    if unpacked > max(_HARMLESS_BYTES, _MOST_GROWTH * size):
+        raise _TooLarge(unpacked)
+
+
 def _read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
-    # Reading the member to its end is what verifies its checksum.
-    return np.load(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)
+    """It is read piece by piece, so a member whose sizes lie is never unpacked whole."""
+    facts = archive.getinfo(f"{name}.npy")
+    with archive.open(facts) as member:
+        is_first_version = npy.read_magic(member) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+        shape, _, dtype = read_header(member)
+        if member.tell() + prod(shape) * max(dtype.itemsize, 1) != facts.file_size:
+            raise ValueError(f"{name} declares the shape {shape}, but has {facts.file_size} bytes")
+        member.seek(0)
+        # This reaches the member's end, which is what verifies its checksum.
+        return npy.read_array(member, allow_pickle=False)
