@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import zarr
 from helpers import CountingStore, assert_same_model, blobs, local_cluster, store
-from moto.server import ThreadedMotoServer
+from loopback import s3_bucket
 from numpy.testing import assert_array_equal
 
 import dkcode
@@ -178,24 +178,9 @@ def test_an_interrupted_fit_leaves_no_tasks(cluster, monkeypatch):
 
 
 @pytest.fixture
-def bucket(monkeypatch):
-    import s3fs
-
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    for name, value in {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
-        "AWS_ACCESS_KEY_ID": "testing",
-        "AWS_SECRET_ACCESS_KEY": "very-secret",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "NO_PROXY": "127.0.0.1",
-        "no_proxy": "127.0.0.1",
-    }.items():
-        monkeypatch.setenv(name, value)
-    s3fs.S3FileSystem.clear_instance_cache()
-    (system := s3fs.S3FileSystem()).mkdir("bucket")
-    yield system
-    server.stop()
+def bucket():
+    with s3_bucket() as system:
+        yield system
 
 
 def test_data_models_and_checkpoints_on_s3(bucket, capsys):

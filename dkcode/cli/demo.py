@@ -10,7 +10,7 @@ from sklearn.datasets import load_sample_images
 
 import dkcode
 from dkcode.cli.encode import codes_of
-from dkcode.cli.output import refuse_existing
+from dkcode.cli.output import file_output, refuse_existing
 from dkcode.plot.report import write_report
 
 _SIDE = 8
@@ -42,12 +42,13 @@ def run(options: Namespace) -> None:
         start = time.perf_counter()
         model.fit(data)
         seconds = time.perf_counter() - start
-        model.save(model_path)
+        model.save(file_output(model_path, options.overwrite))
         dkcode.write_zarr(codes_of(model, data), codes_path, overwrite=options.overwrite)
         passes = f"{model.n_passes_} pass{'es' * (model.n_passes_ > 1)}"
         print(f"\n{model}: loss {model.loss_:.4f}, {passes}, {seconds:.1f} s")
         print(f"  model  {model_path}\n  codes  {codes_path}", flush=True)
-    write_report(report, list(models.items()), dkcode.open_data(data), held_out=False)
+    page = file_output(report, options.overwrite)
+    write_report(page, list(models.items()), dkcode.open_data(data), held_out=False)
     print(f"\nPictures and certificates: {report}")
 
 

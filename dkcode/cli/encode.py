@@ -9,21 +9,38 @@ from sklearn.base import is_clusterer
 
 from dkcode import places
 from dkcode.cli.job import describe_table, open_table, resources, show
+from dkcode.cli.output import checked_store
 from dkcode.data.fingerprint import fingerprint
+from dkcode.data.table import Table
 from dkcode.data.writing import write_store
 from dkcode.estimators.loading import load
 
+_FIRST_FACTS = (
+    *("the data's shape", "the data's type", "the checksum of the data"),
+    *("the checksum of sample_weight", "the total of sample_weight"),
+    "the checksum of its files' sizes and dates",
+)
+
 
 def run(options: Namespace) -> None:
-    model = load(options.model)
+    model, output = load(options.model), checked_store(options)
+    system, path = places.file_system(options.model)
+    model_bytes = system.cat_file(path)
     with resources(options) as meter:
         table = open_table(options, model)
-        system, path = places.file_system(options.model)
-        job = hashlib.sha256(system.cat_file(path) + json.dumps(fingerprint(table.source)).encode())
-        codes = codes_of(model, table)
-        store = write_store(codes, options.output, options.overwrite, job=job.hexdigest())
+        job = _digests(model_bytes, table)
+        store = write_store(codes_of(model, table), output, options.overwrite, job=job)
         facts = {"shape": store.shape, "type": str(store.dtype)} | meter.facts(len(table))
-    show(describe_table(table) | facts | {"output": places.resolved(options.output)}, options.json)
+    show(describe_table(table) | facts | {"output": output}, options.json)
+
+
+def _digests(model_bytes: bytes, table: Table) -> list[str]:
+    """The job as it is recorded, and as a store that an earlier release began records it."""
+    facts = fingerprint(table.source)
+    present = [facts, repr(table.opened.reading), table.cleaning.skips_rows]
+    earlier = {name: facts[name] for name in _FIRST_FACTS if name in facts}
+    texts = map(json.dumps, (present, earlier))
+    return [hashlib.sha256(model_bytes + text.encode()).hexdigest() for text in texts]
 
 
 def codes_of(model: Any, data: Any) -> Any:

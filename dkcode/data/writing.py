@@ -1,11 +1,10 @@
 """Write an array to zarr without losing rows, the input, or an earlier output."""
 
-from contextlib import suppress
+from collections.abc import Sequence
 from itertools import product
 from math import prod
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 import dask.array as da
 import numpy as np
@@ -13,22 +12,24 @@ import zarr
 from dask.optimization import cull
 from dask.task_spec import Task, TaskRef
 from scipy.sparse import issparse
-from zarr.codecs import ZstdCodec
 
 from dkcode import places
 from dkcode.data import stores
 from dkcode.data.blocks import MAX_TASKS
 from dkcode.data.budget import usable
+from dkcode.data.destinations import destination, lies_in
+from dkcode.data.lost_chunks import CODEC
+from dkcode.data.output_store import ChunkWriter, OutputStore
 from dkcode.data.plan import BLOCK_BYTES
 from dkcode.data.progress import Progress
 from dkcode.data.scheduler import Work, active_scheduler, unique_name
 from dkcode.data.sources import MemmapSource, in_memory, unmasked
+from dkcode.data.sources.chunked import packing_of
+from dkcode.data.sources.packing import Packing
 from dkcode.data.table import Table
 from dkcode.matrices import dense
 
 Shape = tuple[int, ...]
-
-_JOB = "dkcode_job"
 
 
 def write_zarr(
@@ -42,11 +43,13 @@ def write_zarr(
     """Compute an array block by block into a checksummed zarr store, and return it for reading.
 
     Until the last chunk is written, the store is marked incomplete and dkcode refuses to read it.
+    Of two writers to one path, one wins whole.
 
     Parameters
     ----------
     array : dask, zarr, NumPy or SciPy sparse array, or the result of `open_data`
-        Such as the result of `transform` or `predict`. Sparse rows are stored with their zeros.
+        Such as the result of `transform` or `predict`. Sparse rows are stored with their zeros,
+        and packed or masked values decoded.
     path : path or URL
         On a cluster, every worker must see it.
     chunks, shards : tuple of int, optional
@@ -64,93 +67,51 @@ def write_store(
     overwrite: bool,
     chunks: Shape | None = None,
     shards: Shape | None = None,
-    job: str | None = None,
+    job: Sequence[str] = (),
 ) -> zarr.Array:
-    """`job` is a digest of what is written. An unfinished store of the same job is finished."""
-    target, lazy = places.resolved(path), _as_dask(array)
+    """`job` has digests of what is written. An unfinished store that bears one is finished."""
+    target, lazy = destination(path), _as_dask(array)
     sources = list(stores.arrays_behind([array, lazy.dask], (zarr.Array, np.memmap)))
     _refuse_overlap(target, sources)
-    replaces = places.exists(target) and not _is_unfinished(target, job)
-    if replaces:
-        _require_replaceable(target, overwrite)
+    sources = list(stores.arrays_behind(lazy.dask))
+    for source in sources:
+        stores.require_complete(source)
+    store = OutputStore(target, overwrite, job)
     if np.isnan(lazy.shape).any():
         lazy = lazy.copy().compute_chunk_sizes()
     if issparse(lazy._meta):
         lazy = _densified(lazy)
-    work = f"{target}.{(job or uuid4().hex)[:8]}.partial" if replaces else target
     names = array.feature_names if isinstance(array, Table) else None
-    attributes = {stores.COMPLETE: False, _JOB: job, stores.FEATURE_NAMES: names}
-    # With every chunk stored, those that exist are those that are done.
-    with zarr.config.set({"array.write_empty_chunks": True}):
-        if _is_unfinished(work, job):
-            store = zarr.open_array(work, mode="r+")
-        else:
-            store = zarr.create_array(
-                work,
-                shape=lazy.shape,
-                dtype=lazy.dtype,
-                chunks=chunks or shards or _default_chunks(lazy),
-                shards=shards,
-                compressors=ZstdCodec(level=1, checksum=True),
-                attributes={name: v for name, v in attributes.items() if v is not None},
-                zarr_format=3,
-            )
-    try:
-        _fill(store, lazy, sources, _finished_chunks(work))
-    except BaseException as error:
-        if replaces and (not job or isinstance(error, ValueError)):
-            _remove(work)
-        raise
-    if replaces:
-        _move_over(work, target)
-    zarr.open_array(target, mode="r+").attrs[stores.COMPLETE] = True
-    return zarr.open_array(target, mode="r")
-
-
-def _is_unfinished(place: str, job: str | None) -> bool:
-    if not (job and places.exists(f"{place}/zarr.json")):
-        return False
-    attributes = zarr.open(place, mode="r").attrs
-    return attributes.get(_JOB) == job and attributes.get(stores.COMPLETE) is False
-
-
-def _finished_chunks(place: str) -> set[str]:
-    system, root = places.file_system(place)
-    files = system.find(root, detail=True)
-    for name in files:
-        if name.endswith(".partial"):  # left by a writer that was killed
-            system.rm_file(name)
-    return {name.removeprefix(f"{root}/") for name, facts in files.items() if facts["size"]}
-
-
-def _move_over(work: str, target: str) -> None:
-    if places.is_url(target):  # objects cannot be renamed, only copied
-        _remove(target)
-        (system, new), (_, old) = places.file_system(work), places.file_system(target)
-        names = system.find(new)
-        system.copy(names, [old + name.removeprefix(new) for name in names])
-        return _remove(work)
-    aside = Path(target).rename(f"{target}.{uuid4().hex[:8]}.old")
-    Path(work).rename(target)
-    _remove(str(aside))
-
-
-def _remove(place: str) -> None:
-    system, path = places.file_system(place)
-    with suppress(OSError):
-        system.rm(path, recursive=True)
+    template = zarr.create_array(
+        {},
+        shape=lazy.shape,
+        dtype=lazy.dtype,
+        chunks=chunks or shards or _default_chunks(lazy),
+        shards=shards,
+        compressors=CODEC,
+        attributes={} if names is None else {stores.FEATURE_NAMES: names},
+        zarr_format=3,
+    )
+    with store.writing(template) as writer:
+        _fill(writer, lazy, sources)
+    return zarr.open_array(target if places.is_url(target) else Path(target), mode="r")
 
 
 def _as_dask(array: Any) -> da.Array:
+    packing = Packing()
     if isinstance(array, Table):
         array = array.to_dask()
     elif isinstance(array, zarr.Array):
-        array = da.from_zarr(stores.open_store(array))
+        array, packing = da.from_zarr(array), packing_of(array)
     elif issparse(array) or (isinstance(array, np.ndarray) and array.ndim):
         array = _wrap(array)
     if not isinstance(array, da.Array) or not array.ndim:
         raise TypeError(f"write_zarr takes a dask, zarr or NumPy array of rows, not {array!r}.")
-    return array
+    array = stores.with_opened_stores(array)
+    if packing == Packing():
+        return array
+    # The new store declares no packing, so it must hold the values that are meant.
+    return array.map_blocks(packing.decode, meta=packing.decode(array._meta))
 
 
 def _wrap(array: Any) -> da.Array:
@@ -195,36 +156,21 @@ def _default_chunks(array: da.Array) -> Shape:
 
 
 def _refuse_overlap(target: str, sources: list[Any]) -> None:
-    for source in sources:
-        if isinstance(source, zarr.Array):
-            stores.require_complete(source)
-        place = stores.describe(source) if isinstance(source, zarr.Array) else source.filename
-        if place and (places.is_within(target, place) or places.is_within(place, target)):
+    found = {stores.place_of(s) if isinstance(s, zarr.Array) else s.filename for s in sources}
+    for place in filter(None, found):
+        if lies_in(target, place) or lies_in(place, target):
             raise ValueError(
-                f"The output {target} would overwrite the input {place}. Choose another path."
+                f"The output {places.shown(target)} would overwrite the input "
+                f"{places.shown(place)}. Choose another path."
             )
 
 
-def _require_replaceable(target: str, overwrite: bool) -> None:
-    if not overwrite:
-        raise FileExistsError(
-            f"{target} already exists. Choose another path, or replace it with overwrite=True "
-            "(--overwrite)."
-        )
-    system, path = places.file_system(target)
-    try:
-        if system.isfile(path) or system.ls(path):
-            zarr.open_array(target, mode="r")
-    except (ValueError, OSError) as error:
-        raise FileExistsError(f"{target} is not a zarr array, so it is never replaced.") from error
-
-
-def _fill(store: zarr.Array, array: da.Array, sources: list[Any], done: set[str]) -> None:
+def _fill(store: ChunkWriter, array: da.Array, sources: list[zarr.Array]) -> None:
     if not array.size:
         return
     limits = [(layer.annotations or {}).get(MAX_TASKS) for layer in array.dask.layers.values()]
     # Each stored object has one writer: two would each overwrite the other's rows.
-    shape = store.shards or store.chunks
+    shape, done = store.object_shape, store.finished_chunks()
     aligned = array.rechunk(shape)
     graph = dict(aligned.__dask_optimize__(aligned.__dask_graph__(), aligned.__dask_keys__()))
     name, to_confirm = unique_name("write"), stores.shares_to_confirm(sources)
@@ -242,7 +188,7 @@ def _fill(store: zarr.Array, array: da.Array, sources: list[Any], done: set[str]
     task_bytes = 4 * max(prod(shape), prod(array.chunksize)) * array.dtype.itemsize
     limits.append(max(usable(scheduler.budget().client) // task_bytes, 1))
     with Progress("write_zarr") as progress:
-        progress.begin(Path(stores.describe(store)).name, len(keys), len(keys) * shape[0])
+        progress.begin(store.name, len(keys), len(keys) * shape[0])
         progress.attach(scheduler)
         scheduler.run(
             Work(cull(graph, keys)[0], keys, keys, progress, min(filter(None, limits)), "write")
@@ -250,13 +196,14 @@ def _fill(store: zarr.Array, array: da.Array, sources: list[Any], done: set[str]
 
 
 def _write(
-    store: zarr.Array, region: tuple[slice, ...], values: np.ndarray, read_from: list[zarr.Array]
+    store: ChunkWriter, region: tuple[slice, ...], values: np.ndarray, read_from: list[zarr.Array]
 ) -> None:
-    for array in (store, *read_from):
+    for array in read_from:
         stores.require_visible(array)
-    expected = tuple(len(range(size)[part]) for size, part in zip(store.shape, region, strict=True))
+    shape = store.metadata.shape
+    expected = tuple(len(range(size)[part]) for size, part in zip(shape, region, strict=True))
     if values.shape != expected:
         raise ValueError(
             f"The array declares a chunk of shape {expected}, but gave {values.shape}."
         )
-    store[region] = _plain(values)
+    store.write(region, _plain(values))
