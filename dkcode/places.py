@@ -4,6 +4,7 @@ import os
 import re
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from fsspec.core import url_to_fs
 
@@ -12,6 +13,17 @@ Place = str | os.PathLike[str]
 
 def is_url(place: Place) -> bool:
     return "://" in os.fspath(place)
+
+
+def is_web(place: Place) -> bool:
+    """A web server may list no folder, and may send only whole files."""
+    return os.fspath(place).lower().startswith(("http://", "https://"))
+
+
+def has_suffix(place: Place, suffixes: tuple[str, ...]) -> bool:
+    """In any case, and before any query."""
+    text = os.fspath(place)
+    return (urlsplit(text).path if is_web(text) else text).lower().endswith(suffixes)
 
 
 def absolute(place: Place) -> str:

@@ -8,6 +8,7 @@ from dkcode import places
 from dkcode.cli.job import READING, describe_table, open_table, show
 from dkcode.data.cleaning import Cleaning
 from dkcode.data.formats import Reading, is_data, open_any
+from dkcode.data.sources.chunked import has_regular_chunks, largest_chunk
 from dkcode.data.stores import arrays_behind
 from dkcode.data.table import Table
 from dkcode.estimators.summary import describe_model
@@ -32,8 +33,12 @@ def _describe_data(options: Namespace) -> dict[str, Any]:
     if layout.dims or len(sizes) > 2:
         facts["dimensions"] = dict(zip(layout.dims or range(len(sizes)), sizes, strict=True))
     if len(stores := list(arrays_behind(source))) == 1:
-        facts |= {"zarr_format": stores[0].metadata.zarr_format, "chunks": stores[0].chunks}
-        facts |= {"shards": stores[0].shards} if stores[0].shards else {}
+        facts["zarr_format"] = stores[0].metadata.zarr_format
+        if has_regular_chunks(stores[0]):
+            facts["chunks"] = stores[0].chunks
+            facts |= {"shards": stores[0].shards} if stores[0].shards else {}
+        else:
+            facts["largest_chunk"] = largest_chunk(stores[0])
     if reason := source.slowness():
         facts["slow"] = f"{reason} dkcode convert writes a faster store."
     return facts

@@ -1,5 +1,6 @@
 """NumPy, SciPy and dask arrays, and .npy files."""
 
+import os
 from math import prod
 from typing import Any
 
@@ -8,10 +9,13 @@ import numpy as np
 from scipy.sparse import issparse
 from sklearn.utils import check_array
 
+from dkcode import places
+from dkcode.data.formats.graphs import files_behind
 from dkcode.data.formats.layout import Opened, Reading, arrange, table_of
 from dkcode.data.sources import DaskSource, MemmapSource, in_memory, unmasked
 from dkcode.data.sources.chunked import ChunkedSource
 from dkcode.data.sources.packing import Packing
+from dkcode.data.sources.remote import RemoteArray, RemoteFile, open_file
 
 # joblib turns arrays in memory into memmaps unasked, and their results should stay in memory.
 SMALL_MEMMAP_BYTES = 2**25
@@ -42,6 +46,7 @@ def open_in_memory(data: Any, reading: Reading) -> Opened:
         if is_mapped and not data.flags.c_contiguous:  # reshaping would load it
             whole = range(data.ndim)
             source = ChunkedSource(data, "the memmap", None, Packing(), whole, n_leading)
+            source.files = [str(data.filename)] if data.filename else []
             return Opened(source, layout, used)
         data = data.reshape(prod(layout.sample_shape), prod(layout.feature_shape))
     return Opened(MemmapSource(data) if is_mapped else in_memory(data), layout, used)
@@ -50,9 +55,11 @@ def open_in_memory(data: Any, reading: Reading) -> Opened:
 def open_dask(
     array: da.Array, reading: Reading, dims: Any = None, coordinates: Any = dict
 ) -> Opened:
+    if isinstance(array._meta, np.ma.MaskedArray) and array.dtype.kind in "biu":
+        array = array.astype(np.float64)  # so that what is masked can be NaN
     is_plain = array.ndim <= 2 and not reading.sample_dims and not dims
     if is_plain:
-        return table_of(DaskSource(array))
+        return table_of(_dask_source(array))
     if np.isnan(array.shape).any():
         array = array.copy().compute_chunk_sizes()
     axes, n_leading, layout, used = arrange(array.shape, dims, reading, coordinates)
@@ -61,24 +68,53 @@ def open_dask(
         # dask can join only those axes whose chunks are whole, but for the first of each kind.
         whole = {axis: -1 for axis in range(array.ndim) if axis not in (0, n_leading)}
         array = array.rechunk(whole).reshape(prod(layout.sample_shape), prod(layout.feature_shape))
-    return Opened(DaskSource(array), layout, used)
+    return Opened(_dask_source(array), layout, used)
 
 
-def open_npy(path: str, reading: Reading) -> Opened:
-    stored = _NpyFile(path)
-    axes, n_leading, layout, used = arrange(stored.shape, None, reading)
-    return Opened(ChunkedSource(stored, path, None, Packing(), axes, n_leading), layout, used)
+def _dask_source(array: da.Array) -> DaskSource:
+    source = DaskSource(array)
+    source.files = [*source.files, *files_behind(array.dask)]
+    return source
 
 
-class _NpyFile:
+def open_npy(place: str, reading: Reading) -> Opened:
+    with open_file(place) as file:
+        shape, is_fortran, dtype = _npy_header(file)
+        offset, size = file.tell(), file.seek(0, os.SEEK_END)
+    end = offset + prod(shape) * dtype.itemsize
+    if size < end and not dtype.hasobject:
+        raise EOFError(f"it has {size:,} bytes of {end:,}")
+    inner = [shape[:axis] if is_fortran else shape[axis + 1 :] for axis in range(len(shape))]
+    strides = [prod(sizes) * dtype.itemsize for sizes in inner]
+    stored: Any
+    if isinstance(file, RemoteFile):
+        stored = RemoteArray(file, offset, shape, dtype, strides)
+    else:
+        stored = _MappedArray(place, offset, shape, dtype, strides)
+    axes, n_leading, layout, used = arrange(shape, None, reading)
+    source = ChunkedSource(stored, places.shown(place), None, Packing(), axes, n_leading)
+    return Opened(source, layout, used)
+
+
+def _npy_header(file: Any) -> tuple[tuple[int, ...], bool, np.dtype]:
+    try:
+        if np.lib.format.read_magic(file) == (1, 0):
+            return np.lib.format.read_array_header_1_0(file)
+        return np.lib.format.read_array_header_2_0(file)
+    except ValueError as error:
+        raise OSError(str(error)) from None
+
+
+class _MappedArray:
     """Mapped anew for each read: the pages of a lasting map would count as memory in use."""
 
-    def __init__(self, path: str) -> None:
-        self._path = path
-        mapped = np.lib.format.open_memmap(path, "r")
-        self.shape, self.dtype = mapped.shape, mapped.dtype
-        self._offset, self._order = mapped.offset, "C" if mapped.flags.c_contiguous else "F"
+    def __init__(
+        self, path: str, offset: int, shape: tuple[int, ...], dtype: np.dtype, strides: list[int]
+    ) -> None:
+        self._path, self._offset, self._strides = path, offset, strides
+        self.shape, self.dtype = shape, dtype
 
     def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
-        layout: Any = self._offset, self.shape, self._order
-        return np.array(np.memmap(self._path, self.dtype, "r", *layout)[index])
+        mapped = np.memmap(self._path, np.uint8, "r")
+        whole = np.ndarray(self.shape, self.dtype, mapped, self._offset, self._strides)
+        return np.array(whole[index])

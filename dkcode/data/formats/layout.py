@@ -1,10 +1,14 @@
 """What to read from a source, and what its rows and columns stand for."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dkcode.data.sources import Source
 from dkcode.records import recorded
+
+# Such as time, Time, valid_time, time_counter, time1 and t.
+_TIME = re.compile(r"t|(.*_)?(date)?times?(_.*|\d*)", re.IGNORECASE)
 
 
 @recorded
@@ -39,6 +43,16 @@ class Opened(NamedTuple):
     reading: Reading = Reading()
 
 
+class Variable(NamedTuple):
+    """An array with named dimensions in a file."""
+
+    dims: tuple[str, ...]
+    attributes: Mapping[str, Any]
+    #: It has a shape and a type, and gives values as they are stored.
+    stored: Any
+    chunks: Sequence[int] | None = None
+
+
 def table_of(source: Source, names: list[str] | None = None, **used: Any) -> Opened:
     return Opened(source, Layout(source.shape[:1], source.shape[1:], None, names), Reading(**used))
 
@@ -55,6 +69,8 @@ def arrange(
     is_named = not all(isinstance(dim, int) for dim in wanted or ())
     if (is_named and not names) or reading.n_axes not in (None, len(shape)):
         wanted = None
+    if names and not wanted:
+        _require_time_first(names)
     leading = [_axis(dim, names, len(shape)) for dim in wanted or [0]] if shape else []
     if len(set(leading)) < len(leading):
         raise ValueError(f"sample_dims names a dimension twice: {wanted}.")
@@ -90,6 +106,18 @@ def choose_key(place: str, key: str | None, keys: Sequence[str], matrices: Seque
 def listed(names: Sequence[str], most: int = 12) -> str:
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
+
+
+def _require_time_first(names: list[str]) -> None:
+    """Rows are then times, or places, but hardly the slices along the first dimension."""
+    times = [name for name in names if _TIME.fullmatch(name)]
+    if len(names) > 2 and times and names[0] not in times:
+        others = [name for name in names if name != times[0]]
+        raise ValueError(
+            f"The data has the dimensions {listed(names)}, and {times[0]} is not the first. Say "
+            f"which count rows, with open_data(..., sample_dims={times[0]!r}) "
+            f"(--sample-dims {times[0]}) or sample_dims={others}."
+        )
 
 
 def _axis(dim: Any, names: list[str] | None, n_axes: int) -> int:

@@ -1,8 +1,9 @@
 """Rows from arrays of any number of dimensions that are stored in chunks."""
 
 import warnings
+from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import product
+from itertools import accumulate, product
 from math import prod
 from typing import Any
 
@@ -30,6 +31,8 @@ class ChunkedSource(StoredSource):
         axes: Sequence[int],
         n_sample_axes: int,
     ) -> None:
+        if not axes:
+            raise ValueError(f"{name} holds a single value, and no rows.")
         sizes = [stored.shape[axis] for axis in axes]
         widths = [prod(sizes[n_sample_axes:])] * (len(sizes) > 1)
         stored_type = np.dtype(stored.dtype)
@@ -106,20 +109,34 @@ class ZarrSource(ChunkedSource):
 
     def __init__(self, array: zarr.Array, axes: Sequence[int], n_sample_axes: int) -> None:
         name, packing = stores.describe(array), packing_of(array)
-        super().__init__(array, name, array.chunks, packing, axes, n_sample_axes)
+        self._is_regular = has_regular_chunks(array)
+        super().__init__(array, name, largest_chunk(array), packing, axes, n_sample_axes)
         self.files = stores.files_of([array])
 
+    @property
+    def boundaries(self) -> Sequence[int]:
+        if self._is_regular:
+            return super().boundaries
+        sizes = self._stored.read_chunk_sizes[self._axes[0]]
+        return [0, *accumulate(size * self._stride for size in sizes[:-1])]
+
     def read(self, start: int, stop: int) -> np.ndarray:
+        if not self._is_regular:
+            allow_rectilinear_chunks()  # here, as this may be a worker
         rows = super().read(start, stop)
         stores.require_visible(self._stored)
         return rows
 
     def fault_in(self, start: int, stop: int) -> str:
         array, lead = self._stored, self._axes[0]
-        sizes = array.shards or array.chunks
-        grid = [range(-(-total // size)) for total, size in zip(array.shape, sizes, strict=True)]
-        tall = sizes[lead] * self._stride
-        grid[lead] = range(start // tall, -(-stop // tall))
+        if self._is_regular:
+            sizes = zip(array.shape, array.shards or array.chunks, strict=True)
+            starts: list[Sequence[int]] = [range(0, total, size) for total, size in sizes]
+        else:
+            starts = [[0, *accumulate(sizes[:-1])] for sizes in array.write_chunk_sizes]
+        grid = [range(len(along)) for along in starts]
+        first, last = start // self._stride, (stop - 1) // self._stride
+        grid[lead] = range(bisect_right(starts[lead], first) - 1, bisect_right(starts[lead], last))
         for place in product(*grid):
             try:
                 array.blocks[place]
@@ -130,3 +147,21 @@ class ZarrSource(ChunkedSource):
 
 def packing_of(array: zarr.Array) -> Packing:
     return Packing.of(array.attrs, array.dtype, array.metadata.fill_value)
+
+
+def has_regular_chunks(array: zarr.Array) -> bool:
+    try:
+        return bool(array.shards or array.chunks or not array.ndim)
+    except NotImplementedError:  # rectilinear chunks or shards have no one shape
+        return False
+
+
+def largest_chunk(array: Any) -> tuple[int, ...]:
+    if has_regular_chunks(array):
+        return array.chunks
+    return tuple(max(sizes, default=1) for sizes in array.read_chunk_sizes)
+
+
+def allow_rectilinear_chunks() -> None:
+    """zarr opens such a store only with this setting, which holds for the whole process."""
+    zarr.config.set({"array.rectilinear_chunks": True})

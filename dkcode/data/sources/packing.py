@@ -6,10 +6,12 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-# What NetCDF leaves where nothing was written, without saying so.
-_NETCDF_FILLS = {"i2": -32767, "u2": 65535, "i4": 1 - 2**31} | dict.fromkeys(
-    ("f4", "f8"), 15 * 2.0**119
-)
+#: The attributes that turn stored values into others.
+SCALING = ("scale_factor", "add_offset")
+MARKS = ("_FillValue", "missing_value")
+RANGES = ("valid_range", "valid_min", "valid_max")
+DECODING = (*SCALING, *MARKS, *RANGES, "_Unsigned")
+
 # A store's own fill value may be data, such as 0, 1 or 255. From this size up it is a sentinel.
 _SENTINEL_SIZE = 999
 
@@ -25,29 +27,30 @@ class Packing(NamedTuple):
     def of(cls, attributes: Mapping[str, Any], dtype: np.dtype, fill_value: Any = None) -> Self:
         if dtype.kind not in "iuf":
             return cls()
-        marks = [m for name in ("_FillValue", "missing_value") for m in _numbers(attributes, name)]
+        marks = [mark for name in MARKS for mark in _numbers(attributes, name)]
         # In zarr format 2, xarray keeps _FillValue as the store's own.
         is_declared = "_ARRAY_DIMENSIONS" in attributes
         if fill_value is not None and (is_declared or abs(float(fill_value)) >= _SENTINEL_SIZE):
-            marks.append(float(fill_value))
+            marks.append(np.asarray(fill_value).item())
+        sign = attributes.get("_Unsigned")
+        is_unsigned = dtype.kind == "i" and sign in ("true", "True", b"true", b"True")
+        low, high = _valid_range(attributes, dtype)
+        if is_unsigned:  # the attributes have the signed type too, or else the unsigned one
+            low, high, *marks = (_unsigned(number, dtype) for number in (low, high, *marks))
+            dtype = np.dtype(f"u{dtype.itemsize}")
         limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
-        low, high = _numbers(attributes, "valid_range") or (
-            *(_numbers(attributes, "valid_min") or [-np.inf]),
-            *(_numbers(attributes, "valid_max") or [np.inf]),
-        )
-        # Files differ on whether the range of packed values is in stored units.
-        is_packed = {"scale_factor", "add_offset"} & {*attributes}
+        least, most = np.array([limits.min, limits.max], dtype).tolist()
         return cls(
             (_numbers(attributes, "scale_factor") or [1.0])[0],
             (_numbers(attributes, "add_offset") or [0.0])[0],
-            tuple(mark for mark in marks if float(limits.min) <= mark <= float(limits.max)),
-            dtype.kind == "i" and attributes.get("_Unsigned") in ("true", b"true"),
-            (-np.inf, np.inf) if is_packed else (low, high),
+            tuple(mark for mark in marks if least <= mark <= most),
+            is_unsigned,
+            (low, high),
         )
 
-    def with_netcdf_fill(self, dtype: np.dtype) -> Self:
-        fill = _NETCDF_FILLS.get(dtype.str[1:])
-        return self._replace(marks=self.marks or (fill,)) if fill else self
+    @property
+    def is_scaled(self) -> bool:
+        return (self.scale, self.offset) != (1, 0)
 
     def dtype(self, stored: np.dtype) -> np.dtype:
         return stored if self == Packing() or stored.kind == "f" else np.dtype(np.float64)
@@ -56,18 +59,35 @@ class Packing(NamedTuple):
         """Missing values become NaN."""
         if self == Packing():
             return values
-        missing = np.isin(values, np.array(self.marks).astype(values.dtype))
         dtype = self.dtype(values.dtype)
         if self.is_unsigned:
             values = values.astype(f"u{values.itemsize}")
+        missing = np.isin(values, np.array(self.marks, values.dtype))
         values = values.astype(dtype)
         if np.isfinite(self.valid).any():
             missing |= (values < self.valid[0]) | (values > self.valid[1])
         values[missing] = np.nan
-        if (self.scale, self.offset) != (1, 0):
+        if self.is_scaled:
             values *= self.scale
             values += self.offset
         return values
+
+
+def _valid_range(attributes: Mapping[str, Any], dtype: np.dtype) -> tuple[float, float]:
+    """In stored units."""
+    ends = _numbers(attributes, "valid_range")
+    if len(ends) != 2:
+        lows, highs = _numbers(attributes, "valid_min"), _numbers(attributes, "valid_max")
+        ends = [lows[0] if lows else -np.inf, highs[0] if highs else np.inf]
+    # Beside packed integers, some files give a range of floats, in the units of either.
+    is_packed = dtype.kind != "f" and any(name in attributes for name in SCALING)
+    if is_packed and any(isinstance(end, float) and np.isfinite(end) for end in ends):
+        return -np.inf, np.inf
+    return ends[0], ends[1]
+
+
+def _unsigned(number: float, signed: np.dtype) -> float:
+    return number + 256**signed.itemsize if np.iinfo(signed).min <= number < 0 else number
 
 
 def _numbers(attributes: Mapping[str, Any], name: str) -> list[float]:
@@ -75,4 +95,6 @@ def _numbers(attributes: Mapping[str, Any], name: str) -> list[float]:
         return []
     if isinstance(value, str) and value.endswith("="):  # as xarray writes a float in zarr format 3
         value = np.frombuffer(base64.b64decode(value), "<f8")
-    return np.asarray(value, np.float64).ravel().tolist()
+    numbers = np.ravel(value)
+    # Integers stay so: a float cannot tell the largest of 64 bits apart.
+    return (numbers if numbers.dtype.kind in "iu" else numbers.astype(np.float64)).tolist()

@@ -1,0 +1,131 @@
+"""Ranges of a file at a URL, fetched by whichever process needs them."""
+
+import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Sequence
+from typing import IO, Any, Self
+from uuid import uuid4
+
+import dask
+import numpy as np
+from fsspec.spec import AbstractBufferedFile
+
+from dkcode import places
+
+# Fetching this much takes about as long as one more request.
+_REQUEST_BYTES = 2**20
+# Each copy is an open file, of which a process may have only so many.
+_MOST_COPIES = 64
+
+#: This process's copy of each file whose server sends no ranges, and the opening it was made for.
+_copies: dict[str, tuple[str, IO[bytes]]] = {}
+_copying = threading.Lock()
+
+
+class RemoteFile(AbstractBufferedFile):
+    """A file to read and seek in. It travels as its URL, and `copy` gives a thread its own."""
+
+    def __init__(self, url: str, size: int, opening: str | None) -> None:
+        """`opening` names the copy to read from, if the server sends only whole files."""
+        self.url, self._opening = url, opening
+        system, path = places.file_system(url)
+        super().__init__(system, path, block_size=_REQUEST_BYTES, size=size)
+
+    @classmethod
+    def at(cls, url: str) -> Self:
+        system, path = places.file_system(url)
+        if not places.is_web(url) or _sends_ranges(system, path):
+            return cls(url, system.size(path), None)
+        opening = uuid4().hex
+        return cls(url, os.fstat(_copy_of(url, opening).fileno()).st_size, opening)
+
+    def fetch(self, start: int, end: int) -> bytes:
+        """Safe in threads, as it has no position."""
+        wanted = max(min(end, self.size) - start, 0)
+        if self._opening:
+            copy = _copy_of(self.url, self._opening)
+            found = os.pread(copy.fileno(), wanted, start)
+        else:
+            found = self.fs.cat_file(self.path, start=start, end=start + wanted) if wanted else b""
+        if len(found) != wanted:  # HDF5 would take the rest to be zeros
+            raise EOFError(f"{len(found)} bytes came in place of {wanted}")
+        return found
+
+    _fetch_range = fetch  # as fsspec calls it
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RemoteFile, (self.url, self.size, self._opening)
+
+
+class RemoteArray:
+    """An array that lies uncompressed in a remote file."""
+
+    def __init__(
+        self,
+        file: RemoteFile,
+        offset: int,
+        shape: Sequence[int],
+        dtype: Any,
+        strides: Sequence[int],
+    ) -> None:
+        self._file, self._offset, self._strides = file, offset, tuple(strides)
+        self.shape, self.dtype = tuple(shape), np.dtype(dtype)
+
+    def __getitem__(self, index: tuple[int | slice, ...]) -> np.ndarray:
+        offset, shape, strides = self._offset, [], []
+        for part, size, stride in zip(index, self.shape, self._strides, strict=True):
+            chosen = range(size)[part]
+            if isinstance(chosen, range):
+                shape.append(len(chosen))
+                strides.append(chosen.step * stride)
+                chosen = chosen.start
+            offset += chosen * stride
+        values = np.empty(shape, self.dtype)
+        if values.size:
+            self._fill(values, offset, strides)
+        return values
+
+    def _fill(self, values: np.ndarray, offset: int, strides: list[int]) -> None:
+        """Halve the request until little of what it fetches lies between the values."""
+        reaches = [(size - 1) * stride for size, stride in zip(values.shape, strides, strict=True)]
+        n_bytes = sum(reaches) + values.itemsize
+        if n_bytes <= values.nbytes + _REQUEST_BYTES:
+            fetched = self._file.fetch(offset, offset + n_bytes)
+            values[...] = np.ndarray(values.shape, self.dtype, fetched, strides=strides)
+            return
+        axis = int(np.argmax(reaches))
+        half = values.shape[axis] // 2
+        first, second = np.split(values, [half], axis)
+        self._fill(first, offset, strides)
+        self._fill(second, offset + half * strides[axis], strides)
+
+
+def open_file(place: str) -> Any:
+    return RemoteFile.at(place) if places.is_url(place) else open(place, "rb")  # noqa: PTH123
+
+
+def _sends_ranges(system: Any, url: str) -> bool:
+    with system.open(url, cache_type="none") as file:
+        try:
+            file.seek(1)
+            file.read(1)
+        except ValueError:  # it gives no length, or began to send the whole file
+            return False
+    return True
+
+
+def _copy_of(url: str, opening: str) -> IO[bytes]:
+    with _copying:
+        if url not in _copies or _copies[url][0] != opening:
+            # It has no name, so it goes with the process, however that ends.
+            copy = tempfile.TemporaryFile(dir=dask.config.get("temporary-directory", None))  # noqa: SIM115
+            system, path = places.file_system(url)
+            with system.open(path, block_size=0) as stream:
+                shutil.copyfileobj(stream, copy, _REQUEST_BYTES)
+            copy.flush()
+            if url not in _copies and len(_copies) == _MOST_COPIES:
+                del _copies[next(iter(_copies))]
+            _copies[url] = opening, copy
+        return _copies[url][1]
