@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import dask.array as da
-import fsspec
 import numpy as np
 import zarr
 from scipy.sparse import issparse
@@ -54,7 +53,7 @@ def open_any(data: Any, reading: Reading) -> Opened:
     if isinstance(data, da.Array):
         packed = packed_array_of(data)
         return open_dask(data, reading) if packed is None else open_any(packed, reading)
-    if hasattr(data, "dtypes") and hasattr(data, "iloc") and data.ndim == 2:
+    if hasattr(data, "iloc") or hasattr(data, "to_dask_array"):  # a data frame or a series
         if library == "dask":
             require_decoded(data)
         return open_frame(data, reading)
@@ -67,8 +66,6 @@ def open_any(data: Any, reading: Reading) -> Opened:
         return _open_as("NetCDF", places.absolute(place), reading._replace(key=key or reading.key))
     if library == "anndata":
         return _open_anndata(data, reading)
-    if library == "dask" and hasattr(data, "to_dask_array"):
-        return open_any(data.to_dask_array(), reading)
     _require_loaded(data)
     return open_in_memory(data, reading)
 
@@ -148,9 +145,7 @@ def _format_named(place: places.Place) -> str | None:
 
 def _open_as(kind: str, place: str, reading: Reading) -> Opened:
     with causes.explained(place, kind):
-        is_copied = kind == "CSV" and places.is_url(place)
-        local = str(fsspec.open_local(f"simplecache::{place}")) if is_copied else place
-        opened = _FORMATS[kind][0](local, reading)
+        opened = _FORMATS[kind][0](place, reading)
     opened.source.files = opened.source.files or [place]
     return opened
 
