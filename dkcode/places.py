@@ -10,6 +10,9 @@ from fsspec.core import url_to_fs
 
 Place = str | os.PathLike[str]
 
+#: A web server that sends nothing for this long has failed.
+_SILENT_SECONDS = 300
+
 
 def is_url(place: Place) -> bool:
     return "://" in os.fspath(place)
@@ -40,11 +43,18 @@ def resolved(place: Place) -> str:
 def file_system(place: Place) -> tuple[Any, str]:
     """Return fsspec's file system, and the path within it."""
     try:
-        system, path = url_to_fs(absolute(place))
+        system, path = url_to_fs(absolute(place), **(_patience() if is_web(place) else {}))
     except ImportError as error:
         raise ImportError(f"{shown(place)} needs another package: {error}") from error
     system.invalidate_cache()  # listings of object stores go stale
     return system, path
+
+
+def _patience() -> dict[str, Any]:
+    """By default a request may take five minutes in all, which is too little for a large file."""
+    from aiohttp import ClientTimeout
+
+    return {"timeout": ClientTimeout(sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS)}
 
 
 def exists(place: Place) -> bool:

@@ -18,7 +18,6 @@ from dkcode import places
 _REQUEST_BYTES = 2**20
 # Each copy is an open file, of which a process may have only so many.
 _MOST_COPIES = 64
-_SILENT_SERVER_SECONDS = 300
 
 #: This process's copy of each file whose server sends no ranges, and the opening it was made for.
 _copies: dict[str, tuple[str, IO[bytes]]] = {}
@@ -107,14 +106,6 @@ def open_file(place: str) -> Any:
     return RemoteFile.at(place) if places.is_url(place) else open(place, "rb")  # noqa: PTH123
 
 
-def as_one_download() -> dict[str, Any]:
-    """Options to open a web server's file with. A large one may take any time."""
-    from aiohttp import ClientTimeout
-
-    patience = ClientTimeout(sock_connect=_SILENT_SERVER_SECONDS, sock_read=_SILENT_SERVER_SECONDS)
-    return {"block_size": 0, "timeout": patience}
-
-
 def _sends_ranges(system: Any, url: str) -> bool:
     with system.open(url, cache_type="none") as file:
         try:
@@ -131,7 +122,7 @@ def _copy_of(url: str, opening: str) -> IO[bytes]:
             # It has no name, so it goes with the process, however that ends.
             copy = tempfile.TemporaryFile(dir=dask.config.get("temporary-directory", None))  # noqa: SIM115
             system, path = places.file_system(url)
-            with system.open(path, **as_one_download()) as stream:
+            with system.open(path, block_size=0) as stream:
                 shutil.copyfileobj(stream, copy, _REQUEST_BYTES)
             copy.flush()
             if url not in _copies and len(_copies) == _MOST_COPIES:
