@@ -3,7 +3,7 @@ kind: slurm
 workers: 2    # or, to follow the load: {minimum: 0, maximum: 20}
 threads: 1    # of each worker
 memory: 2GB   # of each worker
-walltime: 01:00:00
+walltime: 01:00:00  # a job that ends is replaced
 wait: 6h      # for a worker, whenever there is none
 
 # queue: batch
