@@ -114,6 +114,11 @@ def test_a_fit_that_is_worse_than_the_mean_says_why(model, rows, cause, remedy):
         assert model.set_params(**remedy).fit(rows).loss_ < variance
 
 
+def test_a_stream_that_is_worse_than_the_mean_says_why():
+    with pytest.warns(ConvergenceWarning, match="FreeNonNegativeAtoms"):
+        bounded(LpBall(2, 1)).fit(iter([SPECTRA]))
+
+
 def test_a_budget_that_leaves_a_fit_worse_than_the_mean_is_named(path):
     model = CodingScheme(3, codebook=OneHot(), operators=FreeAtoms(), solver="minibatch")
     with pytest.warns(ConvergenceWarning, match="Raise max_iter or max_time"):

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,8 +22,11 @@ from dkcode.estimators.base import Data, Job, Result
 from dkcode.estimators.baseline import why_worse_than_mean
 from dkcode.matrices import Rows, stack
 from dkcode.solvers.alternation import Scheme
-from dkcode.solvers.fit import Fit, SchemeSolver
+from dkcode.solvers.fit import Fit, SchemeSolver, Score, mean_totals
 from dkcode.solvers.kmeans import KMeansSolver
+
+# The first few rows of a stream lie close to their own mean, whatever follows.
+_LEAST_JUDGED_ROWS = 32
 
 
 class SchemeEstimator(AlternatingEstimator):
@@ -79,6 +83,16 @@ converged_ : bool
         scale, report = self._objective_scale, job.report
         self._fit_together(models, job._replace(report=lambda i, loss: report(i, scale * loss)))
 
+    def _learn(self, job: Job, ageing: float) -> None:
+        super()._learn(job, ageing)
+        stream = self._stream
+        # Judge only after a review, and only while the reservoir stands for all rows.
+        is_due = self.max_iter != 0 and stream.reviewed[0] == stream.weight and not stream.anchor
+        if is_due and len(stream.reservoir.weights) >= _LEAST_JUDGED_ROWS:
+            score = replace(Score.of(stream.memory), totals=mean_totals(stream.reservoir))
+            if why := why_worse_than_mean(score, self._scheme(), is_estimate=True):
+                self._warn(why)
+
     @property
     def _objective_scale(self) -> float:
         return 0.5 if self._scheme().codebook.is_penalised else 1.0
@@ -101,7 +115,7 @@ converged_ : bool
         if not self.n_iter_:
             return
         scheme = self._scheme()
-        why = why_worse_than_mean(fit, scheme)
+        why = why_worse_than_mean(fit.score, scheme, fit.is_estimate)
         is_unused = fit.score.usage.sum() < 1e-12 * fit.score.loss
         if is_unused and (scheme.codebook.is_penalised or not why):
             why = (

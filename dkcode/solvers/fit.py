@@ -12,9 +12,9 @@ from dkcode.core.codebooks.base import Codebook
 from dkcode.core.statistics import Statistics
 from dkcode.data.blocks import Block, Blocks
 from dkcode.data.plan import TASK_WORK, Demand
-from dkcode.data.sampling import Sample, draw_sample
+from dkcode.data.sampling import Sample, Weighted, draw_sample
 from dkcode.data.sources import Source
-from dkcode.matrices import Rows
+from dkcode.matrices import Rows, squared_lengths
 from dkcode.records import recorded
 from dkcode.solvers.alternation import Alternation, Scheme, State, stopped_falling
 from dkcode.solvers.rationing import share_to_read
@@ -233,10 +233,15 @@ def score_block(codebook: Codebook, atoms: np.ndarray, block: Block) -> Score:
         loss += weights @ tile.errors(tile.compact_codes())
         penalty += weights @ codebook.penalty(tile.codes)
         usage += weights @ np.square(tile.codes)
-        totals += row_totals(tile.rows, weights, tile.squared_lengths)
+        totals += _totals(tile.rows, weights, tile.squared_lengths)
     return Score(loss, penalty, block.weights.sum(), usage, totals=totals)
 
 
-def row_totals(rows: Rows, weights: np.ndarray, squared_lengths: np.ndarray) -> np.ndarray:
-    """As in `Score.totals`."""
-    return np.hstack([weights.sum(), weights @ squared_lengths, weights @ rows])
+def mean_totals(sample: Weighted) -> np.ndarray:
+    """`Score.totals` for a weight of one."""
+    totals = _totals(*sample, squared_lengths(sample.rows))
+    return totals / totals[0]
+
+
+def _totals(rows: Rows, weights: np.ndarray, squares: np.ndarray) -> np.ndarray:
+    return np.hstack([weights.sum(), weights @ squares, weights @ rows])

@@ -9,11 +9,10 @@ import numpy as np
 
 from dkcode.data.blas import one_blas_thread
 from dkcode.data.blocks import Block, Blocks
-from dkcode.data.sampling import Sample, Weighted
-from dkcode.matrices import squared_lengths
+from dkcode.data.sampling import Sample
 from dkcode.solvers.alternation import State, stopped_falling
 from dkcode.solvers.estimate import mean_of_all
-from dkcode.solvers.fit import Fit, SchemeSolver, Score, Start, row_totals
+from dkcode.solvers.fit import Fit, SchemeSolver, Score, Start, mean_totals
 from dkcode.solvers.loop import Report, iterate
 from dkcode.solvers.rationing import sampled_blocks
 
@@ -74,7 +73,7 @@ class _Stages:
     def _draw(self) -> Sample:
         sample = self.solvers[-1].draw(self.blocks, self.rng)
         if self.settings.is_timed or 0 < (self.settings.max_iter or 0) < 1:
-            self._sample_means = sample.thinned(_BASELINE_ROWS).apply("sample", _mean_totals)
+            self._sample_means = sample.thinned(_BASELINE_ROWS).apply("sample", mean_totals)
         return sample
 
     def _offer(self, state: State, on_sample: bool = True) -> None:
@@ -201,11 +200,6 @@ class _Stages:
             Fit(own, score, state.losses, state.converged, _code_gram(state, score))
             for own, score, state in zip(atoms, found, states, strict=True)
         ]
-
-
-def _mean_totals(sample: Weighted) -> np.ndarray:
-    totals = row_totals(*sample, squared_lengths(sample.rows))
-    return totals / totals[0]
 
 
 def _sums(scorer: Callable[[Block], Score], size: int, block: Block) -> np.ndarray:
