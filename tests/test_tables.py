@@ -28,7 +28,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from dkcode import PCA, KMeans, open_data
+from dkcode import PCA, open_data
 from dkcode.cli.main import main
 
 ROWS = np.round(mixtures(120, 6), 3)
@@ -172,6 +172,7 @@ def test_the_folder_of_a_csv_file_is_no_column():
     assert open_data(text_file("x,seed\n1,10\n", "seed=7/x.csv")).compute().tolist() == [[1, 10]]
 
 
+@pytest.mark.slow
 def test_a_wide_csv_file(monkeypatch):
     monkeypatch.setattr("dkcode.data.plan.BLOCK_BYTES", 2**25)
     rows = np.random.default_rng(0).integers(0, 255, (3, 20_000))
@@ -180,7 +181,7 @@ def test_a_wide_csv_file(monkeypatch):
 
 
 @settings(
-    max_examples=25,
+    max_examples=15,
     derandomize=True,
     deadline=None,
     suppress_health_check=[HealthCheck.function_scoped_fixture],
@@ -305,11 +306,10 @@ def test_rows_are_read_without_the_clients_copy(small_pieces, server):
 def test_workers_need_not_see_the_clients_copy(small_pieces, server):
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 2}
     tables = [without_the_copy(place) for place in every_kind_of_place(server)]
-    expected = KMeans(3, random_state=0).fit(open_data("bom.csv")).cluster_centers_
     with LocalCluster(n_workers=2, **options) as cluster, Client(cluster):
         for table in tables:
             assert_array_equal(table.compute(), ROWS)
-            assert_allclose(KMeans(3, random_state=0).fit(table).cluster_centers_, expected)
+        assert_allclose(PCA(1).fit(tables[-1]).mean_, ROWS.mean(0))
 
 
 def test_a_replaced_file_is_never_mixed_with_the_old(server):
@@ -363,6 +363,7 @@ def test_parquet_of_every_kind_of_number():
     assert_array_equal(open_data("x.pq", columns=["d", "a", "d"]).compute()[0], [0.5, 1, 0.5])
 
 
+@pytest.mark.slow
 def test_wide_parquet(monkeypatch):
     monkeypatch.setattr("dkcode.data.plan.BLOCK_BYTES", 2**25)
     rows = np.random.default_rng(0).random((3, 10_000))

@@ -99,6 +99,8 @@ def _first_cells(column: Any) -> Any:
 
 def _lists(column: Any) -> Any:
     first = np.asarray(_known_cells(column).iloc[0])
+    if arrow := getattr(column.dtype, "pyarrow_dtype", None):  # its cells come as Python's lists
+        first = np.empty(len(first), arrow.value_type.to_pandas_dtype())
     dtype = np.float32 if _is_single(first.dtype) else np.float64
     facts = len(first), dtype, "the series" if column.name is None else str(column.name)
     if not _is_lazy(column):

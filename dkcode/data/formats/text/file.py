@@ -44,7 +44,9 @@ class TextFile(NamedTuple):
     @property
     def has_ranges(self) -> bool:
         """Whether a piece can be read alone, at its offset."""
-        return self.encoding == "utf-8" and not (_is_zipped(self.place) or _is_web(self.place))
+        return self.encoding == "utf-8" and not (
+            _is_zipped(self.place) or places.is_web(self.place)
+        )
 
     def in_utf8(self, stored: Iterable[bytes]) -> Iterator[bytes]:
         if self.encoding == "utf-8":
@@ -56,8 +58,8 @@ def stored_chunks(place: str) -> Generator[bytes, None, None]:
     """Read it from start to end, and unzip it. Every chunk but the last is full."""
     system, path = places.file_system(place)
     with ExitStack() as stack:
-        options = _as_one_download() if _is_web(place) else {}
-        file = stack.enter_context(system.open(path, "rb", **options))
+        is_web = places.is_web(place)
+        file = stack.enter_context(_download(system, path) if is_web else system.open(path))
         if _is_zipped(place):
             file = stack.enter_context(gzip.open(file))
         chunk = b""
@@ -138,16 +140,13 @@ def _endless_row(name: str, line: int, text: bytes | bytearray) -> ValueError:
 
 
 def _is_zipped(place: str) -> bool:
-    return places.shown(place).lower().endswith(".gz")
+    return places.has_suffix(place, (".gz",))
 
 
-def _is_web(place: str) -> bool:
-    return place.lower().startswith(("http://", "https://"))
-
-
-def _as_one_download() -> dict[str, Any]:
+def _download(system: Any, url: str) -> Any:
     """Web servers need give neither a length nor ranges. A large file may take any time."""
     from aiohttp import ClientTimeout
 
     patience = ClientTimeout(sock_connect=_SILENT_SERVER_SECONDS, sock_read=_SILENT_SERVER_SECONDS)
-    return {"block_size": 0, "timeout": patience}
+    client = {"client_kwargs": {"timeout": patience} | system.client_kwargs}
+    return type(system)(**system.storage_options | client).open(url, block_size=0)

@@ -61,6 +61,7 @@ def _table_without_prose(text: str) -> str:
     """Titles, comments and sentences would count as evidence for spaces and commas."""
     text = re.sub(r'(?<![^\s,;|])"[^"]*+(?:""[^"]*+)*+("|\Z)', "x", text)
     text = re.sub(r"(?<=[^\W\d]) +(?=[^\W\d])|['\"\\]", "", text)
+    text = re.sub(r"([^\s,;|]{40})[^\s,;|]+", r"\1", text)  # a long word would take it minutes
     lines = [line.strip(" ") for line in text.splitlines() if not _COMMENT.match(line)]
     paragraphs = [list(run) for is_filled, run in groupby(lines, bool) if is_filled]
     return "\n".join(max(reversed(paragraphs), key=len, default=[])[:_SAMPLE_LINES])
