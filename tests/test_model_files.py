@@ -45,7 +45,7 @@ def rewrite(path, arrays=(), **changes):
 )
 def test_a_model_comes_back_whole(model, tmp_path):
     frame = pd.DataFrame(ROWS, columns=["a", "größe", "c/d"])
-    model.fit(frame).save(tmp_path / "model")
+    model.fit(frame).save(tmp_path / "model", keep_rows=True)
     loaded = dkcode.load(tmp_path / "model")
     assert type(loaded) is type(model)
     assert_equal(contents(loaded), contents(model))
@@ -86,8 +86,8 @@ def test_no_damage_goes_unnoticed(saved):
 
 
 def test_a_newer_format_says_so(saved):
-    rewrite(saved, format_version=2, written_by="9.0")
-    with pytest.raises(ValueError, match=r"format version 2, which is newer.*9\.0"):
+    rewrite(saved, format_version=3, written_by="9.0")
+    with pytest.raises(ValueError, match=r"format version 3, which is newer.*9\.0"):
         dkcode.load(saved)
 
 

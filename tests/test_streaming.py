@@ -248,7 +248,7 @@ def test_pca_without_its_scatter_matrix_says_so():
 def test_a_saved_model_goes_on_as_if_it_had_stayed(model, form, tmp_path):
     rows = (np.asarray if hasattr(model, "kernel") else form)(ROWS[::6])
     kept = in_batches(seeded(model), rows[:1000], 500)
-    kept.save(tmp_path / "m")
+    kept.save(tmp_path / "m", keep_rows=True)
     loaded = in_batches(dkcode.load(tmp_path / "m"), rows[1000:], 500)
     assert_same_model(loaded, in_batches(kept, rows[1000:], 500))
 

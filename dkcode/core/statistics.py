@@ -111,23 +111,48 @@ class Statistics:
 @recorded
 @dataclass(frozen=True)
 class Anchor:
-    """Rows that are gone, as the loss of their old codes. New codes could only lower it."""
+    """The sums of rows that are gone, for the atoms T that were fitted to them."""
 
-    atoms: np.ndarray  # which were the best for those codes
-    code_gram: np.ndarray
+    atoms: np.ndarray
+    code_gram: np.ndarray  # YᵀY
     loss: float
     weight: float
     penalty: float
+
+    @classmethod
+    def of(cls, atoms: np.ndarray, sums: Statistics) -> Self:
+        return cls(atoms, sums.code_gram, sums.loss, sums.weight, sums.penalty)
 
     def scaled(self, factor: float) -> Self:
         return _times(factor, self, ("code_gram", "loss", "weight", "penalty"))
 
     def at(self, atoms: np.ndarray) -> Statistics:
+        """The statistics for other atoms, with the codes held fixed."""
         shift = np.subtract(atoms, self.atoms, dtype=np.float64)
         none = WorstRows(atoms[:0], np.empty(0), np.empty(0), 0)
         still = Statistics(self.code_gram, 0 * shift, self.loss, self.weight, none, self.penalty)
         moved = still.after(shift)
         return replace(moved, loss=self.loss - np.vdot(moved.residuals, shift))
+
+
+@recorded
+@dataclass(frozen=True)
+class Points:
+    """Weighted points that stand for rows that are gone. None of them is such a row."""
+
+    points: np.ndarray
+    weights: np.ndarray
+    #: What the rows add to any model's loss beyond the points: for means, the scatter about them.
+    loss: float
+    #: As in `Statistics`, the loss includes this twice.
+    penalty: float = 0.0
+
+    @property
+    def weight(self) -> float:
+        return float(self.weights.sum())
+
+    def scaled(self, factor: float) -> Self:
+        return _times(factor, self, ("weights", "loss", "penalty"))
 
 
 def _times(factor: float, sums: Any, names: tuple[str, ...]) -> Any:

@@ -12,17 +12,17 @@ from sklearn.utils import check_array
 
 from dkcode import parameters
 from dkcode.core.seeding import SEEDINGS
-from dkcode.core.statistics import Anchor
+from dkcode.core.stand_ins import stand_ins
+from dkcode.core.statistics import Anchor, Points
 from dkcode.data.blas import one_blas_thread
 from dkcode.data.blocks import Blocks
 from dkcode.data.plan import Demand
-from dkcode.data.sampling import Weighted
 from dkcode.data.sources import Source
 from dkcode.estimators.base import CodingEstimator, Job
 from dkcode.estimators.streaming import going_on
 from dkcode.matrices import dense
 from dkcode.solvers.fit import Fit, Score, Settings
-from dkcode.solvers.online import Online
+from dkcode.solvers.online import Online, without_rows
 from dkcode.solvers.stream import Stream, no_rows, reservoir_size
 from dkcode.solvers.together import fit_together
 
@@ -91,6 +91,8 @@ class AlternatingEstimator(CodingEstimator):
             self._require_same_k(n_atoms)
             atoms = self.components_.astype(np.result_type(self.components_, job.rows.dtype))
         size = reservoir_size(n_atoms, job.rows)
+        if isinstance(before.anchor, Anchor):  # now, as the batch may change the codebook's radius
+            before = replace(before, anchor=self._stand_ins(before.anchor, rng))
         demand = replace(solver.demand(job.rows), least_sample=size, wanted_sample=2 * size)
         self._measure([self], blocks := self._blocks(job, demand), before.weight)
         online, is_sparse = Online(self._solver(job.rows), blocks), job.rows.is_sparse
@@ -103,6 +105,36 @@ class AlternatingEstimator(CodingEstimator):
             self._record(fit, blocks.passes)
             self._adopt(fit, job.rows)
             self._stream = stream.thinned(size, partial(self._judges, is_sparse), rng)
+
+    def _stand_ins(self, anchor: Anchor, rng: np.random.Generator) -> Points:
+        model: Any = self  # only schemes that mix atoms have anchors
+        is_measured = getattr(model, "_measures_radius", False)
+        mean_square = model.radius_**2 if is_measured else None
+        with one_blas_thread():
+            return stand_ins(anchor, model._scheme().codebook, mean_square, rng)
+
+    def _stream_without_rows(self) -> Any:
+        with one_blas_thread():
+            return self._stream and without_rows(self._stream, self.components_)
+
+    def _drop_init(self, n_atoms: int) -> None:
+        if self._encodes_with_init():
+            self.init = self.components_
+        elif not isinstance(self.init, str):
+            self.init = "k-means++"
+            if not is_clusterer(self):  # K may have come from init
+                self.set_params(n_components=n_atoms)
+
+    def _encodes_with_init(self) -> bool:
+        is_given = not isinstance(self.init, str) and self.max_iter == 0
+        return is_given and self.__sklearn_is_fitted__()
+
+    def _n_init_rows(self) -> int:
+        return np.shape(self.init)[0] if np.ndim(self.init) == 2 else 0
+
+    def _n_rows_held(self) -> int:
+        n_rows = len(self._stream.reservoir.weights) if self._stream else 0
+        return n_rows if self._encodes_with_init() else n_rows + self._n_init_rows()
 
     def _blocks(self, job: Job, demand: Demand) -> Blocks:
         if (prepare := self._preparation()) is not self._screen():  # it copies the rows
@@ -132,12 +164,13 @@ class AlternatingEstimator(CodingEstimator):
 def _stream_after(fit: Fit, rows: Source, mixes_atoms: bool) -> Stream:
     """Let the fit's rows count in `partial_fit` without keeping any of them."""
     score = fit.score
+    stream = Stream.after_fit(no_rows(rows), score.weight, score.total)
     if mixes_atoms:
         code_gram = fit.code_gram if fit.code_gram.ndim == 2 else np.diag(fit.code_gram)
-        anchor = Anchor(fit.atoms, code_gram, score.total, score.weight, score.penalty)
-        return Stream.after_fit(no_rows(rows), score.weight, score.total, anchor)
+        return stream.anchored(
+            Anchor(fit.atoms, code_gram, score.total, score.weight, score.penalty)
+        )
     # A cluster's rows pull on any centre just as their mean does.
     used = score.usage > 0
-    means = Weighted(fit.atoms if used.all() else fit.atoms[used], score.usage[used])
-    scatter = Anchor(fit.atoms, 0 * score.usage, score.loss, 0.0, 0.0)
-    return Stream.after_fit(means, score.weight, score.loss, scatter)
+    means = fit.atoms if used.all() else fit.atoms[used]
+    return stream.anchored(Points(means, score.usage[used], score.loss))

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from copy import copy
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
@@ -80,18 +80,58 @@ class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainab
     def save(self, path: places.Place, keep_rows: bool = False) -> None:
         """Write the model to one file, replacing it atomically. `dkcode.load` reads it back.
 
-        Per-row results (`labels_`) are not saved.
+        The file holds no training row that encoding does not need, and `partial_fit` goes on
+        from sums. A file that holds rows can be read only by its owner. Per-row results
+        (`labels_`) are not saved.
 
         Parameters
         ----------
         path : path or URL
         keep_rows : bool, default=False
-            Also save the training rows that `partial_fit` has sampled, so that learning goes on
-            exactly as if the model had never been saved.
+            Also save the model's sample of training rows, and an array given as `init`. Learning
+            then goes on exactly as if the model had never been saved.
         """
         self._require_fitted()
-        parameters.flag("keep_rows", keep_rows)
-        write_model(path, self._record_for_file())
+        saved = self if parameters.flag("keep_rows", keep_rows) else self._without_rows()
+        write_model(path, saved._record_for_file(), is_private=saved._n_rows_held() > 0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds no more rows than a file. Lazy labels would carry their data along."""
+        state = dict(vars(self._without_rows() if self.__sklearn_is_fitted__() else self))
+        if not isinstance(state.get("labels_"), np.ndarray):
+            state.pop("labels_", None)
+        return state
+
+    def __copy__(self) -> Self:
+        """Unlike a pickle, a shallow copy leaves nothing out."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def _without_rows(self) -> Self:
+        """Return a copy of a fitted model that holds only the rows that encoding needs."""
+        bare = copy(self)
+        bare._stream = self._stream_without_rows()
+        bare._drop_init(self._n_features_out)
+        return bare
+
+    def _stream_without_rows(self) -> Any:
+        return self._stream
+
+    def _drop_init(self, n_atoms: int) -> None:
+        """Forget an array given as `init`, which often holds training rows."""
+
+    def _n_init_rows(self) -> int:
+        """The rows of an array given as `init`. They count as training rows."""
+        return 0
+
+    def _n_rows_held(self) -> int:
+        """How many training rows `save` writes with `keep_rows`."""
+        return self._n_rows_needed()
+
+    def _n_rows_needed(self) -> int:
+        """How many training rows encoding needs."""
+        return 0
 
     def _record_for_file(self) -> ModelRecord:
         fitted = {

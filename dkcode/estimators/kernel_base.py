@@ -8,13 +8,15 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags
 
 from dkcode import parameters
+from dkcode.core.kernels.features import Features
 from dkcode.core.kernels.functions import KERNELS, Kernel, OwnKernel, Polynomial
+from dkcode.core.kernels.span import SpanPoints
 from dkcode.core.statistics import Statistics, WorstRows
+from dkcode.data.blas import one_blas_thread
 from dkcode.data.blocks import Block, Blocks
 from dkcode.data.checks import refuse_negative
 from dkcode.data.journal import Journal
@@ -25,6 +27,7 @@ from dkcode.estimators.base import CodingEstimator, Data, Job
 from dkcode.estimators.inputs import as_table
 from dkcode.estimators.parts import AbsentPart, code_checksum, describe_part
 from dkcode.estimators.streaming import going_on
+from dkcode.solvers.kernel_stream import Reduction, in_span, known_rows, new_features, without_rows
 from dkcode.solvers.landmarks import KernelSettings, Pilot
 from dkcode.solvers.stream import Stream, reservoir_size
 
@@ -106,52 +109,111 @@ converged_ : bool
         if pilot.numbers is None:
             (rows, weights), total = pilot.common, blocks.total_weight
             kept = Weighted(rows.copy(), weights * (total / weights.sum()))
-            self._stream = Stream.after_fit(kept, total, total * self.loss_, None)
+            self._stream = Stream.after_fit(kept, total, total * self.loss_)
 
     def _can_stream(self) -> bool:
         return self.kernel != "precomputed"
 
     @abstractmethod
-    def _for_reservoir(self) -> tuple[int, dict[str, Any]]:
-        """Return K, or 0 if the data decides it, and the parameters of a fit to the reservoir."""
+    def _plain(self) -> tuple[Any, int]:
+        """Return an estimator for the rows' features, and K, or 0 if the data decides it."""
+
+    @abstractmethod
+    def _adopt_review(self, plain: Any, features: Features, earlier: Weighted | None) -> None:
+        """Take over a fit to features. If there was a model, `earlier` holds rows that it knew."""
+
+    @abstractmethod
+    def _reduction(self, rng: np.random.Generator) -> tuple[Features, Reduction]:
+        """Return features in the span of this model's landmarks, and what sums them up."""
+
+    def _may_shift(self) -> bool:
+        """Whether only distances in the Hilbert space matter."""
+        return True
 
     def _count_rows(self, rows: np.ndarray) -> int:
         """A stream has no model until this is above K."""
         return len(rows)
 
-    def _keep_numbering(self, successor: Any, rows: Block) -> None:
-        """Give the successor's clusters the numbers of those that they replace."""
-
     def _learn(self, job: Job, ageing: float) -> None:
-        """Sums in one set of landmarks mean nothing in the next, so only reviews change it."""
-        stream, job = going_on(self._stream, job, ageing)
-        (n_atoms, changes), rows, rng = self._for_reservoir(), job.rows, job.rng
+        """A step in the old landmarks' span would be lost in the next, so only reviews count."""
+        before, job = going_on(self._stream, job, ageing)
+        (plain, n_atoms), rows, rng = self._plain(), job.rows, job.rng
         space, size = self._space(rows, n_atoms), reservoir_size(n_atoms, rows)
-        if n_atoms and self.__sklearn_is_fitted__():
+        is_fitted = self.__sklearn_is_fitted__()
+        if n_atoms and is_fitted:
             self._require_same_k(n_atoms)
         scratch = 8 * 4 * self._most_landmarks(n_atoms)
         demand = space.with_landmarks(Demand(1, scratch, least_sample=size), rows)
         blocks = Blocks.open(rows, job.weights, demand, job.progress, self._screen())
-        errors = self._row_errors(False) if self.__sklearn_is_fitted__() else None
-        stream, _ = stream.absorb(blocks, size, errors and partial(_losses, errors), errors, rng)
-        self._stream, (kept, weights) = stream, stream.reservoir
-        n_rows = len(kept) if errors else self._count_rows(kept)
-        if stream.needs_review and n_rows > max(n_atoms, 1):
-            seed = int(rng.integers(2**31))
-            twin = clone(self).set_params(half_life=None, random_state=seed, **changes)
-            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-                twin._fit_beside([twin], as_table(kept), in_memory(weights), Journal())
-            if errors:
-                self._keep_numbering(twin, Block(kept, weights, 0))
-            own = ("labels_", "n_features_in_", "n_samples_seen_")
-            self.__dict__.update(
-                {k: v for k, v in vars(twin).items() if k[-1] == "_" and k not in own}
-            )
-            stream = stream.as_reviewed(twin.loss_ * stream.weight)
-        if self.__sklearn_is_fitted__():
-            self.loss_, self.loss_is_estimate_ = float(stream.loss / stream.weight), True
-            self.n_passes_ = blocks.passes
-            self._stream = stream.thinned(size, partial(self._judges, False), rng)
+        errors = self._row_errors(False) if is_fitted else None
+        stream, _ = before.absorb(blocks, size, errors and partial(_losses, errors), errors, rng)
+        self._stream, kept = stream, stream.reservoir.rows
+        n_rows = len(kept) if is_fitted else self._count_rows(kept)
+        if isinstance(stream.anchor, SpanPoints):
+            n_rows += len(stream.anchor.mixes.weights)
+        is_frozen = is_fitted and plain.max_iter == 0
+        if stream.needs_review and n_rows > max(n_atoms, 1) and not is_frozen:
+            space = replace(space, n_landmarks=self._most_landmarks(n_atoms))
+            earlier = known_rows(before) if is_fitted else None
+            stream = stream.as_reviewed(self._review(plain, space, earlier, job))
+        elif not is_fitted:
+            return
+        self.loss_, self.loss_is_estimate_ = float(stream.loss / stream.weight), True
+        self.n_passes_ = blocks.passes
+        self._stream = stream.thinned(size, partial(self._judges, False), rng)
+
+    def _review(
+        self, plain: Any, space: KernelSettings, earlier: Weighted | None, job: Job
+    ) -> float:
+        """Fit again, with new landmarks, to all that the stream keeps. Return the total loss."""
+        with one_blas_thread():
+            features = new_features(self._stream, space, self._may_shift(), job.progress, job.rng)
+            source, weights, beyond = in_span(self._stream, features)
+        self._prepare(plain, features, job.rows, int(job.rng.integers(2**31)))
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            plain._fit_beside([plain], as_table(source), in_memory(weights), Journal())
+        with one_blas_thread():
+            self._adopt_review(plain, features, earlier if earlier and len(earlier.rows) else None)
+        self._record_plain(plain, outside := beyond / weights.sum())
+        return (plain.loss_ + outside) * self._stream.weight
+
+    def _prepare(self, plain: Any, features: Features, rows: Source, seed: int) -> None:
+        """Make an estimator ready for these features of the rows."""
+        if plain._n_init_rows():
+            atoms = plain._given_atoms()
+            if atoms.shape[1] != rows.shape[1]:
+                raise ValueError(
+                    f"init has {atoms.shape[1]} columns, but the data has {rows.shape[1]}."
+                )
+            plain.init = features(self._checked_init(atoms).astype(rows.dtype))
+        plain.random_state = seed if plain.random_state is None else plain.random_state
+        plain.verbose = plain.verbose or self.verbose
+
+    def _record_plain(self, plain: Any, outside: float) -> None:
+        """`outside` is the mean loss that the features leave out."""
+        self.loss_ = float(plain.loss_ + outside)
+        self.history_ = plain.history_ + outside * getattr(plain, "_objective_scale", 1)
+        self.n_iter_, self.converged_ = plain.n_iter_, plain.converged_
+        self.n_passes_, self.loss_is_estimate_ = plain.n_passes_, plain.loss_is_estimate_
+
+    def _stream_without_rows(self) -> Any:
+        stream = self._stream
+        if not stream or not self._n_besides_landmarks(stream.reservoir.rows):
+            return stream
+        with one_blas_thread():
+            rng = np.random.default_rng([stream.seed, stream.n_batches])
+            return without_rows(stream, *self._reduction(rng))
+
+    def _n_rows_needed(self) -> int:
+        return 0 if self.kernel == "precomputed" else len(self.landmarks_)
+
+    def _n_rows_held(self) -> int:
+        others = self._n_besides_landmarks(known_rows(self._stream).rows) if self._stream else 0
+        return self._n_rows_needed() + others + self._n_init_rows()
+
+    def _n_besides_landmarks(self, rows: np.ndarray) -> int:
+        landmarks = {row.tobytes() for row in self.landmarks_.astype(rows.dtype, copy=False)}
+        return len({row.tobytes() for row in rows} - landmarks)
 
     def _kernel(self) -> Kernel:
         return replace(self._bare_kernel(), gamma=self.gamma_ or 1.0, origin=self.origin_)

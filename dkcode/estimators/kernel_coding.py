@@ -11,11 +11,14 @@ from sklearn.base import clone
 
 from dkcode.core.kernels.calibration import in_float64
 from dkcode.core.kernels.features import Features
+from dkcode.core.numbering import like_old_atoms
 from dkcode.core.operators import NonNegativeAtoms
+from dkcode.core.stand_ins import with_same_moments
+from dkcode.core.statistics import Anchor, Points
 from dkcode.data.blas import one_blas_thread
 from dkcode.data.blocks import Block, Blocks
 from dkcode.data.plan import Demand
-from dkcode.data.sampling import draw_sample
+from dkcode.data.sampling import Weighted, draw_sample
 from dkcode.data.sources import Source
 from dkcode.data.sources.derived import MappedSource
 from dkcode.data.tasks import BlockJob
@@ -24,7 +27,11 @@ from dkcode.estimators.inputs import as_table
 from dkcode.estimators.kernel_base import KernelEstimator
 from dkcode.estimators.pca import PCA
 from dkcode.estimators.scheme_base import SchemeEstimator
+from dkcode.solvers.kernel_stream import Reduction
 from dkcode.solvers.landmarks import KernelSettings
+
+# Kernel PCA's sums keep this many directions beyond 2 K, as later rows may bring them forward.
+_SPARE_DIRECTIONS = 32
 
 
 class KernelCoding(KernelEstimator):
@@ -93,49 +100,69 @@ class KernelCoding(KernelEstimator):
     def _fit(self, models: list[Any], job: Job) -> None:
         rows, weights, rng, progress, _, journal = job
         *_, inner = inners = [model._cloned() for model in models]
-        (n_rows, width), n_atoms = rows.shape, _count_of(inner)
-        space, is_pca = self._space(rows, n_atoms), isinstance(inner, PCA)
-        demand = Demand(1, row_bytes=8 * space.n_landmarks, wanted_sample=min(2**14, n_rows))
+        space = self._space(rows, _count_of(inner))
+        demand = Demand(1, row_bytes=8 * space.n_landmarks, wanted_sample=min(2**14, rows.shape[0]))
         demand = space.with_landmarks(demand, rows)
         blocks = Blocks.open(rows, weights, demand, progress, self._screen(), journal)
         with one_blas_thread():
-            pilot = space.pilot(blocks, rng, draw_sample, is_pca and inner.center)
+            pilot = space.pilot(blocks, rng, draw_sample, self._may_shift())
             features, _ = space.features(pilot, rng)
-        if is_pca and n_atoms > len(features.landmarks):
-            raise ValueError(
-                f"n_components={n_atoms} is more than the {len(features.landmarks)} dimensions "
-                f"that the landmarks span (n_samples={n_rows}, n_features={width})."
-            )
-        outside = blocks.reduce(partial(_sum_outside, features)) / blocks.total_weight
         seed = int(rng.integers(2**31))
         for model, own in zip(models, inners, strict=True):
+            model._prepare(own, features, rows, seed)
             model._remember(features.kernel, features.landmarks)
             model.whitening_ = features.whitening
-            if not is_pca and np.ndim(own.init) == 2:
-                own.init = model._embedded(own._given_atoms(), rows)
-            own.random_state = seed if own.random_state is None else own.random_state
-            own.verbose = own.verbose or self.verbose
+        outside = blocks.reduce(partial(_sum_outside, features)) / blocks.total_weight
         inner._fit_beside(inners, as_table(self._mapped(rows)), weights, journal)
         for model, own in zip(models, inners, strict=True):
-            model.estimator_, model.loss_ = own, float(own.loss_ + outside)
-            model.history_ = own.history_ + outside * (1 if is_pca else own._objective_scale)
-            model.n_iter_, model.converged_ = own.n_iter_, own.converged_
-            model.n_passes_, model.loss_is_estimate_ = own.n_passes_, own.loss_is_estimate_
+            model.estimator_, own._stream = own, None
+            model._record_plain(own, outside)
             model._leave_stream(pilot, blocks)
-            own._stream = None
 
-    def _for_reservoir(self) -> tuple[int, dict[str, Any]]:
-        return _count_of(self._cloned()), {}
+    def _may_shift(self) -> bool:
+        return isinstance(self.estimator, PCA) and self.estimator.center
+
+    def _prepare(self, plain: Any, features: Features, rows: Source, seed: int) -> None:
+        if isinstance(plain, PCA) and (n_atoms := _count_of(plain)) > len(features.landmarks):
+            raise ValueError(
+                f"n_components={n_atoms} is more than the {len(features.landmarks)} dimensions "
+                f"that the landmarks span (n_samples={rows.shape[0]}, n_features={rows.shape[1]})."
+            )
+        super()._prepare(plain, features, rows, seed)
+
+    def _plain(self) -> tuple[Any, int]:
+        return (inner := self._cloned()), _count_of(inner)
 
     def _count_rows(self, rows: np.ndarray) -> int:
         return len(np.unique(rows, axis=0))  # equal rows span no more dimensions
 
-    def _embedded(self, atoms: np.ndarray, rows: Source) -> np.ndarray:
-        if atoms.shape[1] != rows.shape[1]:
-            raise ValueError(
-                f"init has {atoms.shape[1]} columns, but the data has {rows.shape[1]}."
-            )
-        return self._features()(self._checked_init(atoms).astype(rows.dtype))
+    def _adopt_review(self, plain: Any, features: Features, earlier: Weighted | None) -> None:
+        if earlier:
+            overlaps = in_float64(features.kernel).against(features.landmarks)(self.landmarks_)
+            old = self.components_ @ overlaps @ features.whitening
+            plain.components_ = _aligned(plain, old, features(features.landmarks))
+        self._remember(features.kernel, features.landmarks)
+        self.whitening_, self.estimator_, plain._stream = features.whitening, plain, None
+
+    def _reduction(self, rng: np.random.Generator) -> tuple[Features, Reduction]:
+        inner = self.estimator_
+
+        def reduction(rows: np.ndarray, weights: np.ndarray, is_row: np.ndarray) -> Points:
+            if isinstance(inner, PCA):
+                return with_same_moments(rows, weights, 2 * inner.n_components_ + _SPARE_DIRECTIONS)
+            sums = inner._scheme().codebook.summarise(rows, weights, inner.components_, 1)
+            found = inner._stand_ins(Anchor.of(inner.components_, sums), rng)
+            return Points(found.points, found.weights, found.loss - 2 * found.penalty)
+
+        return self._features(), reduction
+
+    def _drop_init(self, n_atoms: int) -> None:
+        # The estimator that was given may itself be fitted. Its clone holds only parameters.
+        self.estimator, self.estimator_ = clone(self.estimator), self.estimator_._without_rows()
+        self.estimator._drop_init(n_atoms)
+
+    def _n_init_rows(self) -> int:
+        return self.estimator._n_init_rows()
 
     def transform(self, X: Data) -> Result:
         """Return each row's code, shape (n_rows, K).
@@ -184,6 +211,19 @@ def _count_of(estimator: Any) -> int:
     """K, or 0 if the data decides it."""
     wanted = estimator.n_components
     return int(wanted) if isinstance(wanted, int | np.integer) else 0
+
+
+def _aligned(fitted: Any, old: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Return the fitted atoms, with the numbers and signs of the old atoms that live on in them."""
+    new = fitted.components_
+    if isinstance(fitted, PCA):  # its order is that of the variances
+        signs, shared = np.ones(len(new)), min(len(old), len(new))
+        signs[:shared][np.einsum("ij,ij->i", old[:shared], new[:shared]) < 0] = -1
+        return new * signs[:, None].astype(new.dtype)
+    if len(old) != len(new):
+        return new
+    scheme = fitted._scheme()
+    return like_old_atoms(scheme.codebook, scheme.operators, old, new, rows)
 
 
 def _embed(job: BlockJob, rows: np.ndarray, start: int) -> np.ndarray:

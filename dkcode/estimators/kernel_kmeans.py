@@ -6,25 +6,29 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
 from sklearn.base import ClusterMixin
 
 from dkcode import parameters
+from dkcode.core.groups import group_means
 from dkcode.core.kernels.calibration import in_float64
 from dkcode.core.kernels.centres import Centres
-from dkcode.core.kernels.features import Features
+from dkcode.core.kernels.features import Features, choose_landmarks
 from dkcode.core.kernels.gram_sums import membership
+from dkcode.core.numbering import order_by_rows
 from dkcode.data.blas import one_blas_thread
 from dkcode.data.blocks import Block, Blocks
 from dkcode.data.plan import BudgetError, Demand
+from dkcode.data.sampling import Weighted
 from dkcode.data.sources import Source
 from dkcode.estimators.alternating import AlternatingEstimator
 from dkcode.estimators.base import Data, Job, Report, Result
 from dkcode.estimators.kernel_base import KernelEstimator
+from dkcode.estimators.kmeans import KMeans
 from dkcode.matrices import dense
 from dkcode.solvers.exact import CHEAP_WORK, exact_demand, fit_exactly, warn_if_long
 from dkcode.solvers.fit import Fit, Settings
 from dkcode.solvers.gram import ComputedGram, Gram, StoredGram
+from dkcode.solvers.kernel_stream import Reduction
 from dkcode.solvers.landmarks import KernelSettings
 from dkcode.solvers.nystroem import NystroemSolver, first_labels, nystroem_demand, score_centres
 from dkcode.solvers.together import fit_together
@@ -32,6 +36,9 @@ from dkcode.solvers.together import fit_together
 _SOLVERS = ("auto", "exact", "nystroem", "minibatch", "full")
 _EXACT_ITERATIONS = 300
 _ROUGH_LANDMARKS = 256
+_TOL = 1e-4
+# Rows to choose from, for each landmark.
+_CANDIDATES = 8
 
 
 class KernelKMeans(KernelEstimator, ClusterMixin, AlternatingEstimator):
@@ -120,7 +127,7 @@ class KernelKMeans(KernelEstimator, ClusterMixin, AlternatingEstimator):
             rows,
             solver=solver if solver in ("full", "minibatch") else "auto",
             init=self.init if labels is None else "random",
-            tol=1e-4 if self.tol is None else self.tol,
+            tol=_TOL if self.tol is None else self.tol,
         )
         self._require_rows(rows.shape[0])
         if space.is_stored and not isinstance(settings.init, str):
@@ -157,21 +164,41 @@ class KernelKMeans(KernelEstimator, ClusterMixin, AlternatingEstimator):
     def _can_stream(self) -> bool:
         return super()._can_stream() and self.solver != "exact"
 
-    def _for_reservoir(self) -> tuple[int, dict[str, Any]]:
+    def _plain(self) -> tuple[Any, int]:
         parameters.choice("solver", self.solver, _SOLVERS)
-        changes = {
-            "solver": "nystroem",
-            "max_time": None,
-            "max_iter": None if self.max_iter else self.max_iter,
-        }
-        return parameters.integer("n_clusters", self.n_clusters, 1), changes
+        plain = KMeans(
+            parameters.integer("n_clusters", self.n_clusters, 1),
+            init="k-means++" if np.ndim(self.init) == 1 else self.init,  # labels serve one fit
+            n_init=self.n_init,
+            max_iter=None if self.max_iter else self.max_iter,
+            tol=_TOL if self.tol is None else self.tol,
+            batch_size=self.batch_size,
+        )
+        return plain, plain.n_clusters
 
-    def _keep_numbering(self, successor: Any, rows: Block) -> None:
-        shared = np.zeros((self.n_clusters, self.n_clusters))
-        np.add.at(shared, (self._bound(_labels)(rows), successor.labels_), rows.weights)
-        _, order = linear_sum_assignment(shared, maximize=True)
-        successor.dual_coef_ = np.ascontiguousarray(successor.dual_coef_[:, order])
-        successor.center_norms_ = successor.center_norms_[order]
+    def _adopt_review(self, plain: Any, features: Features, earlier: Weighted | None) -> None:
+        atoms = plain.cluster_centers_
+        if earlier:
+            block = Block(*earlier, 0)
+            was, now = (
+                _labels(c, block) for c in (self._centres(), Centres.of_atoms(features, atoms))
+            )
+            atoms = atoms[order_by_rows(was, now, earlier.weights, len(atoms))]
+        self._adopt_centres(Centres.of_atoms(features, atoms))
+        self.solver_ = "nystroem"
+
+    def _reduction(self, rng: np.random.Generator) -> tuple[Features, Reduction]:
+        # An exact model has too many landmarks for a span, and the others keep no whitening.
+        most = self._most_landmarks(len(self.center_norms_))
+        candidates = self.landmarks_[:: -(-len(self.landmarks_) // (_CANDIDATES * most))]
+        features = choose_landmarks(self._kernel(), candidates, np.ones(len(candidates)), most, rng)
+        is_used = np.isfinite(self.center_norms_)
+        scores = self._centres().scores(features.landmarks)[:, is_used]
+        centres = (self.center_norms_[is_used] - scores).T @ features.whitening / 2
+        return features, partial(group_means, centres)
+
+    def _encodes_with_init(self) -> bool:
+        return False  # its rows are not the landmarks
 
     def _learn(self, job: Job, ageing: float) -> None:
         super()._learn(job, ageing)
@@ -236,14 +263,17 @@ class KernelKMeans(KernelEstimator, ClusterMixin, AlternatingEstimator):
         self._warn_of_empty(found.counts)
 
     def _adopt_in_span(self, fit: Fit, features: Features, blocks: Blocks) -> None:
-        centres = Centres.of_atoms(features, fit.atoms)
         self._record(fit, blocks.passes)
-        self._remember(centres.kernel, centres.landmarks)
-        self.dual_coef_, self.landmark_labels_ = centres.coefficients, None
-        self.center_norms_, self.inertia_ = centres.norms, float(fit.score.loss)
+        self._adopt_centres(Centres.of_atoms(features, fit.atoms))
+        self.inertia_ = float(fit.score.loss)
         if fit.score.labels:
             self.labels_ = np.concatenate(fit.score.labels)
         self._warn_of_empty(fit.score.usage)
+
+    def _adopt_centres(self, centres: Centres) -> None:
+        self._remember(centres.kernel, centres.landmarks)
+        self.dual_coef_, self.landmark_labels_ = centres.coefficients, None
+        self.center_norms_ = centres.norms
 
     def _warn_of_empty(self, counts: np.ndarray) -> None:
         if self.n_iter_ and self.converged_ and (n_used := np.count_nonzero(counts)) < len(counts):

@@ -12,6 +12,7 @@ from dkcode.estimators.coding_scheme import CodingScheme
 from dkcode.estimators.kernel_coding import KernelCoding
 from dkcode.estimators.kernel_kmeans import KernelKMeans
 from dkcode.estimators.kmeans import KMeans
+from dkcode.estimators.migration import current_stream
 from dkcode.estimators.nmf import NMF
 from dkcode.estimators.parts import restore_part
 from dkcode.estimators.pca import PCA
@@ -72,5 +73,5 @@ def _rebuild(record: ModelRecord, parts: dict[str, Any], path: places.Place) -> 
     model = _ESTIMATORS[record.estimator](**settings)
     for name, value in fitted.items():
         vars(model)[name] = np.array(value, object) if name == "feature_names_in_" else value
-    model._recipe, model._stream = record.state["recipe"], record.state["stream"]
+    model._recipe, model._stream = record.state["recipe"], current_stream(record.state["stream"])
     return model

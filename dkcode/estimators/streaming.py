@@ -7,6 +7,7 @@ import numpy as np
 
 from dkcode.data.sampling import Weighted
 from dkcode.estimators.training import Job
+from dkcode.matrices import dense
 from dkcode.solvers.stream import Stream, no_rows
 
 
@@ -16,6 +17,7 @@ def going_on(stream: Stream | None, job: Job, ageing: float) -> tuple[Stream, Jo
     rows = copy(job.rows)
     kept, weights = stream.reservoir
     rows.dtype = np.result_type(kept.dtype, rows.dtype)
+    kept = rows.like(kept) if rows.is_sparse else dense(kept)  # the two kinds may take turns
     stream = replace(stream, reservoir=Weighted(kept.astype(rows.dtype, copy=False), weights))
     rng = np.random.default_rng([stream.seed, stream.n_batches])
     return stream.aged(ageing), job._replace(rows=rows, rng=rng)

@@ -8,13 +8,15 @@ import numpy as np
 from dkcode.estimators.parts import describe_part, part_text
 
 
-def describe_model(model: Any) -> dict[str, Any]:
+def describe_model(model: Any, keep_rows: bool = True) -> dict[str, Any]:
+    """Without `keep_rows`, training rows are counted as in a file that was saved without it."""
     facts = {
         "model": type(model).__name__,
         "parameters": _changed_parameters(model),
         "atoms": model.components_.shape,
         "type": str(model.components_.dtype),
         "rows": model.n_samples_seen_,
+        "training_rows_held": model._n_rows_held() if keep_rows else model._n_rows_needed(),
         "loss": model.loss_,
         **({"loss_is_estimate": True} if model.loss_is_estimate_ else {}),
         "iterations": model.n_iter_,

@@ -1,7 +1,8 @@
 """What a model keeps of the rows that have gone by, whatever their number and order.
 
 A reservoir of weighted rows stands for all of them. Each batch takes one ordinary step. When the
-stream has grown or changed, the model is reviewed: trained again on the reservoir.
+stream has grown or changed, the model is reviewed: trained again on the reservoir. Rows that were
+never in the reservoir, or that were dropped for a file, count through sums: the anchor.
 """
 
 from collections.abc import Callable
@@ -10,18 +11,24 @@ from functools import partial
 from typing import Self
 
 import numpy as np
+from scipy.sparse import csr_array, issparse
 
-from dkcode.core.statistics import Anchor, Statistics
+from dkcode.core.kernels.span import SpanPoints
+from dkcode.core.statistics import Anchor, Points, Statistics
 from dkcode.data.blocks import Block, Blocks, Several
-from dkcode.data.sampling import Sample, Weighted, chances_for, drawn, shuffled
+from dkcode.data.sampling import Weighted, chances_for, drawn
 from dkcode.data.sources import Source
-from dkcode.matrices import Rows, dense, stack
+from dkcode.matrices import Rows, stack
 from dkcode.records import recorded
 
 _ROWS_AN_ATOM = 256
 _RESERVOIR_BYTES = 2**26
 # A review is due when the weight has grown by this share, or the mean loss by that one.
 _GROWTH, _SURPRISE = 0.5, 0.03
+# Or when the mean loss has fallen by this share: shorter rows shrink an automatic radius.
+_RELIEF = 0.15
+# A weight under this is forgotten, before it can underflow.
+_LEAST_WEIGHT = 1e-100
 
 Errors = Callable[[Block], np.ndarray]
 
@@ -35,7 +42,7 @@ def reservoir_size(n_atoms: int, rows: Source) -> int:
 @dataclass(frozen=True)
 class Stream:
     reservoir: Weighted
-    #: Whether the reservoir still holds every row.
+    #: Whether the reservoir still holds every row that the anchor does not stand for.
     is_whole: bool
     seed: int
     #: Sums over all rows. Each row's loss is as it was met, or as the last review found it.
@@ -45,19 +52,27 @@ class Stream:
     reviewed: tuple[float, float] = (0.0, 0.0)
     #: The statistics of all rows, for the present atoms.
     memory: Statistics | None = None
-    #: For the rows of a `fit`, which the reservoir does not hold.
-    anchor: Anchor | None = None
+    #: For rows that are gone. A scheme that mixes atoms has an `Anchor`, from which the next
+    #: batch makes `Points`. k-means has those from the start, and a kernel model `SpanPoints`.
+    anchor: Anchor | Points | SpanPoints | None = None
     n_batches: int = 0
 
     @classmethod
-    def after_fit(cls, kept: Weighted, weight: float, loss: float, anchor: Anchor | None) -> Self:
-        return cls(kept, False, 0, weight, loss, (weight, loss), None, anchor)
+    def after_fit(cls, kept: Weighted, weight: float, loss: float) -> Self:
+        return cls(kept, False, 0, weight, loss, (weight, loss))
+
+    def anchored(self, anchor: Anchor | Points | SpanPoints) -> Self:
+        """Drop the reservoir. `anchor` must stand for every row so far."""
+        rows, weights = self.reservoir
+        none = Weighted(rows[:0].copy(), weights[:0].copy())  # a view would keep the rows alive
+        return replace(self, reservoir=none, is_whole=True, anchor=anchor)
 
     def aged(self, factor: float) -> Self:
         if factor == 1:
             return self
         rows, weights = self.reservoir
-        counts = factor * weights > 1e-100
+        counts = factor * weights > _LEAST_WEIGHT
+        anchor = self.anchor and self.anchor.scaled(factor)
         return replace(
             self,
             reservoir=Weighted(rows if counts.all() else rows[counts], factor * weights[counts]),
@@ -65,7 +80,7 @@ class Stream:
             loss=factor * self.loss,
             reviewed=(factor * self.reviewed[0], factor * self.reviewed[1]),
             memory=self.memory and self.memory.scaled(factor),
-            anchor=self.anchor and self.anchor.scaled(factor),
+            anchor=anchor if anchor and anchor.weight > _LEAST_WEIGHT else None,
         )
 
     @property
@@ -73,18 +88,20 @@ class Stream:
         weight, loss = self.reviewed
         if self.weight >= (1 + _GROWTH) * weight:
             return True
-        return self.loss / self.weight > (1 + _SURPRISE) * loss / weight
+        then, now = loss / weight, self.loss / self.weight
+        return not (1 - _RELIEF) * then <= now <= (1 + _SURPRISE) * then
 
     def as_reviewed(self, loss: float) -> Self:
         return replace(self, loss=loss, reviewed=(self.weight, loss))
 
-    def reservoir_like(self, source: Source) -> Weighted:
-        """Sparse and dense batches may take turns."""
+    def with_points(self) -> Weighted:
+        """The reservoir's rows, and after them any points that stand for other rows."""
+        if not isinstance(self.anchor, Points):
+            return self.reservoir
         rows, weights = self.reservoir
-        return Weighted(source.like(rows) if source.is_sparse else dense(rows), weights)
-
-    def sample(self, blocks: Blocks, rng: np.random.Generator) -> Sample:
-        return Sample(shuffled(int(rng.integers(2**63)), [self.reservoir]), blocks, is_whole=False)
+        points = self.anchor.points.astype(rows.dtype, copy=False)
+        joined = stack([rows, csr_array(points) if issparse(rows) else points])
+        return Weighted(joined, np.append(weights, self.anchor.weights))
 
     def absorb(
         self,
@@ -103,7 +120,7 @@ class Stream:
         seed, blocks.stage = int(rng.integers(2**63)), "stream"
         draw = _Draw(chances_for(wanted, blocks), summarise, errors, size, self.loss, len(blocks))
         pieces, counted, *fresh = blocks.reduce(partial(draw, seed)).summaries
-        joined = map(stack, zip(self.reservoir_like(blocks.source), *pieces, strict=True))
+        joined = map(stack, zip(self.reservoir, *pieces, strict=True))
         return replace(
             self,
             reservoir=Weighted(*joined),

@@ -9,7 +9,8 @@ import numpy as np
 from dkcode import places, records
 from dkcode.storage.archive import Arrays, Format
 
-_FORMAT = Format("dkcode", 1, "model")
+_FORMAT = Format("dkcode", 2, "model")
+_OWNER_ONLY = 0o600
 _SECTIONS = ("parameters", "attributes")
 
 
@@ -23,9 +24,9 @@ class ModelRecord(NamedTuple):
     state: dict[str, Any]
 
 
-def write_model(path: places.Place, record: ModelRecord) -> None:
+def write_model(path: places.Place, record: ModelRecord, is_private: bool) -> None:
     arrays: Arrays = {}
-    _FORMAT.write(path, _describe(record, "", arrays), arrays)
+    _FORMAT.write(path, _describe(record, "", arrays), arrays, _OWNER_ONLY if is_private else None)
 
 
 def read_model(path: places.Place) -> ModelRecord:

@@ -1,0 +1,122 @@
+"""Made-up rows that stand for rows that are gone, so that new atoms can encode them again.
+
+Of the old rows only the atoms T and the sums YᵀY of their codes are left. Codes from the codebook
+that have those sums, times T, give rows that ask the same of any new atoms as the old rows would.
+"""
+
+import numpy as np
+
+from dkcode.core.codebooks.base import Codebook
+from dkcode.core.moments import Moments
+from dkcode.core.statistics import Anchor, Points
+
+# With fewer stand-ins, new atoms fit them better than they would fit the old rows.
+_ROWS_AN_ATOM, _LEAST_ROWS = 32, 1024
+# They are dense, so of wide ones there are only enough to have the moments.
+_MOST_NUMBERS, _LEAST_ROWS_AN_ATOM = 2**20, 4
+_MATCHING_ROUNDS = 30
+# Under a penalty, a round cuts this share of the usual coefficient from every coefficient.
+_CUT = 0.15
+_UNSHRINKING_ROUNDS = 3
+
+
+def stand_ins(
+    anchor: Anchor, codebook: Codebook, mean_square: float | None, rng: np.random.Generator
+) -> Points:
+    """`mean_square` is the old rows' mean squared length, if it is known."""
+    atoms = anchor.atoms.astype(np.float64)
+    gram, (n_atoms, width) = atoms @ atoms.T, atoms.shape
+    affordable = max(_MOST_NUMBERS // width, _LEAST_ROWS_AN_ATOM * n_atoms)
+    n_rows = min(max(_ROWS_AN_ATOM * n_atoms, _LEAST_ROWS), affordable)
+    mixes = codes = _codes_like(anchor, codebook, n_rows, rng)
+    # A penalty or a bound cuts codes short, so the rows reached beyond them.
+    if codebook.is_penalised:
+        mixes = _encoding_to(codes, codes, codebook, gram)
+    elif mean_square:
+        beyond = _encoding_to(codes, 2 * codes, codebook, gram) - codes
+        overlap, length = (_dots(beyond @ gram, other).mean() for other in (codes, beyond))
+        if min(overlap, length) > 0:
+            missing = mean_square - (anchor.loss + np.vdot(anchor.code_gram, gram)) / anchor.weight
+            farthest = np.sqrt(anchor.loss / anchor.weight / length)
+            mixes = codes + np.clip(missing / (2 * overlap), 0, farthest) * beyond
+    rows = (mixes @ atoms).astype(anchor.atoms.dtype, copy=False)
+    weights = np.full(n_rows, anchor.weight / n_rows)
+    # The rest of the old loss is noise, which no new atoms are likely to fit.
+    own = codebook.summarise(rows, weights, anchor.atoms, 1)
+    penalty = anchor.penalty - own.penalty
+    noise = max(anchor.loss - own.loss - 2 * penalty, 0)
+    return Points(rows, weights, noise + 2 * penalty, penalty)
+
+
+def with_same_moments(rows: np.ndarray, weights: np.ndarray, n_directions: int) -> Points:
+    """Return points with the rows' mean, and their variance along its largest directions."""
+    moments = Moments.of(rows, weights, None)
+    values, vectors = np.linalg.eigh(moments.scatter / moments.weight)
+    values, vectors = np.maximum(values, 0), vectors[:, -n_directions:]
+    arms = (vectors * np.sqrt(values[-n_directions:] * vectors.shape[1])).T
+    points = moments.mean + np.vstack([arms, -arms])
+    each = np.full(len(points), moments.weight / len(points))
+    return Points(points, each, moments.weight * values[:-n_directions].sum())
+
+
+def _encoding_to(
+    codes: np.ndarray, mixes: np.ndarray, codebook: Codebook, gram: np.ndarray
+) -> np.ndarray:
+    """Move the mixes until they are encoded to about these codes."""
+    encode = codebook.encoder(gram)
+    for _ in range(_UNSHRINKING_ROUNDS):
+        mixes = mixes + (codes - encode(mixes @ gram)) * (codes != 0)
+    return mixes
+
+
+def _codes_like(
+    anchor: Anchor, codebook: Codebook, n_rows: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Return codes with the anchor's mean YᵀY and penalty.
+
+    Random codes are given those moments and moved into the codebook, in turn.
+    """
+    n_atoms = len(anchor.atoms)
+    sizes = np.sqrt(anchor.code_gram.diagonal() / anchor.weight)
+    units = np.where(sizes > 0, sizes, 1)
+    values, vectors = np.linalg.eigh(anchor.code_gram / anchor.weight / np.outer(units, units))
+    root = vectors * np.sqrt(np.maximum(values, 0))
+    frame = rng.normal(size=(n_rows, n_atoms))
+    # The main direction is mostly the codes' mean, from which they do not stray to zero.
+    frame[:, -1] = np.sign(frame[:, -1])
+    nearest = codebook.encoder(np.eye(n_atoms))
+    codes = (frame @ root.T) * sizes
+    is_better = _gaps(-codes, nearest(-codes)) < _gaps(codes, nearest(codes))
+    codes[is_better] *= -1
+    # Encoding magnified codes cuts less from them.
+    magnified = 1.0
+    if anchor.penalty:
+        magnified = anchor.penalty / (_CUT * anchor.code_gram.trace())
+    # Left to a greedy encoder, codes gather on a few sets of atoms, and the others are forgotten.
+    # So its codes keep sets that are drawn at random.
+    may_use = np.ones(codes.shape, bool)
+    if not codebook.is_exact:
+        may_use = nearest(np.sqrt(sizes) * rng.exponential(size=codes.shape)) != 0
+    for _ in range(_MATCHING_ROUNDS):
+        frame = _orthonormal((codes / units + 1e-3 * frame) @ root)
+        matched = (frame @ root.T) * sizes
+        codes = nearest(magnified * matched * may_use) / magnified
+        if anchor.penalty and codebook.penalty(matched).mean() <= anchor.penalty / anchor.weight:
+            break
+    found = np.sqrt(np.square(codes).mean(axis=0))
+    return codes * (sizes / np.where(found > 0, found, 1))
+
+
+def _orthonormal(columns: np.ndarray) -> np.ndarray:
+    """The nearest uncorrelated columns of mean square one."""
+    values, vectors = np.linalg.eigh(columns.T @ columns / len(columns))
+    is_real = values > 1e-14 * values[-1]
+    return columns @ (vectors[:, is_real] / np.sqrt(values[is_real]) @ vectors[:, is_real].T)
+
+
+def _dots(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,ij->i", left, right)
+
+
+def _gaps(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    return _dots(left - right, left - right)
