@@ -12,6 +12,7 @@ from sklearn.exceptions import NotFittedError
 
 import dkcode
 from dkcode import PCA, KMeans
+from dkcode.cli.main import main
 from dkcode.records import flatten
 
 ROWS = blobs(200, 3, dtype=np.float32)
@@ -68,6 +69,37 @@ def test_files_of_format_1_open():
         model = dkcode.load(folder / f"{name}-1.npz")
         assert model.reconstruction_error(rows).shape == (2,)
         assert model.partial_fit(rows).n_samples_seen_ == 6
+
+
+@pytest.mark.parametrize(
+    ("name", "n_needed", "n_held"),
+    [
+        *((f"{kind}-fit", 0, 0) for kind in ("kmeans", "nmf", "pca", "scaled")),
+        ("pca-streamed", 0, 0),
+        *((f"{kind}-streamed", 0, 60) for kind in ("kmeans", "nmf")),
+        *((f"{kind}-updated", 0, 20) for kind in ("kmeans", "nmf")),
+        *((f"nystroem-{how}", 8, 60) for how in ("fit", "streamed")),
+        *((f"kernel_coding-{how}", 8, 60) for how in ("fit", "streamed")),
+        ("exact-fit", 60, 60),
+    ],
+)
+def test_every_state_of_format_1_opens_whole_and_goes_on(name, n_needed, n_held, tmp_path, capsys):
+    """The first release wrote these files, each from 60 rows."""
+    folder = Path(__file__).parent / "models" / "format-1"
+    path, expected = folder / f"{name}.npz", np.load(folder / "expected.npz")
+    model, rows = dkcode.load(path), expected["rows"]
+    assert_allclose(model.transform(rows[:4]), expected[name], atol=1e-9)
+    assert main(["info", str(path), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["training_rows_held"] == n_held
+    for keep_rows, count in ((True, n_held), (False, n_needed)):
+        model.save(tmp_path / "m", keep_rows=keep_rows)
+        stored = (tmp_path / "m").read_bytes()
+        assert sum(row.tobytes() in stored for row in rows) == count
+    both = np.vstack([rows, rows[:40] + 3])
+    for going_on in (model, dkcode.load(tmp_path / "m")):
+        assert going_on.partial_fit(both[60:]).n_samples_seen_ == 100
+        errors = np.asarray(going_on.reconstruction_error(both))
+        assert going_on.loss_ == pytest.approx(errors.mean(), rel=0.3)
 
 
 def test_no_damage_goes_unnoticed(saved):

@@ -258,8 +258,8 @@ def test_a_saved_model_goes_on_as_if_it_had_stayed(model, form, tmp_path):
     [
         (KMeans(6), 1.02),
         (PCA(3), 1 + 1e-9),
-        (NMF(4), 1.5),
-        (dkcode.CodingScheme(4, codebook=Simplex(), max_iter=2), 1.5),
+        (NMF(4), 1.1),
+        (dkcode.CodingScheme(4, codebook=Simplex(), max_iter=2), 1.01),
         (STREAMERS[6], 1.1),
     ],
     ids=repr,
@@ -278,13 +278,6 @@ def test_a_store_that_has_grown(model, slack, tmp_path):
     assert fitted.n_samples_seen_ == len(rows)
     with pytest.raises(ValueError, match="first new row is to be 9,000"):
         fitted.partial_fit(array, start=9000)
-
-
-def test_a_model_from_fit_holds_no_training_row(tmp_path):
-    for model in (KMeans(6), NMF(4), PCA(3)):
-        model.fit(ROWS).save(tmp_path / "m")
-        stored = (tmp_path / "m").read_bytes()
-        assert not any(row.tobytes() in stored for row in ROWS)
 
 
 @pytest.mark.parametrize("model", [KMeans(6), NMF(4), PCA(3), STREAMERS[6]], ids=repr)

@@ -26,10 +26,10 @@ def small_groups(
     `is_row` is False for earlier means, which may form groups of their own.
     """
     rng = np.random.default_rng(0)
-    groups = np.unique(clusters, return_inverse=True)[1]
+    groups = _without_gaps(clusters)
     # Equal rows would give themselves away together, so each counts with the weight of all.
     marks = _along(rows, rng.normal(size=(1, rows.shape[1])), 0 * groups)
-    twins = np.unique(marks, return_inverse=True)[1]
+    twins = _without_gaps(marks)
     exposed = np.bincount(twins, weights * is_row)[twins]
     for _ in range(_MOST_HALVINGS):
         if 2 * (n_groups := groups.max() + 1) * rows.shape[1] > _MOST_NUMBERS:
@@ -38,8 +38,8 @@ def small_groups(
         largest = np.zeros(2 * n_groups)
         np.maximum.at(largest, halves, exposed)
         is_safe = largest <= _LARGEST_SHARE * np.bincount(halves, weights, 2 * n_groups)
-        may_split = is_safe.reshape(-1, 2).all(axis=1)
-        groups = np.unique(np.where(may_split[groups], halves, 2 * groups), return_inverse=True)[1]
+        may_split = is_safe[::2] & is_safe[1::2]
+        groups = _without_gaps(np.where(may_split[groups], halves, 2 * groups))
     return groups
 
 
@@ -57,6 +57,11 @@ def group_means(
     masses = np.bincount(groups, weights)
     means = means_of(rows, weights, groups, len(masses))
     return Points(means, masses, weights @ squared_lengths(rows - means[groups]))
+
+
+def _without_gaps(values: np.ndarray) -> np.ndarray:
+    """Number the distinct values from 0."""
+    return np.unique(values, return_inverse=True)[1]
 
 
 def _halves(

@@ -8,7 +8,9 @@ import numpy as np
 
 from dkcode.core.codebooks.base import Codebook
 from dkcode.core.moments import Moments
+from dkcode.core.operators import OperatorClass
 from dkcode.core.statistics import Anchor, Points
+from dkcode.matrices import squared_lengths
 
 # With fewer stand-ins, new atoms fit them better than they would fit the old rows.
 _ROWS_AN_ATOM, _LEAST_ROWS = 32, 1024
@@ -18,27 +20,27 @@ _MATCHING_ROUNDS = 30
 # Under a penalty, a round cuts this share of the usual coefficient from every coefficient.
 _CUT = 0.15
 _UNSHRINKING_ROUNDS = 3
+# Sums do not tell how much of the loss a bound caused. Where every code meets it, about this share.
+_OVERSHOOT = 0.75
+# A code is at the bound if it may not grow by this share.
+_NUDGE = 0.05
+_ROUNDING = 1e-6
 
 
 def stand_ins(
-    anchor: Anchor, codebook: Codebook, mean_square: float | None, rng: np.random.Generator
+    anchor: Anchor, codebook: Codebook, operators: OperatorClass, rng: np.random.Generator
 ) -> Points:
-    """`mean_square` is the old rows' mean squared length, if it is known."""
+    """Return rows of equal weight, and the part of the anchor's loss that they lack."""
     atoms = anchor.atoms.astype(np.float64)
     gram, (n_atoms, width) = atoms @ atoms.T, atoms.shape
     affordable = max(_MOST_NUMBERS // width, _LEAST_ROWS_AN_ATOM * n_atoms)
     n_rows = min(max(_ROWS_AN_ATOM * n_atoms, _LEAST_ROWS), affordable)
     mixes = codes = _codes_like(anchor, codebook, n_rows, rng)
-    # A penalty or a bound cuts codes short, so the rows reached beyond them.
+    # Rows reach beyond codes that a penalty cut short, or a bound on both codes and atoms.
     if codebook.is_penalised:
         mixes = _encoding_to(codes, codes, codebook, gram)
-    elif mean_square:
-        beyond = _encoding_to(codes, 2 * codes, codebook, gram) - codes
-        overlap, length = (_dots(beyond @ gram, other).mean() for other in (codes, beyond))
-        if min(overlap, length) > 0:
-            missing = mean_square - (anchor.loss + np.vdot(anchor.code_gram, gram)) / anchor.weight
-            farthest = np.sqrt(anchor.loss / anchor.weight / length)
-            mixes = codes + np.clip(missing / (2 * overlap), 0, farthest) * beyond
+    elif (squared_lengths(operators.project(2 * atoms) - atoms) < _ROUNDING).any():
+        mixes = codes + _overshoot(codes, codebook, gram, anchor.loss / anchor.weight)
     rows = (mixes @ atoms).astype(anchor.atoms.dtype, copy=False)
     weights = np.full(n_rows, anchor.weight / n_rows)
     # The rest of the old loss is noise, which no new atoms are likely to fit.
@@ -57,6 +59,19 @@ def with_same_moments(rows: np.ndarray, weights: np.ndarray, n_directions: int) 
     points = moments.mean + np.vstack([arms, -arms])
     each = np.full(len(points), moments.weight / len(points))
     return Points(points, each, moments.weight * values[:-n_directions].sum())
+
+
+def _overshoot(codes: np.ndarray, codebook: Codebook, gram: np.ndarray, loss: float) -> np.ndarray:
+    """Return how far rows of this mean loss lay beyond those codes that are at a bound."""
+    longer = (1 + _NUDGE) * codes
+    cut = squared_lengths(longer - codebook.encoder(np.eye(len(gram)))(longer))
+    is_at_bound = cut > _ROUNDING * squared_lengths(codes)
+    if not is_at_bound.any():
+        return np.zeros(codes.shape)
+    beyond = _encoding_to(codes, 2 * codes, codebook, gram) - codes
+    beyond[~is_at_bound] = 0
+    found = np.vdot(beyond @ gram, beyond) / len(codes)
+    return beyond * np.sqrt(_OVERSHOOT * is_at_bound.mean() * loss / (found or np.inf))
 
 
 def _encoding_to(
@@ -86,7 +101,7 @@ def _codes_like(
     frame[:, -1] = np.sign(frame[:, -1])
     nearest = codebook.encoder(np.eye(n_atoms))
     codes = (frame @ root.T) * sizes
-    is_better = _gaps(-codes, nearest(-codes)) < _gaps(codes, nearest(codes))
+    is_better = squared_lengths(codes + nearest(-codes)) < squared_lengths(codes - nearest(codes))
     codes[is_better] *= -1
     # Encoding magnified codes cuts less from them.
     magnified = 1.0
@@ -112,11 +127,3 @@ def _orthonormal(columns: np.ndarray) -> np.ndarray:
     values, vectors = np.linalg.eigh(columns.T @ columns / len(columns))
     is_real = values > 1e-14 * values[-1]
     return columns @ (vectors[:, is_real] / np.sqrt(values[is_real]) @ vectors[:, is_real].T)
-
-
-def _dots(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    return np.einsum("ij,ij->i", left, right)
-
-
-def _gaps(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    return _dots(left - right, left - right)

@@ -92,7 +92,9 @@ class AlternatingEstimator(CodingEstimator):
             atoms = self.components_.astype(np.result_type(self.components_, job.rows.dtype))
         size = reservoir_size(n_atoms, job.rows)
         if isinstance(before.anchor, Anchor):  # now, as the batch may change the codebook's radius
-            before = replace(before, anchor=self._stand_ins(before.anchor, rng))
+            codebook, operators = solver.scheme.codebook, solver.scheme.operators
+            with one_blas_thread():
+                before = replace(before, anchor=stand_ins(before.anchor, codebook, operators, rng))
         demand = replace(solver.demand(job.rows), least_sample=size, wanted_sample=2 * size)
         self._measure([self], blocks := self._blocks(job, demand), before.weight)
         online, is_sparse = Online(self._solver(job.rows), blocks), job.rows.is_sparse
@@ -105,13 +107,6 @@ class AlternatingEstimator(CodingEstimator):
             self._record(fit, blocks.passes)
             self._adopt(fit, job.rows)
             self._stream = stream.thinned(size, partial(self._judges, is_sparse), rng)
-
-    def _stand_ins(self, anchor: Anchor, rng: np.random.Generator) -> Points:
-        model: Any = self  # only schemes that mix atoms have anchors
-        is_measured = getattr(model, "_measures_radius", False)
-        mean_square = model.radius_**2 if is_measured else None
-        with one_blas_thread():
-            return stand_ins(anchor, model._scheme().codebook, mean_square, rng)
 
     def _stream_without_rows(self) -> Any:
         with one_blas_thread():

@@ -105,7 +105,7 @@ class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainab
     def __copy__(self) -> Self:
         """Unlike a pickle, a shallow copy leaves nothing out."""
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
+        twin.__dict__ = dict(vars(self))
         return twin
 
     def _without_rows(self) -> Self:

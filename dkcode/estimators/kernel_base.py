@@ -108,6 +108,11 @@ converged_ : bool
         """Keep the landmarks' candidates, as new rows may call for other landmarks."""
         if pilot.numbers is None:
             (rows, weights), total = pilot.common, blocks.total_weight
+            is_partial = not pilot.sample.is_whole or len(rows) < len(pilot.sample)
+            if len(self.landmarks_) <= len(rows) and is_partial:
+                # Landmarks include rare rows that the sample missed. Each stands for itself.
+                own = np.full(len(self.landmarks_), weights.sum() / blocks.n_weighted)
+                rows, weights = np.vstack([rows, self.landmarks_]), np.append(weights, own)
             kept = Weighted(rows.copy(), weights * (total / weights.sum()))
             self._stream = Stream.after_fit(kept, total, total * self.loss_)
 

@@ -13,7 +13,7 @@ from dkcode.core.kernels.calibration import in_float64
 from dkcode.core.kernels.features import Features
 from dkcode.core.numbering import like_old_atoms
 from dkcode.core.operators import NonNegativeAtoms
-from dkcode.core.stand_ins import with_same_moments
+from dkcode.core.stand_ins import stand_ins, with_same_moments
 from dkcode.core.statistics import Anchor, Points
 from dkcode.data.blas import one_blas_thread
 from dkcode.data.blocks import Block, Blocks
@@ -150,8 +150,9 @@ class KernelCoding(KernelEstimator):
         def reduction(rows: np.ndarray, weights: np.ndarray, is_row: np.ndarray) -> Points:
             if isinstance(inner, PCA):
                 return with_same_moments(rows, weights, 2 * inner.n_components_ + _SPARE_DIRECTIONS)
-            sums = inner._scheme().codebook.summarise(rows, weights, inner.components_, 1)
-            found = inner._stand_ins(Anchor.of(inner.components_, sums), rng)
+            scheme, atoms = inner._scheme(), inner.components_
+            anchor = Anchor.of(atoms, scheme.codebook.summarise(rows, weights, atoms, 1))
+            found = stand_ins(anchor, scheme.codebook, scheme.operators, rng)
             return Points(found.points, found.weights, found.loss - 2 * found.penalty)
 
         return self._features(), reduction
