@@ -129,7 +129,7 @@ def test_nothing_in_a_file_is_imported_or_unpickled(saved):
     with pytest.raises(ValueError, match="does not know"):
         dkcode.load(saved)
     rewrite(saved, {"attributes/history_": np.array([{}])}, estimator="KMeans")
-    with pytest.raises(ValueError, match="allow_pickle"):
+    with pytest.raises(ValueError, match="damaged"):
         dkcode.load(saved)
 
 
