@@ -1,5 +1,6 @@
 """Real signals, real kills, failing reads, and S3."""
 
+import hashlib
 import json
 import os
 import random
@@ -20,6 +21,7 @@ from numpy.testing import assert_array_equal
 import dkcode
 from dkcode.cli.main import main
 from dkcode.data import writing
+from dkcode.data.fingerprint import fingerprint
 
 ROWS = blobs(30_000, 8, dtype=np.float32)
 FIT = "fit kmeans x.zarr -k 30 --solver full --tol 0 --max-iter 12 -o m.npz"
@@ -126,6 +128,19 @@ def test_encode_resumes_without_redoing_blocks(replaces, monkeypatch, capsys):
     assert len(written) == codes.nchunks > 2
     assert_array_equal(codes[:], model.predict(ROWS))
     assert not list(Path().glob("*.partial"))
+
+
+def test_encode_finishes_a_store_that_the_first_release_began():
+    model, facts = undisturbed(), fingerprint(dkcode.open_data("x.zarr").source)
+    first_facts = json.dumps(dict(list(facts.items())[:5])).encode()
+    job = hashlib.sha256(Path("expected.npz").read_bytes() + first_facts).hexdigest()
+    labels, marks = model.predict(ROWS), {"dkcode_complete": False, "dkcode_job": job}
+    layout = {"shape": labels.shape, "dtype": labels.dtype, "chunks": (10_000,)}
+    zarr.create_array("codes", **layout, attributes=marks)[:10_000] = -5
+    Path(f"codes/c/1.{'0' * 32}.partial").write_text("half a chunk")
+    assert main(["encode", "expected.npz", "x.zarr", "-o", "codes"]) == 0
+    assert_array_equal(zarr.open_array("codes")[:], np.r_[[-5] * 10_000, labels[10_000:]])
+    assert not list(Path().rglob("*.partial"))
 
 
 def test_a_passing_read_error_is_retried():

@@ -88,6 +88,7 @@ def test_a_store_that_does_not_record_its_shape(tmp_path):
     assert not open_data("x").compute()[30:].any()
 
 
+@pytest.mark.slow
 def test_remote_stores(tmp_path):
     write_zarr(ROWS, "x", chunks=(10, 3))
     zarr.create_array("unfilled", shape=(40, 3), chunks=(10, 3), dtype="f4")

@@ -50,9 +50,8 @@ def test_a_local_name_is_never_a_pattern(name):
     assert sorted(map(str, Path().iterdir())) == sorted(["out1", name])
 
 
-@pytest.mark.parametrize(
-    "name", [PATTERNS[0], *(pytest.param(name, marks=pytest.mark.slow) for name in PATTERNS[1:5])]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PATTERNS[:5])
 def test_a_remote_name_is_never_a_pattern(name, bucket):
     top = f"outputs/{PATTERNS.index(name)}"
     others = {f"{top}/out1/c/0/0": b"one", f"{top}/{name}/notes.txt": b"two"}
@@ -132,8 +131,12 @@ def test_a_plain_group_shows_the_array():
 def test_packed_values_are_written_decoded():
     stored = np.array([[[10, -9999]], [[30, 40]]], "i2")
     packed = zarr.create_array("p", data=stored, fill_value=-9999, attributes={"scale_factor": 0.5})
-    for number, array in enumerate([packed]):
+    for number, array in enumerate([packed, da.from_zarr("p"), da.from_array(packed)]):
         assert_array_equal(write_zarr(array, f"copy{number}")[:], [[[5, np.nan]], [[15, 20]]])
+    with pytest.raises(ValueError, match="packed or masked"):
+        write_zarr(da.from_zarr("p")[:1], "part")
+    rows = dkcode.open_data("p").to_dask()[1:]
+    assert_array_equal(write_zarr(rows, "part")[:], [[15, 20]])
 
 
 @pytest.fixture
@@ -204,6 +207,7 @@ def test_a_file_that_appears_during_the_work_is_kept(line, inputs, monkeypatch, 
     assert Path("out").read_text() == "theirs"
 
 
+@pytest.mark.slow
 def test_an_object_that_appears_during_the_work_is_kept(bucket):
     with pytest.raises(FileExistsError), replacing(NewFile("s3://outputs/model")):
         bucket.pipe_file("outputs/model", b"theirs")

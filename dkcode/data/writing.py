@@ -18,6 +18,7 @@ from dkcode.data import stores
 from dkcode.data.blocks import MAX_TASKS
 from dkcode.data.budget import usable
 from dkcode.data.destinations import destination, lies_in
+from dkcode.data.formats.graphs import packed_array_of, require_decoded
 from dkcode.data.lost_chunks import CODEC
 from dkcode.data.output_store import ChunkWriter, OutputStore
 from dkcode.data.plan import BLOCK_BYTES
@@ -25,7 +26,6 @@ from dkcode.data.progress import Progress
 from dkcode.data.scheduler import Work, active_scheduler, unique_name
 from dkcode.data.sources import MemmapSource, in_memory, unmasked
 from dkcode.data.sources.chunked import packing_of
-from dkcode.data.sources.packing import Packing
 from dkcode.data.table import Table
 from dkcode.matrices import dense
 
@@ -98,20 +98,26 @@ def write_store(
 
 
 def _as_dask(array: Any) -> da.Array:
-    packing = Packing()
     if isinstance(array, Table):
         array = array.to_dask()
     elif isinstance(array, zarr.Array):
-        array, packing = da.from_zarr(array), packing_of(array)
+        array = da.from_zarr(array)
     elif issparse(array) or (isinstance(array, np.ndarray) and array.ndim):
         array = _wrap(array)
     if not isinstance(array, da.Array) or not array.ndim:
         raise TypeError(f"write_zarr takes a dask, zarr or NumPy array of rows, not {array!r}.")
-    array = stores.with_opened_stores(array)
-    if packing == Packing():
-        return array
-    # The new store declares no packing, so it must hold the values that are meant.
-    return array.map_blocks(packing.decode, meta=packing.decode(array._meta))
+    return _decoded(array)
+
+
+def _decoded(array: da.Array) -> da.Array:
+    """The new store declares no packing, so it must hold the values that are meant."""
+    packed, opened = packed_array_of(array), stores.with_opened_stores(array)
+    if isinstance(packed, zarr.Array):
+        decode = packing_of(packed).decode
+        return opened.map_blocks(decode, meta=decode(array._meta))
+    if packed is not None:
+        require_decoded(array)
+    return opened
 
 
 def _wrap(array: Any) -> da.Array:
