@@ -111,6 +111,16 @@ def test_every_kind_of_lazy_result(model):
             PCA(1).fit(data)
 
 
+@pytest.mark.parametrize("chunks", [None, {}])
+def test_a_file_behind_xarray(chunks, model):
+    to_netcdf("x.nc", ROWS)
+    with xr.open_dataarray("x.nc", chunks=chunks) as data:
+        codes = model.transform(data)
+        to_netcdf("x.nc", ROWS[::-1])
+        with pytest.raises(ValueError, match=CHANGED):
+            codes.compute()
+
+
 @pytest.mark.usefixtures("lazy_memmaps")
 def test_a_memmap_whose_file_is_written(model):
     np.save("x.npy", ROWS)

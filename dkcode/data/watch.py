@@ -22,6 +22,7 @@ from zarr.storage import FsspecStore
 
 from dkcode import places
 from dkcode.data import stores
+from dkcode.data.lost_chunks import inner_store
 from dkcode.data.scheduler import Graph
 
 #: Between the checks that must be made, others take this share of the time.
@@ -232,14 +233,14 @@ def _unwatched(
 
 
 def _files_of(array: zarr.Array) -> Files | None:
-    store, system = array.store, None
+    store, system = inner_store(array), None
     if local := stores.local_path(array):
         path = places.absolute(local)
         if local.is_file():  # zipped
             return Files(stores.describe(array), None, path)
     elif isinstance(store, FsspecStore) and "zip" not in store.fs.protocol:
         system, path = _synchronous(store.fs), f"{store.path}/{array.path}".rstrip("/")
-        if "http" in system.protocol:
+        if places.is_web(stores.describe(array)):
             return _Unlisted(array, system, path)
     else:
         return None
