@@ -87,7 +87,7 @@ def check_no_totals(name: str, line: Line, last_rows: np.ndarray, sums: np.ndarr
 
 
 def _is_run(steps: np.ndarray) -> np.ndarray:
-    return (steps > 0).all(axis=-1) | (steps < 0).all(axis=-1)
+    return np.asarray((steps > 0).all(axis=-1) | (steps < 0).all(axis=-1))
 
 
 def _is_even(steps: np.ndarray) -> np.ndarray:
