@@ -211,7 +211,8 @@ def _zipped_store(place: str) -> tuple[Any, str]:
     if not isinstance(file, RemoteFile):
         return ZipStore(place, mode="r"), root
     system = AsyncFileSystemWrapper(ZipFileSystem(copy(file)), asynchronous=True)
-    return FsspecStore(system, read_only=True, path=""), root
+    absent = (FileNotFoundError, KeyError)  # by the version of fsspec
+    return FsspecStore(system, read_only=True, path="", allowed_exceptions=absent), root
 
 
 def _dims(array: zarr.Array) -> Any:
