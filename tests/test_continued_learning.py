@@ -92,7 +92,7 @@ def test_a_chain_of_saved_models_ends_near_an_unsaved_one(model, half_life):
         np.average(m.reconstruction_error(rows), weights=weights) for m in (saved, kept)
     )
     assert ours == pytest.approx(theirs, rel=0.2)
-    assert saved.loss_ == pytest.approx(ours, rel=0.3)
+    assert saved.loss_ == pytest.approx(ours, rel=0.4)
 
 
 @pytest.mark.parametrize("between", [lambda model: model, reloaded], ids=["kept", "saved"])

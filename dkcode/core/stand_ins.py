@@ -107,11 +107,9 @@ def _codes_like(
     magnified = 1.0
     if anchor.penalty:
         magnified = anchor.penalty / (_CUT * anchor.code_gram.trace())
-    # Left to a greedy encoder, codes gather on a few sets of atoms, and the others are forgotten.
-    # So its codes keep sets that are drawn at random.
     may_use = np.ones(codes.shape, bool)
     if not codebook.is_exact:
-        may_use = nearest(np.sqrt(sizes) * rng.exponential(size=codes.shape)) != 0
+        may_use = nearest(_priorities(root @ root.T, sizes, n_rows, rng)) != 0
     for _ in range(_MATCHING_ROUNDS):
         frame = _orthonormal((codes / units + 1e-3 * frame) @ root)
         matched = (frame @ root.T) * sizes
@@ -120,6 +118,20 @@ def _codes_like(
             break
     found = np.sqrt(np.square(codes).mean(axis=0))
     return codes * (sizes / np.where(found > 0, found, 1))
+
+
+def _priorities(
+    correlations: np.ndarray, sizes: np.ndarray, n_rows: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Rank the atoms for each code: a random one first, and then mostly those used along with it.
+
+    Left to a greedy encoder, codes would gather on a few sets of atoms and forget the others.
+    """
+    chances = np.sqrt(sizes) if sizes.any() else np.ones(len(sizes))
+    leaders = rng.choice(len(sizes), n_rows, p=chances / chances.sum())
+    priorities = np.abs(correlations[leaders]) / rng.exponential(size=(n_rows, len(sizes)))
+    priorities[np.arange(n_rows), leaders] = 2 * priorities.max(axis=1)
+    return priorities
 
 
 def _orthonormal(columns: np.ndarray) -> np.ndarray:

@@ -49,6 +49,8 @@ class Online:
         summarise = self.summariser(atoms) if errors and atoms is not None else None
         stream, fresh = before.absorb(self.blocks, size, summarise, errors, rng)
         sums = before.memory + fresh if before.memory and fresh else None
+        if atoms is not None and fresh and not sums:  # a fit leaves no memory
+            sums = self._sums(before.with_points(), self._beyond_points(before), atoms) + fresh
         if not sums or stream.needs_review:
             beyond, earlier = self._beyond_points(stream), before.with_points()
             found, loss = self._review(stream, beyond, atoms, rng)
@@ -109,9 +111,10 @@ class Online:
         seeds = fit.seed(settings.init if isinstance(settings.init, str) else "k-means++", 1)
         if settings.max_iter == 0:
             return seeds, loss(seeds)
+        codebook = self.solver.scheme.codebook
         if atoms is None:
             starts = [seeds]
-        elif beyond and self.solver.scheme.codebook.mixes_atoms:
+        elif beyond and codebook.mixes_atoms and codebook.traps_atoms and stream.has_changed:
             starts = [atoms, seeds]  # stand-ins favour the old atoms, however those were placed
         else:  # after a great change, new seeds are a better start than the old atoms
             starts = [seeds if loss(seeds) < before else atoms]

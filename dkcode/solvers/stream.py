@@ -85,10 +85,13 @@ class Stream:
 
     @property
     def needs_review(self) -> bool:
+        return self.weight >= (1 + _GROWTH) * self.reviewed[0] or self.has_changed
+
+    @property
+    def has_changed(self) -> bool:
+        """Whether the mean loss has moved since the last review."""
         weight, loss = self.reviewed
-        if self.weight >= (1 + _GROWTH) * weight:
-            return True
-        then, now = loss / weight, self.loss / self.weight
+        then, now = loss / (weight or np.inf), self.loss / self.weight
         return not (1 - _RELIEF) * then <= now <= (1 + _SURPRISE) * then
 
     def as_reviewed(self, loss: float) -> Self:
