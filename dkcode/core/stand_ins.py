@@ -103,13 +103,17 @@ def _codes_like(
     codes = (frame @ root.T) * sizes
     is_better = squared_lengths(codes + nearest(-codes)) < squared_lengths(codes - nearest(codes))
     codes[is_better] *= -1
-    # Encoding magnified codes cuts less from them.
-    magnified = 1.0
-    if anchor.penalty:
+    magnified, may_use = 1.0, np.ones(codes.shape, bool)
+    priorities = _priorities(root @ root.T, sizes, n_rows, rng)
+    if anchor.penalty and anchor.code_gram.trace():
+        # Encoding magnified codes cuts less from them.
         magnified = anchor.penalty / (_CUT * anchor.code_gram.trace())
-    may_use = np.ones(codes.shape, bool)
+        # So many equal coefficients would have both the penalty and the squares.
+        total = anchor.penalty / (codebook.penalty(np.eye(n_atoms)).mean() or np.inf)
+        count = (total / anchor.weight) * (total / anchor.code_gram.trace()) or n_atoms
+        may_use = np.argsort(np.argsort(-priorities)) < count + rng.random((n_rows, 1))
     if not codebook.is_exact:
-        may_use = nearest(_priorities(root @ root.T, sizes, n_rows, rng)) != 0
+        may_use = nearest(priorities) != 0
     for _ in range(_MATCHING_ROUNDS):
         frame = _orthonormal((codes / units + 1e-3 * frame) @ root)
         matched = (frame @ root.T) * sizes
@@ -125,7 +129,7 @@ def _priorities(
 ) -> np.ndarray:
     """Rank the atoms for each code: a random one first, and then mostly those used along with it.
 
-    Left to a greedy encoder, codes would gather on a few sets of atoms and forget the others.
+    Left to themselves, sparse codes would gather on a few sets of atoms and forget the others.
     """
     chances = np.sqrt(sizes) if sizes.any() else np.ones(len(sizes))
     leaders = rng.choice(len(sizes), n_rows, p=chances / chances.sum())
