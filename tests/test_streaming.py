@@ -98,7 +98,7 @@ def test_a_fraction_of_a_pass(model, tmp_path, monkeypatch):
     monkeypatch.setattr("dkcode.data.plan.BLOCK_BYTES", 30_000)
     array, reads = counted(store(tmp_path / "x", ROWS, chunks=(250, 10)))
     fitted = seeded(model, solver="minibatch", max_iter=0.25).fit(array)
-    assert sum(reads.values()) == 12
+    assert sum(reads.values()) == 12 + 12  # for training, and others for the loss
     assert fitted.loss_is_estimate_
     assert fitted.loss_ == pytest.approx(loss_on(fitted, ROWS), rel=0.25)
     assert loss_on(fitted, ROWS) < 1.25 * seeded(model).fit(ROWS).loss_
