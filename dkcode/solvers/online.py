@@ -111,10 +111,9 @@ class Online:
         seeds = fit.seed(settings.init if isinstance(settings.init, str) else "k-means++", 1)
         if settings.max_iter == 0:
             return seeds, loss(seeds)
-        codebook = self.solver.scheme.codebook
         if atoms is None:
             starts = [seeds]
-        elif beyond and codebook.mixes_atoms and codebook.traps_atoms and stream.has_changed:
+        elif beyond and self.solver.scheme.codebook.mixes_atoms and stream.has_changed:
             starts = [atoms, seeds]  # stand-ins favour the old atoms, however those were placed
         else:  # after a great change, new seeds are a better start than the old atoms
             starts = [seeds if loss(seeds) < before else atoms]
