@@ -12,8 +12,7 @@ from bench_memory import run_command
 from timing import print_table, race, report
 from workloads import CACHE, load, stored
 
-# pyarrow and DuckDB take some 100 MB more than the other libraries, before any row is read.
-_LIMITS_MB = {"Parquet": 800, "CSV": 800}
+_LIMIT_MB = 550
 
 
 def formats(n_rounds, names=None):
@@ -21,7 +20,7 @@ def formats(n_rounds, names=None):
     piece = load("patches")[:100_000]
     table = []
     for name in names or _WRITERS:
-        write, limit = _WRITERS[name], _LIMITS_MB.get(name, 500)
+        write, limit = _WRITERS[name], _LIMIT_MB
         n_pieces = -(-5 * limit * 10**6 // piece.nbytes) if n_rounds > 1 else 2
         with tempfile.TemporaryDirectory(dir=CACHE) as folder:
             path = write(Path(folder), piece, n_pieces)

@@ -64,16 +64,22 @@ def _compare_orders(models, n_rows):
     import dask
     import zarr
 
+    from dkcode.data.budget import limit_for
+
     rows, table = cut_patches(load("images"), n_rows, 0), [[name] for name in models]
     labels = import_module("dkcode").KMeans(16, random_state=0).fit_predict(rows)
-    limit = dask.config.set({"dkcode.memory-limit": rows.nbytes // 10})
+    limit = dask.config.set({"dkcode.memory-limit": limit_for(rows.nbytes // 20)})
     with limit, tempfile.TemporaryDirectory() as folder:
         for name, version in (("shuffled", rows), ("sorted", rows[np.argsort(labels)])):
             store = zarr.create_array(f"{folder}/{name}", data=version, chunks=(4096, 64))
             for line, model in zip(table, models.values(), strict=True):
                 line.append(getattr(model.fit(store), "objective_", model.loss_))
     table = [[name, f"{a:.6g}", f"{b:.6g}", f"{b / a - 1:+.2%}"] for name, a, b in table]
-    print_table("A store ten times the limit", ["scheme", "shuffled", "sorted", "change"], table)
+    print_table(
+        "A store twenty times the room for arrays",
+        ["scheme", "shuffled", "sorted", "change"],
+        table,
+    )
 
 
 def partial_fit(n_rounds):

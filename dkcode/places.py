@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
 
 Place = str | os.PathLike[str]
 
@@ -42,6 +43,8 @@ def resolved(place: Place) -> str:
 
 def file_system(place: Place) -> tuple[Any, str]:
     """Return fsspec's file system, and the path within it."""
+    if not is_url(local := absolute(place)):  # fsspec would take a :: in the name for a chain
+        return LocalFileSystem(), local
     try:
         system, path = url_to_fs(absolute(place), **(_patience() if is_web(place) else {}))
     except ImportError as error:

@@ -7,11 +7,13 @@ import dask
 import dask.array
 import numpy as np
 import zarr
+from dask.utils import parse_bytes
 from distributed import Client, LocalCluster
 from scipy.spatial.distance import cdist
 from zarr.storage import LocalStore
 
 import dkcode
+from dkcode.data.budget import limit_for
 
 ROOT = Path(__file__).parents[1]
 SOLVERS = ["auto", "full", "minibatch"]
@@ -40,6 +42,11 @@ def store(path, rows, **layout):
 
 def memory_limit(size):
     return dask.config.set({"dkcode.memory-limit": size})
+
+
+def room_for_arrays(size):
+    """The memory limit that leaves this much beside Python and its libraries."""
+    return memory_limit(limit_for(parse_bytes(size)))
 
 
 class CountingStore(LocalStore):

@@ -4,7 +4,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import zarr
-from helpers import blobs, counted, memory_limit, store
+from helpers import blobs, counted, room_for_arrays, store
 from numpy.testing import assert_array_equal
 from sklearn.exceptions import NotFittedError
 
@@ -29,7 +29,7 @@ def test_a_bad_value_is_placed_during_the_first_pass(model, value, name, tmp_pat
     array, reads = counted(store(tmp_path / "x", rows, chunks=(1000, 4)))
     message = f"{name} at row 41234, column 2"
     for data in (rows, array, da.from_array(rows, 700)):
-        with memory_limit("1MB"), pytest.raises(ValueError, match=message):
+        with room_for_arrays("500kB"), pytest.raises(ValueError, match=message):
             model.fit(data)
     assert max(reads.values()) == 1
     with pytest.raises(ValueError, match=message):

@@ -6,7 +6,7 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
-from helpers import SOLVERS, blobs, counted, memory_limit, store
+from helpers import SOLVERS, blobs, counted, memory_limit, room_for_arrays, store
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
@@ -32,7 +32,7 @@ def test_data_that_fits_is_read_once_and_other_data_once_a_pass(solver, path):
     model.fit(array)
     assert set(reads.values()) == {1}
     reads.clear()
-    with memory_limit("20MB"):
+    with room_for_arrays("10MB"):
         model.fit(array)
     assert set(reads.values()) == {model.n_passes_}
 
@@ -52,7 +52,7 @@ def test_keeping_blocks_does_not_change_the_result(path, monkeypatch):
 )
 def test_arrays_stay_within_the_budget_on_many_threads(model, path, tmp_path):
     model.fit(ROWS[:5000])  # compiling is not part of the measure
-    with memory_limit("20MB"), dask.config.set(num_workers=32):
+    with room_for_arrays("10MB"), dask.config.set(num_workers=32):
         tracemalloc.start()
         dkcode.write_zarr(model.fit(path).transform(path), tmp_path / "codes")
         peak = tracemalloc.get_traced_memory()[1]
@@ -62,7 +62,7 @@ def test_arrays_stay_within_the_budget_on_many_threads(model, path, tmp_path):
 
 def test_chunks_as_tall_as_the_array_are_read_in_parts(tmp_path):
     path = store(tmp_path / "x", ROWS, chunks=(len(ROWS), 1), compressors=None)
-    with memory_limit("40MB"), pytest.warns(UserWarning, match="decoded .* times"):
+    with room_for_arrays("20MB"), pytest.warns(UserWarning, match="decoded .* times"):
         model = PCA(3).fit(path)
     assert_allclose(model.components_, PCA(3).fit(ROWS).components_, atol=1e-6)
 

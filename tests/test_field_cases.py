@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import scipy.stats
 import sklearn.cluster
-from helpers import SOLVERS, blobs, local_cluster, memory_limit, store
+from helpers import SOLVERS, blobs, local_cluster, room_for_arrays, store
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import adjusted_rand_score
@@ -159,7 +159,7 @@ def test_bytes_give_the_float64_answer(model):
 def test_blobs_in_label_order_streamed_in_small_chunks(solver, tmp_path):
     rows = normal(20_000, 2) + np.repeat([[0, 0], [9, 0], [0, 9], [9, 9]], 5000, axis=0)
     best = sklearn.cluster.KMeans(4, n_init=3, random_state=0).fit(rows).inertia_
-    with memory_limit("400kB"):
+    with room_for_arrays("200kB"):
         model = KMeans(4, solver=solver, batch_size=250, random_state=0)
         model.fit(store(tmp_path / "rows", rows, chunks=(250, 2)))
     assert model.inertia_ < 1.001 * best
@@ -216,7 +216,7 @@ def test_many_clusters_make_no_distance_matrix():
 def test_a_half_precision_memmap_is_converted_block_by_block(model, tmp_path):
     rows = np.memmap(tmp_path / "rows", np.float16, "w+", shape=(1_000_000, 100))
     rows.reshape(1000, 1000, 100)[:] = normal(1000, 100).astype(np.float16)
-    with memory_limit("200MB"):
+    with room_for_arrays("100MB"):
         assert peak_bytes(lambda: model.fit(rows)) < 100e6
     assert model.components_.dtype == np.float32
     assert model.loss_ == pytest.approx(model.reconstruction_error(rows[:1000]).mean(), rel=1e-5)

@@ -3,7 +3,15 @@ import numpy as np
 import pytest
 import sklearn.cluster
 import sklearn.datasets
-from helpers import ROOT, SOLVERS, blobs, memory_limit, squared_distances, store, true_loss
+from helpers import (
+    ROOT,
+    SOLVERS,
+    blobs,
+    room_for_arrays,
+    squared_distances,
+    store,
+    true_loss,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
@@ -140,7 +148,7 @@ def test_a_sorted_store_ten_times_the_budget_fits_as_well_as_a_shuffled_one(solv
     losses = []
     for name, ordered in (("shuffled", rows), ("sorted", rows[np.argsort(labels)])):
         path = store(tmp_path / name, ordered, chunks=(2000, 16), compressors=None)
-        with memory_limit(rows.nbytes // 10 * 2):  # half of a small limit is for arrays
+        with room_for_arrays(rows.nbytes // 10):
             model = KMeans(20, solver=solver, random_state=0).fit(path)
         assert model.n_passes_ <= 8
         losses.append(model.loss_)

@@ -58,8 +58,6 @@ ROUTES = {
 def test_a_harmed_chunk_is_an_error_that_names_the_store(harm, shards, route, tmp_path):
     write_zarr(ROWS, "g/ours", chunks=(5, 3) if shards else (10, 3), shards=shards)
     HARMS[harm](tmp_path / "g/ours/c/3/0")
-    if harm == "cut" and route in ("dask", "xarray"):
-        pytest.xfail("the error is the codec's own")
     with pytest.raises(OSError, match="ours" if harm == "cut" else "ours.*c/3/0"):
         ROUTES[route]("g/ours")
 

@@ -4,7 +4,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import sklearn.decomposition
-from helpers import blobs, memory_limit
+from helpers import blobs, room_for_arrays
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
@@ -94,7 +94,7 @@ def test_wide_data_needs_no_square_matrix():
 
 def test_a_small_budget_turns_auto_to_krylov():
     rows = decaying(300, 1000)
-    with memory_limit("40MB"):
+    with room_for_arrays("20MB"):
         model = PCA(0.9, random_state=0).fit(rows)
         with pytest.raises(MemoryError, match="explain only"):
             PCA(0.9999, random_state=0).fit(rows)

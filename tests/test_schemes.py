@@ -111,7 +111,7 @@ def test_a_sorted_store_beyond_the_budget_fits_as_well_as_rows_in_memory(model, 
     array, reads = counted(store(tmp_path / "x", rows, chunks=(1000, 16)))
     model = adjusted(model, random_state=0)
     expected = model.fit(rows[::10]).score(rows)
-    with memory_limit("4MB"), pytest.raises(MemoryError, match="needs a memory limit") as refusal:
+    with memory_limit("452MB"), pytest.raises(MemoryError, match="needs a memory limit") as refusal:
         model.fit(array)
     with memory_limit(str(refusal.value).split("limit of ")[1].split()[0]):
         model.fit(array)

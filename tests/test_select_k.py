@@ -2,7 +2,7 @@ import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import blobs, counted, memory_limit, mixtures, store
+from helpers import blobs, counted, mixtures, room_for_arrays, store
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.sparse import csr_array
 from sklearn.base import clone
@@ -97,7 +97,7 @@ def test_column_names_reach_the_models():
 def test_eight_values_take_at_most_twice_the_reads_of_one_fit(estimator, tmp_path):
     rows = blobs(300_000, 16, 5, spread=9, dtype=np.float32)
     array, reads = counted(store(tmp_path / "x", rows, chunks=(5000, 16)))
-    with memory_limit("30MB"):
+    with room_for_arrays("15MB"):
         alone = clone(estimator).fit(array)
         one = max(reads.values())
         reads.clear()

@@ -28,7 +28,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from dkcode import PCA, open_data
+from dkcode import PCA, load, open_data
 from dkcode.cli.main import main
 
 ROWS = np.round(mixtures(120, 6), 3)
@@ -158,6 +158,15 @@ def test_csv_without_a_header(content):
         ("0,1\n5,6\n", {"header": True}, [[5, 6]]),
         ("Spectra\n400,410\n0.5,0.25\n", {"header": True}, [[0.5, 0.25]]),
         ("name,400,410\nx,0.5,0.25\n", {"columns": [410]}, [[0.25]]),
+        ("101,5\n99,7\n", {"decimal": ","}, [[101.5], [99.7]]),
+        ("101,5\n99,7\n", {"decimal": "."}, [[101, 5], [99, 7]]),
+        ("x\n101,5\n99\n", {"decimal": ","}, [[101.5], [99]]),
+        ("1,5 2,5\n3,5 4,5\n", {"decimal": ","}, [[1.5, 2.5], [3.5, 4.5]]),
+        ("a,b\n1,2\n", {"decimal": ","}, [[1, 2]]),
+        ("a;b\n1.234;5\n", {"decimal": ","}, [[1234, 5]]),
+        ("a;b\n1.234;5\n", {"decimal": "."}, [[1.234, 5]]),
+        ('a,b\n"1,234",5\n', {"decimal": ","}, [[1.234, 5]]),
+        ('a,b\n"1,234",5\n', {"decimal": "."}, [[1234, 5]]),
         ("a;b\n1.234;0.5\n", {}, [[1.234, 0.5]]),
         ("a;b\n1.234;0,5\n", {}, [[1234, 0.5]]),
     ],
@@ -165,6 +174,12 @@ def test_csv_without_a_header(content):
 )
 def test_csv_cells(content, options, expected):
     assert_array_equal(open_data(text_file(content), **options).compute(), expected)
+
+
+def test_a_model_remembers_the_decimal_mark():
+    text_file("a;b\n1.000;5\n3.000;5\n")
+    assert main(["fit", "pca", "x.csv", "-k", "1", "-o", "m.npz", "--decimal", ","]) == 0
+    assert_allclose(abs(load("m.npz").transform("x.csv")), [[1000], [1000]])
 
 
 def test_the_folder_of_a_csv_file_is_no_column():

@@ -8,7 +8,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import zarr
-from helpers import blobs, memory_limit, store
+from helpers import blobs, room_for_arrays, store
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
@@ -58,7 +58,7 @@ def test_kinds_of_array(array, tmp_path):
 
 def test_a_memmap_is_not_loaded(tmp_path):
     rows = np.memmap(tmp_path / "rows", np.float32, "w+", shape=(2_000_000, 50))
-    with memory_limit("300MB"):
+    with room_for_arrays("150MB"):
         tracemalloc.start()
         write_zarr(rows, tmp_path / "x")
         peak = tracemalloc.get_traced_memory()[1]

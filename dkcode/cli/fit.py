@@ -47,7 +47,13 @@ def run(options: Namespace) -> None:
             system, path = places.file_system(checkpoint)
             system.rm_file(path)
         facts = meter.facts(len(table) * model.n_passes_)
-    show(describe_table(table) | describe_model(model) | facts | {"output": output}, options.json)
+    show(
+        describe_table(table)
+        | describe_model(model, options.keep_rows)
+        | facts
+        | {"output": output},
+        options.json,
+    )
 
 
 def estimator_for(options: Namespace, count: Any) -> Any:

@@ -17,7 +17,7 @@ from dkcode.data.budget import format_size
 from dkcode.data.table import Table
 from dkcode.estimators.inputs import open_as_trained
 
-READING = ("key", "columns", "sample_dims", "header")
+READING = ("key", "columns", "sample_dims", "header", "decimal")
 
 
 class Meter:

@@ -59,6 +59,9 @@ def _add_reading(parser: argparse.ArgumentParser, has_model: bool, scales: bool)
     group.add_argument(
         "--header", action=argparse.BooleanOptionalAction, help="whether a CSV file has one"
     )
+    group.add_argument(
+        "--decimal", choices=[".", ","], metavar="MARK", help="of a CSV file: . or ,"
+    )
     drops = ["rows"] if has_model else ["columns", "rows"]
     group.add_argument("--drop-missing", choices=drops, help="leave out those with missing values")
     if scales:

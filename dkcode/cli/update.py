@@ -41,7 +41,13 @@ def run(options: Namespace) -> None:
         save_model(model, table, output, options.keep_rows)
         facts = {"first_new_row": start, "new_rows": len(table) - start}
         facts |= meter.facts((len(table) - start) * model.n_passes_)
-    show(describe_table(table) | describe_model(model) | facts | {"output": output}, options.json)
+    show(
+        describe_table(table)
+        | describe_model(model, options.keep_rows)
+        | facts
+        | {"output": output},
+        options.json,
+    )
 
 
 def _require_rows_seen(model: Any, table: Table, name: str) -> None:

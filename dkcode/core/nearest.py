@@ -42,7 +42,7 @@ class Matcher:
     Only the atoms travel. Each process lays them out for itself, once, at its first dense block.
     """
 
-    def __init__(self, atoms: np.ndarray, sparse: bool = False) -> None:
+    def __init__(self, atoms: np.ndarray) -> None:
         self.atoms = atoms = np.ascontiguousarray(atoms)
         # Scores are taken about a point amid the atoms: a median, which one far atom cannot drag.
         few = np.sort(atoms[:: -(-len(atoms) // 7)], axis=0)
@@ -77,7 +77,7 @@ class Matcher:
 
 
 def assign(rows: Rows, weights: np.ndarray, atoms: np.ndarray) -> Assignment:
-    return Matcher(atoms.astype(rows.dtype, copy=False), issparse(rows))(rows, weights)
+    return Matcher(atoms.astype(rows.dtype, copy=False))(rows, weights)
 
 
 def row_work(n_atoms: int, n_entries: int) -> int:

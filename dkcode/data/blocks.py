@@ -21,6 +21,7 @@ from dkcode.data.progress import Progress
 from dkcode.data.scheduler import Graph, Scheduler, Work, active_scheduler, unique_name
 from dkcode.data.shelf import Kept, Shelf
 from dkcode.data.sources import Reads, Source
+from dkcode.data.sources.from_dask import has_shuffle
 from dkcode.data.tasks import Block, BlockJob, reading_ahead
 from dkcode.data.watch import Watch, guarding, unguarded
 from dkcode.matrices import Rows, stack, standard
@@ -61,7 +62,8 @@ class Blocks:
         self._rows = _reads(rows, plan)
         self._weights = _reads(weights, plan) if weights else Reads([None] * len(self), {})
         self.watches = (*rows.watches, *(weights.watches if weights else ()))
-        self._weight_source, self._to_keep = weights, plan.keep
+        self._weight_source = weights
+        self._to_keep = plan.keep or has_shuffle(self._rows.graph)
         self._unchecked = set(() if is_sample else range(len(self)))
         self.is_weighted = weights is not None
         self._shown = 0, ""

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import dask
 from dask.utils import parse_bytes
 
-# The interpreter and its libraries take about 300 MB before any row is read.
-INTERPRETER_BYTES = 400_000_000
+# The interpreter, the compiler and the formats' libraries take up to this much without any row.
+INTERPRETER_BYTES = 450_000_000
 # Beyond this share of their limit, dask's workers spill to disk.
 _ARRAY_SHARE = 0.6
 
@@ -44,15 +44,13 @@ def machine_memory() -> int:
 
 
 def usable(limit: int) -> int:
-    """The part of a process's limit that arrays may fill. At least half, so small limits work."""
-    return int(min(max(limit - INTERPRETER_BYTES, limit / 2), limit * _ARRAY_SHARE))
+    """The part of a process's limit that arrays may fill."""
+    return max(int(min(limit - INTERPRETER_BYTES, limit * _ARRAY_SHARE)), 0)
 
 
 def limit_for(array_bytes: int) -> int:
     """The least limit of which `array_bytes` are usable."""
-    return int(
-        max(min(array_bytes + INTERPRETER_BYTES, array_bytes * 2), array_bytes / _ARRAY_SHARE) + 2
-    )
+    return int(max(array_bytes + INTERPRETER_BYTES, array_bytes / _ARRAY_SHARE) + 2)
 
 
 def format_size(n_bytes: float) -> str:

@@ -155,13 +155,13 @@ def _share_out(
     least_sample = demand.least_sample * sample_row_bytes
     in_client = demand.client_bytes + (0 if budget.workers else waiting + least_task)
     # Shuffling copies the sample.
-    _require("this process", budget.client, in_client + 2 * least_sample)
+    require_room("this process", budget.client, in_client + 2 * least_sample)
     room = usable(budget.client)
     sample = min(demand.wanted_sample * sample_row_bytes, room // 5, (room - in_client) // 2)
     kept = demand.kept_bytes // max(len(budget.workers), 1)
     for limit, threads in budget.workers:
         in_worker = waiting + threads * least_task
-        _require(f"each worker of {threads} thread(s)", limit, in_worker + least_sample + kept)
+        require_room(f"each worker of {threads} thread(s)", limit, in_worker + least_sample + kept)
         sample = min(sample, usable(limit) // 5, usable(limit) - in_worker)
     sample = max(sample, least_sample)
     spare = room - demand.client_bytes - waiting - sample
@@ -171,7 +171,7 @@ def _share_out(
     return sample // sample_row_bytes, min(allowances, default=spare), spare
 
 
-def _require(who: str, limit: int, array_bytes: int) -> None:
+def require_room(who: str, limit: int, array_bytes: int) -> None:
     if array_bytes > usable(limit):
         raise BudgetError(
             f"This job needs a memory limit of {format_size(limit_for(array_bytes))} for {who}, "

@@ -155,7 +155,7 @@ def draw_sample(
 ) -> Sample:
     """Draw about `plan.sample_rows` rows from a share of the blocks, heavy rows more often."""
     wanted, journal = blocks.plan.sample_rows, blocks.journal
-    which = blocks.spread(max(share, min(blocks.plan.least_sample / blocks.n_weighted, 1)))
+    which = sampled_blocks(blocks, share)
     share = blocks.rows_in(which) / blocks.n_rows
     seeds = rng.integers(2**63, size=2).tolist()
     draw = partial(_draw, chances_for(wanted / share, blocks), seeds[0])
@@ -178,6 +178,11 @@ def draw_sample(
     else:
         journal.rows_read = before
     return sample
+
+
+def sampled_blocks(blocks: Blocks, share: float) -> Sequence[int]:
+    """The blocks from which a sample is drawn: that share, or more if it needs more rows."""
+    return blocks.spread(max(share, min(blocks.plan.least_sample / blocks.n_weighted, 1)))
 
 
 def chances_for(wanted: float, blocks: Blocks) -> Callable[[Block], np.ndarray]:

@@ -167,6 +167,7 @@ def open_data(
     columns: Any = None,
     sample_dims: Any = None,
     header: bool | None = None,
+    decimal: str | None = None,
     drop_missing: str | None = None,
     scale: str | None = None,
 ) -> Table:
@@ -185,19 +186,23 @@ def open_data(
         The dimensions that count rows: by default the first. The others are flattened.
     header : bool, optional
         Whether a CSV file's first line names the columns. By default it does if it is text.
+    decimal : {".", ","}, optional
+        A CSV file's decimal mark, where its numbers do not show it.
     drop_missing : {"columns", "rows"}, optional
         Leave out those that have a missing value. A dropped row's code is NaN, and its label −1.
     scale : {"standard", "deviation", "unit"}, optional
         "deviation" divides each column by its standard deviation, and "standard" centres it
         first, unless the data is sparse. "unit" gives each row length one.
     """
+    if decimal is not None:
+        parameters.choice("decimal", decimal, (".", ","))
     if drop_missing is not None:
         parameters.choice("drop_missing", drop_missing, ("columns", "rows"))
     if scale is not None:
         parameters.choice("scale", scale, SCALINGS)
     if isinstance(source, Table):
         raise TypeError("This data is open already. Give all the options to one open_data call.")
-    asked = Reading(key, _as_list(columns), _as_list(sample_dims), header)
+    asked = Reading(key, _as_list(columns), _as_list(sample_dims), header, decimal)
     opened = open_matrix(source, asked)
     for name, value in asked._asdict().items():
         if value is not None and getattr(opened.reading, name) is None:

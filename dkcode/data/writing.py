@@ -21,12 +21,13 @@ from dkcode.data.destinations import destination, lies_in
 from dkcode.data.formats.graphs import packed_array_of, require_decoded
 from dkcode.data.lost_chunks import CODEC
 from dkcode.data.output_store import ChunkWriter, OutputStore
-from dkcode.data.plan import BLOCK_BYTES
+from dkcode.data.plan import BLOCK_BYTES, require_room
 from dkcode.data.progress import Progress
 from dkcode.data.scheduler import Work, active_scheduler, unique_name
 from dkcode.data.sources import MemmapSource, in_memory, unmasked
 from dkcode.data.sources.chunked import packing_of
 from dkcode.data.table import Table
+from dkcode.data.watch import Watch
 from dkcode.matrices import dense
 
 Shape = tuple[int, ...]
@@ -94,6 +95,8 @@ def write_store(
     )
     with store.writing(template) as writer:
         _fill(writer, lazy, sources)
+        for watch in stores.arrays_behind(lazy.dask, Watch):  # a change late in the write
+            watch.check()
     return zarr.open_array(target if places.is_url(target) else Path(target), mode="r")
 
 
@@ -192,7 +195,10 @@ def _fill(store: ChunkWriter, array: da.Array, sources: list[zarr.Array]) -> Non
         graph[key] = Task(key, _write, store, region, values, next(to_confirm))
     scheduler = active_scheduler()
     task_bytes = 4 * max(prod(shape), prod(array.chunksize)) * array.dtype.itemsize
-    limits.append(max(usable(scheduler.budget().client) // task_bytes, 1))
+    budget = scheduler.budget()
+    if not budget.workers:  # a stored object's values, and their copies on the way to the codec
+        require_room("this process", budget.client, 3 * prod(shape) * array.dtype.itemsize)
+    limits.append(max(usable(budget.client) // task_bytes, 1))
     with Progress("write_zarr") as progress:
         progress.begin(store.name, len(keys), len(keys) * shape[0])
         progress.attach(scheduler)

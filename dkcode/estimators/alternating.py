@@ -2,7 +2,6 @@
 
 import warnings
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -97,16 +96,16 @@ class AlternatingEstimator(CodingEstimator):
                 before = replace(before, anchor=stand_ins(before.anchor, codebook, operators, rng))
         demand = replace(solver.demand(job.rows), least_sample=size, wanted_sample=2 * size)
         self._measure([self], blocks := self._blocks(job, demand), before.weight)
-        online, is_sparse = Online(self._solver(job.rows), blocks), job.rows.is_sparse
+        online = Online(self._solver(job.rows), blocks)
         with one_blas_thread():
-            errors = self._row_errors(is_sparse) if is_fitted else None
+            errors = self._row_errors() if is_fitted else None
             stream, atoms = online.learn(before, atoms, size, errors, rng)
             sums: Any = stream.memory
             score = replace(Score.of(sums), weight=stream.weight)
             fit = Fit(atoms, score, (sums.loss / stream.weight,), False, sums.code_gram, True)
             self._record(fit, blocks.passes)
             self._adopt(fit, job.rows)
-            self._stream = stream.thinned(size, partial(self._judges, is_sparse), rng)
+            self._stream = stream.thinned(size, self._judges, rng)
 
     def _stream_without_rows(self) -> Any:
         with one_blas_thread():

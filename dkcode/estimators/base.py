@@ -59,15 +59,15 @@ class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainab
                 cls.__doc__ = before + text.replace("\n", before[before.rfind("\n") :]) + after
 
     @abstractmethod
-    def _row_errors(self, sparse: bool) -> Callable[[Block], np.ndarray]:
+    def _row_errors(self) -> Callable[[Block], np.ndarray]:
         """Return what gives a block's squared errors, as precisely as its rows' type allows."""
 
-    def _row_labels(self, sparse: bool) -> Callable[[Block], np.ndarray] | None:
+    def _row_labels(self) -> Callable[[Block], np.ndarray] | None:
         """For a clusterer, return what gives a block's labels."""
         return None
 
-    def _judges(self, sparse: bool) -> tuple[Any, Any]:
-        return self._row_errors(sparse), self._row_labels(sparse)
+    def _judges(self) -> tuple[Any, Any]:
+        return self._row_errors(), self._row_labels()
 
     def _error_columns(self, rows: Source) -> int:
         """The floats that a row takes on its way through `_row_errors`."""
@@ -171,6 +171,11 @@ class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainab
         self._require_fitted()
         return inputs.open_as_trained(self, X, self._recipe).source
 
+    def _open_weighted(self, X: Data, sample_weight: Data) -> tuple[Source, Source | None]:
+        self._require_fitted()
+        table = inputs.open_as_trained(self, X, self._recipe)
+        return table.source, inputs.open_weights_of(table, sample_weight)
+
     def _demand(self, rows: Source, row_bytes: int) -> Demand:
         n_atoms, width = self.components_.shape
         return Demand(
@@ -203,17 +208,20 @@ class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainab
     def _total(
         self,
         rows: Source,
-        sample_weight: Data,
+        weights: Source | None,
         function: Callable[[Block], Any],
         scratch_columns: int,
     ) -> Any:
-        weights = inputs.open_weights(sample_weight, rows.shape[0])
         with Progress(f"{type(self).__name__}.score") as progress:
             demand = self._demand(rows, 8 * scratch_columns)
             return Blocks.open(rows, weights, demand, progress, self._screen()).reduce(function)
 
     def _mean(
-        self, rows: Source, weights: Data, function: Callable[[Block], np.ndarray], scratch: int
+        self,
+        rows: Source,
+        weights: Source | None,
+        function: Callable[[Block], np.ndarray],
+        scratch: int,
     ) -> float:
         total, weight = self._total(rows, weights, partial(_weighted_sum, function), scratch)
         return float(total / weight)

@@ -150,7 +150,7 @@ converged_ : bool
         scratch = 8 * 4 * self._most_landmarks(n_atoms)
         demand = space.with_landmarks(Demand(1, scratch, least_sample=size), rows)
         blocks = Blocks.open(rows, job.weights, demand, job.progress, self._screen())
-        errors = self._row_errors(False) if is_fitted else None
+        errors = self._row_errors() if is_fitted else None
         stream, _ = before.absorb(blocks, size, errors and partial(_losses, errors), errors, rng)
         self._stream, kept = stream, stream.reservoir.rows
         n_rows = len(kept) if is_fitted else self._count_rows(kept)
@@ -165,7 +165,7 @@ converged_ : bool
             return
         self.loss_, self.loss_is_estimate_ = float(stream.loss / stream.weight), True
         self.n_passes_ = blocks.passes
-        self._stream = stream.thinned(size, partial(self._judges, False), rng)
+        self._stream = stream.thinned(size, self._judges, rng)
 
     def _review(
         self, plain: Any, space: KernelSettings, earlier: Weighted | None, job: Job

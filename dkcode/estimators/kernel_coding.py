@@ -179,13 +179,13 @@ class KernelCoding(KernelEstimator):
         self._require_diagonal()
         rows = self._open(X)
         meta = np.empty(0, rows.dtype)
-        return self._map("error", rows, self._row_errors(False), meta, self._error_columns(rows))
+        return self._map("error", rows, self._row_errors(), meta, self._error_columns(rows))
 
     def score(self, X: Data, y: Any = None, sample_weight: Data = None) -> float:
         """Return minus the weighted mean of the squared errors in the Hilbert space."""
         self._require_diagonal()
-        rows = self._open(X)
-        return -self._mean(rows, sample_weight, self._row_errors(False), self._error_columns(rows))
+        rows, weights = self._open_weighted(X, sample_weight)
+        return -self._mean(rows, weights, self._row_errors(), self._error_columns(rows))
 
     def _features(self) -> Features:
         return Features(self._kernel(), self.landmarks_, self.whitening_)
@@ -196,9 +196,9 @@ class KernelCoding(KernelEstimator):
         job = BlockJob.on(rows, partial(_features_of, features), self._screen(), True, is_map=True)
         return MappedSource(rows, partial(_embed, job), n_landmarks, scratch)
 
-    def _row_errors(self, sparse: bool) -> Callable[[Block], np.ndarray]:
+    def _row_errors(self) -> Callable[[Block], np.ndarray]:
         features = replace(self._features(), kernel=in_float64(self._kernel()))
-        return partial(_errors, features, self.estimator_._row_errors(sparse))
+        return partial(_errors, features, self.estimator_._row_errors())
 
     def _error_columns(self, rows: Source) -> int:
         return 4 * len(self.whitening_)

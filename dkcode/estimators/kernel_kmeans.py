@@ -303,8 +303,9 @@ class KernelKMeans(KernelEstimator, ClusterMixin, AlternatingEstimator):
 
     def score(self, X: Data, y: Any = None, sample_weight: Data = None) -> float:
         """Return minus the weighted sum of squared distances to the nearest centres."""
-        rows = self._open_for_distances(X)
-        return -float(self._total(rows, sample_weight, self._bound(_loss), self._scratch_columns))
+        self._require_diagonal()
+        rows, weights = self._open_weighted(X, sample_weight)
+        return -float(self._total(rows, weights, self._bound(_loss), self._scratch_columns))
 
     def _open_for_distances(self, X: Data) -> Source:
         self._require_diagonal()
@@ -334,10 +335,10 @@ class KernelKMeans(KernelEstimator, ClusterMixin, AlternatingEstimator):
     def _centres(self) -> Centres:
         return Centres(self._kernel(), self.landmarks_, self._coefficients(), self.center_norms_)
 
-    def _row_errors(self, sparse: bool) -> Callable[[Block], np.ndarray]:
+    def _row_errors(self) -> Callable[[Block], np.ndarray]:
         return partial(_errors, replace(self._centres(), kernel=in_float64(self._kernel())))
 
-    def _row_labels(self, sparse: bool) -> Callable[[Block], np.ndarray]:
+    def _row_labels(self) -> Callable[[Block], np.ndarray]:
         return self._bound(_labels)
 
     def _error_columns(self, rows: Source) -> int:

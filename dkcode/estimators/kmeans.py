@@ -13,7 +13,6 @@ from dkcode.core.codebooks.one_hot import OneHot
 from dkcode.core.nearest import Matcher
 from dkcode.core.operators import FreeAtoms, UnitAtoms
 from dkcode.core.products import product
-from dkcode.data.blas import one_blas_thread
 from dkcode.data.blocks import Block
 from dkcode.data.sources import Source
 from dkcode.data.sources.derived import MappedSource
@@ -176,21 +175,19 @@ class KMeans(ClusterMixin, AlternatingEstimator):
 
     def score(self, X: Data, y: Any = None, sample_weight: Data = None) -> float:
         """Return minus the weighted sum of squared distances to the nearest centres."""
-        rows = self._open(X)
+        rows, weights = self._open_weighted(X, sample_weight)
         function = self._bound(rows, _inertia)
-        return -float(self._total(rows, sample_weight, function, self._copied_columns(rows)))
+        return -float(self._total(rows, weights, function, self._copied_columns(rows)))
 
-    def _row_errors(self, sparse: bool) -> Callable[[Block], np.ndarray]:
-        return self._matching(partial(_errors, np.dtype(float)), float, sparse)
+    def _row_errors(self) -> Callable[[Block], np.ndarray]:
+        return self._matching(partial(_errors, np.dtype(float)), float)
 
-    def _row_labels(self, sparse: bool) -> Callable[[Block], np.ndarray]:
-        return self._matching(_labels, float, sparse)
+    def _row_labels(self) -> Callable[[Block], np.ndarray]:
+        return self._matching(_labels, float)
 
-    def _matching(self, function: OnMatches, dtype: Any, sparse: bool) -> Callable[[Block], Any]:
+    def _matching(self, function: OnMatches, dtype: Any) -> Callable[[Block], Any]:
         centres = self.cluster_centers_.astype(np.result_type(self.cluster_centers_, dtype))
-        with one_blas_thread():
-            match = Matcher(centres, sparse)
-        return partial(_with_centres, function, match, self.spherical)
+        return partial(_with_centres, function, Matcher(centres), self.spherical)
 
     def _labels(self, rows: Source) -> Result:
         function, meta = self._bound(rows, _labels), np.empty(0, np.int32)
@@ -201,7 +198,7 @@ class KMeans(ClusterMixin, AlternatingEstimator):
         return (self.spherical + widened) * rows.row_entries
 
     def _bound(self, rows: Source, function: OnMatches) -> Callable[[Block], Any]:
-        return self._matching(function, rows.dtype, rows.is_sparse)
+        return self._matching(function, rows.dtype)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

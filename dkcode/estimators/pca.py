@@ -234,11 +234,11 @@ class PCA(CodingEstimator):
 
     def score(self, X: Data, y: Any = None, sample_weight: Data = None) -> float:
         """Return the weighted mean log-likelihood, as scikit-learn's PCA does without `whiten`."""
-        rows = self._open(X)
+        rows, weights = self._open_weighted(X, sample_weight)
         function = partial(_on_rows, self._subspace().log_likelihoods)
-        return self._mean(rows, sample_weight, function, 2 * self._row_floats(rows))
+        return self._mean(rows, weights, function, 2 * self._row_floats(rows))
 
-    def _row_errors(self, sparse: bool) -> Callable[[Block], np.ndarray]:
+    def _row_errors(self) -> Callable[[Block], np.ndarray]:
         return partial(_on_rows, self._subspace().errors)
 
     def _subspace(self) -> Subspace:

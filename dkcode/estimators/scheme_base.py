@@ -146,12 +146,12 @@ converged_ : bool
 
     def score(self, X: Data, y: Any = None, sample_weight: Data = None) -> float:
         """Return minus the weighted mean of the squared reconstruction errors."""
-        return -self._mean(self._open(X), sample_weight, self._bound(_errors), 0)
+        return -self._mean(*self._open_weighted(X, sample_weight), self._bound(_errors), 0)
 
     def _bound(self, function: Callable[..., Any]) -> Callable[[Block], Any]:
         return partial(function, self._scheme().codebook, self.components_)
 
-    def _row_errors(self, sparse: bool) -> Callable[[Block], np.ndarray]:
+    def _row_errors(self) -> Callable[[Block], np.ndarray]:
         return self._bound(_errors)
 
     def _demand(self, rows: Source, row_bytes: int) -> Demand:

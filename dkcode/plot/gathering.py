@@ -50,9 +50,7 @@ def rebuilt(model: Any, rows: Rows) -> np.ndarray:
 
 def cluster_sizes(model: Any, X: Any) -> np.ndarray:
     rows = model._open(X)
-    return _pass(
-        model, rows, partial(_count, model._row_labels(rows.is_sparse), model._n_features_out)
-    )
+    return _pass(model, rows, partial(_count, model._row_labels(), model._n_features_out))
 
 
 @dataclass(frozen=True)
@@ -75,7 +73,7 @@ def worst_of(model: Any, X: Any, limit: int) -> Worst:
     if hasattr(model, "landmarks_"):
         model._require_diagonal()
     rows = model._open(X)
-    return _pass(model, rows, partial(_worst, model._row_errors(rows.is_sparse), limit))
+    return _pass(model, rows, partial(_worst, model._row_errors(), limit))
 
 
 def _pass(model: Any, rows: Source, summarise: Callable[[Block], Any]) -> Any:

@@ -22,7 +22,7 @@ class KMeansSolver(SchemeSolver):
     passes_after_whole_sample = 2
 
     def scorer(self, blocks: Blocks, atoms: np.ndarray) -> Callable[[Block], Score]:
-        match = Matcher(atoms, blocks.source.is_sparse)
+        match = Matcher(atoms)
         return partial(_score_block, match, not blocks.source.lazy)
 
     def alternation(self, blocks: Blocks) -> Alternation:

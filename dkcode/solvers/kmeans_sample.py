@@ -53,7 +53,7 @@ class KMeansSampleFit(SampleFit):
         return self._alternation(part, partial(levelled_off, tol)).run(atoms, max_rounds)
 
     def _splits(self, part: Sample, atoms: np.ndarray) -> Proposals:
-        match = partial(_matched, Matcher(atoms, part.drawn_from.source.is_sparse))
+        match = partial(_matched, Matcher(atoms))
         propose = partial(_propose_splits, atoms)
         return part.apply_after("split", match, self._n_blocks(part), propose)
 

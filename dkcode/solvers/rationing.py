@@ -1,7 +1,6 @@
 """How much of the data a budget in passes or in seconds allows a stage to read."""
 
 import time
-from collections.abc import Sequence
 from math import isfinite
 
 from dkcode.data.blocks import Block, Blocks
@@ -34,11 +33,6 @@ def share_to_read(blocks: Blocks, max_iter: float | None, of_time: float) -> flo
             "Delete it to start again."
         )
     return found
-
-
-def sampled_blocks(blocks: Blocks, share: float) -> Sequence[int]:
-    """The blocks from which a sample is drawn: that share, or more if it needs more rows."""
-    return blocks.spread(max(share, min(blocks.plan.least_sample / blocks.n_weighted, 1)))
 
 
 def _nothing(block: Block) -> int:

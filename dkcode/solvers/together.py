@@ -9,12 +9,11 @@ import numpy as np
 
 from dkcode.data.blas import one_blas_thread
 from dkcode.data.blocks import Block, Blocks
-from dkcode.data.sampling import Sample
+from dkcode.data.sampling import Sample, sampled_blocks
 from dkcode.solvers.alternation import State, stopped_falling
 from dkcode.solvers.estimate import mean_of_all
 from dkcode.solvers.fit import Fit, SchemeSolver, Score, Start, mean_totals
 from dkcode.solvers.loop import Report, iterate
-from dkcode.solvers.rationing import sampled_blocks
 
 # With the sampling pass and the scoring pass, a default fit reads the data at most 8 times.
 _MOST_PASSES = {"auto": 6, "minibatch": 100, "full": 300}

@@ -71,7 +71,7 @@ def draw_pilot(blocks: Blocks) -> Pilot:
 def tallier(
     model: Any, rows: Source, kernel: Kernel | None, cap: float, pilot: Pilot
 ) -> Callable[[Block], Tally]:
-    return partial(_tally, model._row_errors(rows.is_sparse), kernel, cap, pilot)
+    return partial(_tally, model._row_errors(), kernel, cap, pilot)
 
 
 def _places(numbers: Any, block: Block) -> np.ndarray:

@@ -109,7 +109,10 @@ class Codebook(ABC):
             yield Tile(part, tile, codes, correlations, lengths, gram, atoms)
 
     def summariser(self, atoms: np.ndarray, n_worst: int, sparse: bool) -> Summariser:
-        """Override this only to be faster. It runs once a step, and its result on each block."""
+        """Override this only to be faster. It runs once a step, and its result on each block.
+
+        The result travels to the workers, so nothing in it may depend on this processor.
+        """
         return partial(self.summarise, atoms=atoms, n_worst=n_worst)
 
     def summarise(

@@ -30,7 +30,7 @@ class OneHot(Codebook):
         return 8 * (4 * n_atoms * (width + 8) + nearest.TILE_ROWS * (n_atoms + width))
 
     def summariser(self, atoms: np.ndarray, n_worst: int, sparse: bool) -> Summariser:
-        return partial(_summarise, nearest.Matcher(atoms, sparse), n_worst)
+        return partial(_summarise, nearest.Matcher(atoms), n_worst)
 
     def recode(self, statistics: Statistics, atoms: np.ndarray, dead: np.ndarray) -> Statistics:
         """As in scikit-learn, the clusters that give up a row move without it."""

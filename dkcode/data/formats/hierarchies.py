@@ -31,7 +31,7 @@ _ANNDATA_PARTS = ("X", "layers", "obsm", "obsp", "varm", "varp", "raw/X")
 
 
 def open_zarr(place: str, reading: Reading) -> Opened:
-    store: Any = place
+    store: Any = place if places.is_url(place) else Path(place)
     root = ""
     if places.has_suffix(place, (".zip",)):
         store, root = _zipped_store(place)

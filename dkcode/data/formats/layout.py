@@ -19,6 +19,7 @@ class Reading(NamedTuple):
     columns: list[Any] | None = None
     sample_dims: list[Any] | None = None
     header: bool | None = None
+    decimal: str | None = None
     #: The order of a model's columns, which new data may store in another.
     feature_dims: list[str] | None = None
     #: Numbered `sample_dims` mean nothing for data with another count of axes.

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from itertools import accumulate
 from typing import Any
 
@@ -13,6 +14,7 @@ from dkcode.data.formats.columns import choose_columns, require_distinct
 from dkcode.data.formats.layout import Opened, Reading, table_of
 from dkcode.data.formats.lists import NO_LIST, rows_of_lists
 from dkcode.data.sources import shaped
+from dkcode.data.sources.remote import RemoteFile
 from dkcode.data.sources.stored import StoredSource
 from dkcode.extras import require
 
@@ -25,7 +27,9 @@ _READER_BYTES = 2**15
 
 def open_parquet(place: str, reading: Reading) -> Opened:
     name = places.shown(place)
-    with _parquet_file(place) as file:
+    # A web server may send only whole files.
+    origin = RemoteFile.at(place) if places.is_web(place) else place
+    with _parquet_file(origin) as file:
         schema = file.schema_arrow  # which is built anew at each use
         index = (schema.pandas_metadata or {}).get("index_columns", [])
         fields = [f for f in schema if f.name not in index or f.name in (reading.columns or ())]
@@ -34,13 +38,15 @@ def open_parquet(place: str, reading: Reading) -> Opened:
         columns = [field.name for field in chosen]
         require_distinct(name, names, columns)  # pyarrow finds a column by its name
         is_list = [_kind(field.type) for field in chosen] == ["list"]
-        source = _ParquetSource(file, place, chosen, is_list)
+        source = _ParquetSource(file, origin, name, chosen, is_list)
     return table_of(source, None if is_list else columns, columns=reading.columns)
 
 
 class _ParquetSource(StoredSource):
-    def __init__(self, file: Any, place: str, fields: list[Any], is_list: bool) -> None:
-        self._place, self.name, self._is_list = place, places.shown(place), is_list
+    def __init__(
+        self, file: Any, origin: str | RemoteFile, name: str, fields: list[Any], is_list: bool
+    ) -> None:
+        self._origin, self.name, self._is_list = origin, name, is_list
         self._columns = [field.name for field in fields]
         groups = map(file.metadata.row_group, range(file.num_row_groups))
         self._starts = [0, *accumulate(group.num_rows for group in groups)]
@@ -75,7 +81,7 @@ class _ParquetSource(StoredSource):
         first = bisect_right(self._starts, start) - 1
         groups, row = range(first, bisect_right(self._starts, stop - 1)), self._starts[first]
         size = self._batch_rows(stop - start)
-        with _parquet_file(self._place) as file:
+        with _parquet_file(self._origin) as file:
             for group in groups:
                 for batch in file.iter_batches(size, [group], self._columns, use_threads=False):
                     begin, end = max(start, row), min(stop, row + len(batch))
@@ -110,9 +116,11 @@ class _ParquetSource(StoredSource):
 
 
 @contextmanager
-def _parquet_file(place: str) -> Iterator[Any]:
+def _parquet_file(origin: str | RemoteFile) -> Iterator[Any]:
     parquet = require("pyarrow.parquet", "Reading Parquet", "io")
-    system, path = places.file_system(place) if places.is_url(place) else (None, place)
+    system, path = None, copy(origin)  # each thread has its own position in a remote file
+    if isinstance(origin, str) and places.is_url(origin):
+        system, path = places.file_system(origin)
     # Without a buffer, a column of a row group is read whole.
     with parquet.ParquetFile(path, filesystem=system, buffer_size=2**16, pre_buffer=False) as file:
         yield file

@@ -26,6 +26,7 @@ class DaskSource(Source):
                 "The chunks of a dask array must be NumPy arrays or SciPy sparse matrices, "
                 f"not {type(array._meta).__name__}."
             )
+        array = stores.with_opened_stores(array)
         self._stores = list(stores.arrays_behind(array.dask))
         self.files = stores.files_of(self._stores)
         for store in self._stores:

@@ -8,6 +8,7 @@ from itertools import pairwise
 from dask.task_spec import DataNode, Task, TaskRef
 
 from dkcode import places
+from dkcode.data.causes import cause_of
 from dkcode.data.scheduler import unique_name
 from dkcode.data.sources.base import Reads, Source, shaped
 from dkcode.matrices import Rows
@@ -55,12 +56,13 @@ def _read(source: StoredSource, start: int, stop: int) -> Rows:
         except (BadRows, MemoryError):
             raise
         except Exception as error:  # codecs and network clients raise their own kinds
-            is_missing, cause = isinstance(error, FileNotFoundError), str(error) or repr(error)
+            is_missing, cause = isinstance(error, FileNotFoundError), cause_of(error)
+            detail = places.shown(str(error) or repr(error))
             time.sleep(pause)
     # Not chained: not every library's errors survive the trip from a worker.
     if is_missing:
         raise places.unseen_by_worker(source.name)
     raise OSError(
         f"Cannot read rows {start} to {stop - 1} of {source.name}; "
-        f"{source.fault_in(start, stop)}: {cause}"
+        f"{cause.text if cause else source.fault_in(start, stop)}: {detail}"
     )

@@ -8,10 +8,10 @@ from dkcode.data.formats.layout import Opened, Reading
 from dkcode.extras import require
 
 
-def open_csv(place: str, reading: Reading, decimal: str | None = None) -> Opened:
+def open_csv(place: str, reading: Reading) -> Opened:
     """`place` is a path or a URL."""
     for library in ("pyarrow", "chardet", "clevercsv"):
         require(library, "Reading CSV", "io")
     from dkcode.data.formats.text.opening import open_text
 
-    return open_text(place, reading, decimal)
+    return open_text(place, reading)

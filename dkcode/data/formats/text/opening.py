@@ -16,7 +16,8 @@ from dkcode.data.formats.text.parser import Parser
 from dkcode.data.formats.text.source import Copy, Extent, TextSource
 
 
-def open_text(place: str, reading: Reading, decimal: str | None) -> Opened:
+def open_text(place: str, reading: Reading) -> Opened:
+    decimal = reading.decimal
     with closing(stored_chunks(place)) as stored:
         file = identify(place, start := next(stored))
         chunks = file.in_utf8(chain([start], stored))
@@ -31,7 +32,7 @@ def open_text(place: str, reading: Reading, decimal: str | None) -> Opened:
     if heading.names is None:
         _check_first_row(source, heading.rows, reading.header, separator, decimal)
     names = parser.names[: source.shape[1]] if heading.names else None
-    return table_of(source, names, columns=reading.columns, header=reading.header)
+    return table_of(source, names, columns=reading.columns, header=reading.header, decimal=decimal)
 
 
 def _parser(
