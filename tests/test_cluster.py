@@ -73,11 +73,10 @@ def test_workers_in_another_folder(cluster, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     store("x", ROWS, chunks=(3000, 8))
     assert_allclose(PCA(2).fit("x").components_, PCA(2).fit(ROWS).components_, atol=1e-6)
-    # Here the relative path is inside the user's graph, where it would read as zeros.
-    with pytest.raises(FileNotFoundError, match="A worker cannot see x"):
-        PCA(2).fit(da.from_zarr(zarr.open_array("x", mode="r")))
-    with pytest.raises(FileNotFoundError, match="A worker cannot see x"):
-        dkcode.write_zarr(da.from_zarr(zarr.open_array("x", mode="r")) + 1, "copy")
+    # Here the relative path is inside the user's graph, where a worker would read it as zeros.
+    relative = da.from_zarr(zarr.open_array("x", mode="r"))
+    assert_allclose(PCA(2).fit(relative).mean_, ROWS.mean(axis=0, dtype=float), atol=1e-6)
+    assert_array_equal(dkcode.write_zarr(relative + 1, "copy")[:], ROWS + 1)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")

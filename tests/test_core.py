@@ -51,7 +51,7 @@ def test_pruning_never_rules_out_the_nearest_atom(seed, dtype, scale, noise):
     rows[0] *= 1e4
     rows, atoms = (scale * rows).astype(dtype), (scale * atoms).astype(dtype)
     match = Matcher(atoms)
-    assert match._bounds
+    assert match._laid_out().bounds
     found = match(rows, np.ones(len(rows)))
     assert_allclose(found.errors, squared_distances(rows, atoms).min(axis=1), rtol=1e-12)
     assert found.labels.max() < 200
@@ -61,7 +61,7 @@ def test_pruning_never_rules_out_the_nearest_atom(seed, dtype, scale, noise):
 def test_pruning_gives_ties_to_the_first_atom(dtype):
     atoms = np.outer(2 * np.random.default_rng(0).permutation(400), np.ones(401)).astype(dtype)
     rows, match = atoms + 1, Matcher(atoms)
-    assert match._bounds
+    assert match._laid_out().bounds
     expected = squared_distances(rows, atoms).argmin(axis=1)
     assert_array_equal(match(rows, np.ones(400)).labels, expected)
 

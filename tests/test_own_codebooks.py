@@ -130,6 +130,6 @@ def test_loading_imports_nothing_that_the_file_names(tmp_path, monkeypatch):
     CodingScheme(2, **QUICK).fit(ROWS).save(tmp_path / "m")
     record = read_model(tmp_path / "m")
     record.parameters["codebook"] = "named_in_a_model.Codebook"
-    write_model(tmp_path / "m", record)
+    write_model(tmp_path / "m", record, is_private=False)
     with pytest.raises(ValueError, match="not in the file"):
         dkcode.load(tmp_path / "m").transform(ROWS)
