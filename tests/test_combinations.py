@@ -169,8 +169,10 @@ REFUSALS = [
 
 
 @pytest.fixture(autouse=True)
-def short_training(monkeypatch):
+def short_training(monkeypatch, kind, is_kept):
     """Searches that are free on real data would take most of the time here."""
+    if kind == "zarr" and not is_kept:  # these run as shipped
+        return
     monkeypatch.setattr("dkcode.solvers.sample._FAILURES_ALLOWED", 0)
     monkeypatch.setattr("dkcode.solvers.sample.SampleFit._minibatch_rounds", lambda *_: 8)
     monkeypatch.setattr(KMeansSampleFit, "_minibatch_rounds", lambda *_: 8)
