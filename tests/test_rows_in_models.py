@@ -63,8 +63,19 @@ def test_only_needed_rows_are_saved_unless_asked(model, n_needed, method, tmp_pa
     assert_same_model(dkcode.load(path).partial_fit(ROWS + 1), model.partial_fit(ROWS + 1))
 
 
-@pytest.mark.parametrize("duplicate", [lambda m: pickle.loads(pickle.dumps(m)), copy.deepcopy])
-def test_lazy_labels_and_a_lazy_init_stay_behind(duplicate):
+def duplicate(model):
+    return pickle.loads(pickle.dumps(model))
+
+
+def test_a_deep_copy_leaves_nothing_out():
+    model = KMeans(3, init=ROWS[:3]).fit(da.from_array(ROWS, 80))
+    assert_array_equal(copy.deepcopy(model).labels_, model.labels_)
+    twin = copy.deepcopy(model.partial_fit(ROWS + 1))
+    assert_array_equal(twin.init, ROWS[:3])
+    assert_same_model(twin.partial_fit(ROWS + 9), model.partial_fit(ROWS + 9))
+
+
+def test_lazy_labels_and_a_lazy_init_stay_behind():
     data = da.from_array(ROWS, 80)
     model = KMeans(3, init=data[::80]).fit(data)
     twin = duplicate(model)

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from copy import copy
+from copy import copy, deepcopy
 from functools import partial
 from typing import Any, Self
 
@@ -103,9 +103,14 @@ class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainab
         return state
 
     def __copy__(self) -> Self:
-        """Unlike a pickle, a shallow copy leaves nothing out."""
+        """Unlike a pickle, a copy stays in this process, so it leaves nothing out."""
         twin = object.__new__(type(self))
         twin.__dict__ = dict(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        memo[id(self)] = twin = copy(self)
+        twin.__dict__ = deepcopy(vars(self), memo)
         return twin
 
     def _without_rows(self) -> Self:
