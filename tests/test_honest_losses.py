@@ -119,10 +119,32 @@ def test_a_stream_that_is_worse_than_the_mean_says_why():
         bounded(LpBall(2, 1)).fit(iter([SPECTRA]))
 
 
-def test_a_budget_that_leaves_a_fit_worse_than_the_mean_is_named(path):
-    model = CodingScheme(3, codebook=OneHot(), operators=FreeAtoms(), solver="minibatch")
-    with pytest.warns(ConvergenceWarning, match="Raise max_iter or max_time"):
-        model.set_params(max_iter=0.03, random_state=0).fit(path)
+@pytest.mark.parametrize(
+    "model", [KMeans(3), CodingScheme(3, codebook=OneHot(), operators=FreeAtoms())], ids=repr
+)
+def test_a_budget_that_leaves_a_fit_worse_than_the_mean_is_named(model, path):
+    with pytest.warns(ConvergenceWarning, match="Raise max_iter or max_time") as caught:
+        model.set_params(solver="minibatch", max_iter=0.03, random_state=0).fit(path)
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("model", [NMF(3), DictionaryLearning(3, n_nonzero_coefs=2)], ids=repr)
+def test_columns_that_codes_cannot_follow_are_named(model):
+    rows = np.c_[SPECTRA, 1.7e12 + 6e4 * np.arange(100)]
+    with pytest.warns(ConvergenceWarning, match="Column 8 .* 8 of the others"):
+        model.set_params(**QUICK).fit(rows)
+    residuals = rows - model.inverse_transform(model.transform(rows))
+    assert model.loss_ == pytest.approx(np.square(residuals).sum(axis=1).mean(), rel=1e-4)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_an_exact_fit_is_no_cause_for_alarm(dtype):
+    rows = np.outer(np.arange(1, 101), [0.3, 0.7, 0, 1e-3]).astype(dtype)
+    NMF(2, **QUICK).fit(rows)
+    peaks = np.exp(-np.square(np.arange(60) - np.c_[[10, 20, 30]]) / 20)
+    DictionaryLearning(3, n_nonzero_coefs=3, **QUICK).fit((SPECTRA[:, :3] @ peaks).astype(dtype))
+    KMeans(3, spherical=True, random_state=0).partial_fit(np.ones((50, 4), dtype))
 
 
 @pytest.mark.filterwarnings("error")

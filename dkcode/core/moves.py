@@ -120,7 +120,9 @@ def _merges_with_nearest(atoms: np.ndarray, counts: np.ndarray) -> tuple[np.ndar
         part = np.arange(start, start + len(distances))
         distances[:, counts == 0] = distances[part - start, part] = np.inf
         partners[part], costs[part] = distances.argmin(axis=1), distances.min(axis=1)
-    return partners, costs * _pooled(counts, counts[partners])
+    has_partner = np.isfinite(costs)
+    costs[has_partner] *= _pooled(counts, counts[partners])[has_partner]
+    return partners, costs
 
 
 def _distance_tiles(points: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:

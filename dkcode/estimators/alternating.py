@@ -1,6 +1,5 @@
 """The parameters and results of every estimator that is fitted by alternation."""
 
-import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +8,7 @@ from sklearn.base import is_clusterer
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_array
 
-from dkcode import parameters
+from dkcode import caller, parameters
 from dkcode.core.seeding import SEEDINGS
 from dkcode.core.stand_ins import stand_ins
 from dkcode.core.statistics import Anchor, Points
@@ -116,7 +115,7 @@ class AlternatingEstimator(CodingEstimator):
             self.init = self.components_
         elif not isinstance(self.init, str):
             self.init = "k-means++"
-            if not is_clusterer(self):  # K may have come from init
+            if getattr(self, "n_components", n_atoms) is None:  # K came from init
                 self.set_params(n_components=n_atoms)
 
     def _encodes_with_init(self) -> bool:
@@ -152,7 +151,7 @@ class AlternatingEstimator(CodingEstimator):
         )
 
     def _warn(self, message: str) -> None:
-        warnings.warn(message, ConvergenceWarning, stacklevel=7)
+        caller.warn(message, ConvergenceWarning)
 
 
 def _stream_after(fit: Fit, rows: Source, mixes_atoms: bool) -> Stream:

@@ -1,15 +1,20 @@
-"""Say why a fit stands for the rows worse than their mean alone would."""
+"""Say why a fit is of little use: it is worse than the mean alone, or blind to small columns."""
 
 import numpy as np
 
 from dkcode.core.codebooks.named import OMP, Linear, LpBall, NonNegative
+from dkcode.matrices import squared_lengths
 from dkcode.solvers.alternation import Scheme
-from dkcode.solvers.fit import Score
+from dkcode.solvers.fit import Fit, Score
 
 # A fit that only equals the mean, as one atom may, is not worse. An estimate is rougher.
 _MARGIN, _MARGIN_OF_ESTIMATE = 1.01, 1.25
 # A loss under this share of the rows' squared length cannot be told from their variance.
 _ROUNDING = 1e-11
+# Codes come from products of rows and atoms, which lose what has under this share of the squares.
+_UNRESOLVED = 1e-12
+# A column with under this share of the loss is as good as empty.
+_EMPTY = 1e-8
 
 
 def why_worse_than_mean(score: Score, scheme: Scheme, is_estimate: bool) -> str | None:
@@ -25,6 +30,25 @@ def why_worse_than_mean(score: Score, scheme: Scheme, is_estimate: bool) -> str 
     return (
         f"The loss, {loss:.3g}, is worse than the {variance:.3g} of using the mean for every row. "
         + _cause(score, scheme, is_estimate, mean, loss - variance)
+    )
+
+
+def why_blind_to_columns(fit: Fit) -> str | None:
+    """Return the words of a warning if all that is left to fit is too small for the codes."""
+    score, atoms, code_gram = fit.score, fit.atoms, fit.code_gram
+    if not 0 < score.loss < _UNRESOLVED * score.usage @ squared_lengths(atoms):
+        return None
+    weighted = code_gram @ atoms if code_gram.ndim == 2 else code_gram[:, None] * atoms
+    squares = np.abs(np.einsum("ij,ij->j", weighted, atoms))  # of each rebuilt column
+    is_seen = squares > _UNRESOLVED * squares.sum()
+    is_lost = ~is_seen & (squares > _EMPTY * score.loss)
+    # An exact fit has as small a loss, but it leaves no atom to spare beside the large columns.
+    if is_seen.sum() >= len(atoms) or not is_lost.any():
+        return None
+    return (
+        f"Column {squares.argmax()} (counting from 0) is over a million times as large as "
+        f"{is_lost.sum()} of the others, so the codes cannot follow those. Drop it, or scale the "
+        'columns, as with open_data(..., scale="standard").'
     )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags
 
-from dkcode import parameters
+from dkcode import caller, parameters
 from dkcode.core.kernels.features import Features
 from dkcode.core.kernels.functions import KERNELS, Kernel, OwnKernel, Polynomial
 from dkcode.core.kernels.span import SpanPoints
@@ -93,9 +93,7 @@ converged_ : bool
         n_landmarks = min(self._most_landmarks(n_atoms), rows.shape[0])
         space = KernelSettings(self._bare_kernel(), gamma, n_landmarks)
         if self.gamma is not None and not space.kernel.has_width:
-            warnings.warn(
-                "gamma is ignored: only rbf, poly, laplacian and chi2 take it.", stacklevel=5
-            )
+            caller.warn("gamma is ignored: only rbf, poly, laplacian and chi2 take it.")
         if space.is_stored and rows.shape[0] != rows.shape[1]:
             raise ValueError(f"A precomputed Gram matrix must be square, not {rows.shape}.")
         return space

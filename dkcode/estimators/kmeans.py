@@ -20,6 +20,7 @@ from dkcode.data.table import require_matrix
 from dkcode.estimators import inputs
 from dkcode.estimators.alternating import AlternatingEstimator
 from dkcode.estimators.base import Data, Job, Result
+from dkcode.estimators.baseline import why_worse_than_mean
 from dkcode.matrices import dense, recentred, squared_lengths
 from dkcode.solvers.alternation import Scheme
 from dkcode.solvers.fit import Fit
@@ -125,6 +126,11 @@ class KMeans(ClusterMixin, AlternatingEstimator):
         self.cluster_centers_, self.inertia_ = fit.atoms, float(fit.score.loss)
         if fit.score.labels:
             self.labels_ = np.concatenate(fit.score.labels)
+        # Only a budget can leave centres worse than the mean, which itself is not on the sphere.
+        if fit.is_estimate and not self.spherical:
+            scheme = Scheme(OneHot(), FreeAtoms())
+            if why := why_worse_than_mean(fit.score, scheme, is_estimate=True):
+                self._warn(why)
         n_used = np.count_nonzero(fit.score.usage)
         rounding = 4 * np.finfo(rows.dtype).eps * float(np.abs(fit.atoms).max())
         if (

@@ -1,6 +1,5 @@
 """The PCA estimator."""
 
-import warnings
 from collections.abc import Callable
 from functools import partial
 from numbers import Integral, Real
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from dkcode import parameters
+from dkcode import caller, parameters
 from dkcode.core.spectrum import Spectrum
 from dkcode.core.subspace import Subspace, fix_signs
 from dkcode.data.blocks import Block, Blocks
@@ -177,20 +176,18 @@ class PCA(CodingEstimator):
 
     def _warn_of_doubts(self) -> None:
         if not self.converged_ and self.n_iter_ >= self.max_iter:
-            warnings.warn(
+            caller.warn(
                 f"The components are not yet within tol={self.tol} after {self.n_iter_} passes. "
                 "Raise max_iter.",
                 ConvergenceWarning,
-                stacklevel=5,
             )
         if self.whiten and len(lost := np.flatnonzero(self._subspace().deviations == 0)):
             names = (
                 f"component {lost[0]}" if len(lost) == 1 else f"components {lost[0]} to {lost[-1]}"
             )
-            warnings.warn(
+            caller.warn(
                 f"Whitening drops {names} (counting from 0): the variance there is too small to "
-                "tell from rounding, so the codes are 0.",
-                stacklevel=5,
+                "tell from rounding, so the codes are 0."
             )
 
     def _describe(self, spectrum: Spectrum, dtype: np.dtype) -> None:

@@ -19,7 +19,7 @@ from dkcode.data.sources import Source
 from dkcode.estimators import inputs
 from dkcode.estimators.alternating import AlternatingEstimator
 from dkcode.estimators.base import Data, Job, Result
-from dkcode.estimators.baseline import why_worse_than_mean
+from dkcode.estimators.baseline import why_blind_to_columns, why_worse_than_mean
 from dkcode.matrices import Rows, stack
 from dkcode.solvers.alternation import Scheme
 from dkcode.solvers.fit import Fit, SchemeSolver, Score, mean_totals
@@ -122,6 +122,8 @@ converged_ : bool
                 "Every code is zero, so nothing was learnt. The rows' root-mean-square length is "
                 f"{np.sqrt(self.loss_):.3g}; a penalty such as alpha must be well under that."
             )
+        if scheme.codebook.mixes_atoms:
+            why = why or why_blind_to_columns(fit)
         if why:
             self._warn(why)
 

@@ -1,13 +1,13 @@
 """Exact kernel k-means: Lloyd's algorithm with the labels as its state (Bauckhage, 2015)."""
 
 import time
-import warnings
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from dkcode import caller
 from dkcode.core.kernels.features import as_squared_distances
 from dkcode.data.blocks import Blocks
 from dkcode.data.plan import Demand
@@ -70,10 +70,9 @@ def warn_if_long(pilot: Pilot, blocks: Blocks) -> None:
     seconds = (time.perf_counter() - start) * blocks.n_rows**2 / n_entries
     n_threads = min(blocks.n_threads(), count_bands(blocks.n_rows))
     if (seconds := 1.5 * seconds / n_threads) > _LONG_SECONDS:
-        warnings.warn(
+        caller.warn(
             f"An exact fit of {blocks.n_rows:,} rows will take about {seconds / 3600:,.1f} hours "
-            f'on {n_threads} thread(s). solver="nystroem" takes a few passes instead.',
-            stacklevel=1,
+            f'on {n_threads} thread(s). solver="nystroem" takes a few passes instead.'
         )
 
 

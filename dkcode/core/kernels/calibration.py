@@ -1,10 +1,10 @@
 """Fit a kernel's width and precision to a sample, and see whether it is of any use there."""
 
-import warnings
 from dataclasses import replace
 
 import numpy as np
 
+from dkcode import caller
 from dkcode.core.kernels.functions import Decaying, Gaussian, Kernel, Linear, Precomputed
 from dkcode.matrices import squared_lengths
 
@@ -76,7 +76,4 @@ def _warn_if_degenerate(kernel: Kernel, rows: np.ndarray, advice: str) -> None:
         fault, size = "0 between different rows", "large"
     else:
         return
-    warnings.warn(
-        f"The kernel is nearly {fault}, so the fit is degenerate. {advice.format(size)}",
-        stacklevel=1,
-    )
+    caller.warn(f"The kernel is nearly {fault}, so the fit is degenerate. {advice.format(size)}")
