@@ -176,6 +176,38 @@ def test_csv_cells(content, options, expected):
     assert_array_equal(open_data(text_file(content), **options).compute(), expected)
 
 
+@pytest.mark.parametrize(
+    ("rows", "form", "separator"),
+    [
+        (np.arange(12).reshape(4, 3) + 5, "%d", ", "),
+        (np.arange(12).reshape(4, 3) + 5, "%d", " ,"),
+        (np.arange(20).reshape(10, 2)[::-1] + 1, "%d", ","),
+        (np.random.default_rng(0).integers(10, 99, (200, 2)), "%d", ","),
+        (np.round(abs(ROWS) + 1, 3), "%8.3f", ", "),
+        (np.round(abs(ROWS) + 1, 3), "%.3f", "\t"),
+        (np.round(abs(ROWS[:, :1]) + 1, 3), "%.3f", ","),
+        (np.vstack([[0, 1, 3], ROWS[:, :3]]), "%.18e", ","),
+    ],
+)
+def test_plain_numbers_are_not_in_doubt(rows, form, separator):
+    np.savetxt("x.csv", rows, form, separator)
+    assert_array_equal(open_data("x.csv").compute(), rows)
+
+
+@pytest.mark.parametrize("names", [["25%", "50%"], ["2020-01-01", "2020-01-02"], ["0-9", "10-19"]])
+def test_names_without_letters(names):
+    pd.DataFrame(ROWS[:5, :2], columns=names).to_csv("x.csv", index=False)
+    assert open_data("x.csv").feature_names == names
+
+
+@pytest.mark.parametrize("form", [None, "%.1f", "%.2f"])
+def test_a_long_column_with_decimal_commas_is_in_doubt(form):
+    column = pd.Series(ROWS.ravel())
+    column.to_csv("x.csv", sep=";", decimal=",", float_format=form, header=False, index=False)
+    with pytest.raises(ValueError, match="decimal=','"):
+        open_data("x.csv")
+
+
 def test_a_model_remembers_the_decimal_mark():
     text_file("a;b\n1.000;5\n3.000;5\n")
     assert main(["fit", "pca", "x.csv", "-k", "1", "-o", "m.npz", "--decimal", ","]) == 0

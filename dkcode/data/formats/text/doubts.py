@@ -12,6 +12,8 @@ _TOTAL = re.compile(r"\b(totals?|sum|summe|gesamt)\b", re.IGNORECASE)
 _LONG_RUN = 8
 # An outlier lies this many of its column's ranges away from the column's middle.
 _FAR = 3
+# One decimal in ten begins with a zero, so this many lack it by chance once in 40,000.
+_MANY_DECIMALS = 100
 
 
 def header_or_row(name: str, line: Line) -> ValueError:
@@ -27,7 +29,7 @@ def is_numbering(line: Line) -> bool:
     return len(line.cells) > 1 and cells == [str(place) for place in range(len(cells))]
 
 
-def is_like_a_header(first: np.ndarray, others: np.ndarray) -> bool:
+def is_like_a_header(line: Line, first: np.ndarray, others: np.ndarray) -> bool:
     """Whether a row stands out from the others, as wavelengths, years or serial numbers would."""
     is_known = np.isfinite(first) & np.isfinite(others).any(axis=0)
     first, others = first[is_known], others[:, is_known]
@@ -43,8 +45,10 @@ def is_like_a_header(first: np.ndarray, others: np.ndarray) -> bool:
         return False
     # Small whole numbers such as 1, 2, 3 are too common a row to doubt.
     is_scale = _is_even(steps) and (len(first) > 4 or abs(first).min() >= 100)
+    # A row that starts a simulation may be whole too, but is written as the others are: 1.0.
+    is_written_whole = not (first % 1).any() and "." not in line.text
     return bool(
-        (not (first % 1).any() and np.mean(others % 1 > 0) > 0.5)
+        (is_written_whole and np.mean(others % 1 > 0) > 0.5)
         or (len(first) >= _LONG_RUN and _is_run(other_steps).mean() < 0.5)
         or (is_scale and _is_even(other_steps).mean() < 0.5)
     )
@@ -52,7 +56,8 @@ def is_like_a_header(first: np.ndarray, others: np.ndarray) -> bool:
 
 def check_not_one_column(name: str, rows: list[Line]) -> None:
     """101,5 is two whole numbers, or one with a decimal comma."""
-    if all(len(line.cells) == 2 and is_number(line.text, ",") for line in rows):
+    is_each_a_number = all(len(line.cells) == 2 and is_number(line.text, ",") for line in rows)
+    if is_each_a_number and _may_be_decimals([line.cells[1] for line in rows]):
         raise ValueError(
             f"Line {rows[0].number} of {name}, {rows[0].shown}, may be two numbers or one with a "
             "decimal comma, and so may the others. Pass decimal='.' (--decimal .) for two "
@@ -63,7 +68,7 @@ def check_not_one_column(name: str, rows: list[Line]) -> None:
 def check_not_spaced(name: str, rows: list[Line]) -> None:
     """Cut at its commas, 1,5 2,5 would have text in the middle and fragments at the ends."""
     words = [line.text.split() for line in rows]
-    if all(len(some) > 1 and all(is_number(word, ",") for word in some) for some in words):
+    if all(len(some) > 1 and all(map(_is_bare_number, some)) for some in words):
         raise ValueError(
             f"Line {rows[0].number} of {name}, {rows[0].shown}, seems to have decimal commas, and "
             "spaces between the numbers. If so, pass decimal=',' (--decimal ,)."
@@ -84,6 +89,23 @@ def check_no_totals(name: str, line: Line, last_rows: np.ndarray, sums: np.ndarr
             f"Line {line.number} of {name}, {line.shown}, holds the totals of the rows above it. "
             "Remove that line."
         )
+
+
+def _may_be_decimals(cells: list[str]) -> bool:
+    """Whether these may be what follows decimal commas, in place of a column of whole numbers."""
+    long = [cell for cell in cells if len(cell) > 1]
+    if not all(map(str.isdigit, cells)) or any(cell[0] == "0" for cell in long):
+        return True
+    # Programs write a fixed number of decimals, or else leave out the last zeros.
+    if len(set(map(len, cells))) > 1 and any(cell[-1] == "0" for cell in long):
+        return False
+    # Prices may all end in ,50 or ,99. Varied decimals would have a leading zero among them.
+    return len(long) < _MANY_DECIMALS or len(set(long)) < 10
+
+
+def _is_bare_number(word: str) -> bool:
+    """Whether it is a number, and no separator clings to it as in 1, 2, 3."""
+    return is_number(word, ",") and word.strip(",") == word
 
 
 def _is_run(steps: np.ndarray) -> np.ndarray:

@@ -39,7 +39,7 @@ def find_heading(text: bytes, separator: str, reading: Reading, name: str) -> He
                 "If it names the columns, pass header=True (--header)."
             )
         top.check_above_header(above[:-1], above[-1])
-        if reading.header is None and not any(map(_is_word, names)):
+        if reading.header is None and not any(map(_is_name, names)):
             raise header_or_row(name, above[-1])
     elif start and reading.header is not False and (names := top.comment_names(start - 1)):
         top.check_above_rows(above, rows[0])
@@ -211,6 +211,12 @@ def _is_value(cell: str) -> bool:
 def _is_word(cell: str) -> bool:
     is_special = cell in MISSING or is_number(cell) or _SPREADSHEET_ERROR.fullmatch(cell)
     return not is_special and any(map(str.isalpha, cell))
+
+
+def _is_name(cell: str) -> bool:
+    """Dates, 25% and 10-19 name columns too. A dash or a question mark may be a missing value."""
+    is_special = is_number(cell) or _SPREADSHEET_ERROR.fullmatch(cell)
+    return _is_word(cell) or (not is_special and any(map(str.isdigit, cell)))
 
 
 def _is_asked_for(line: Line, reading: Reading) -> bool:

@@ -118,5 +118,5 @@ def _check_first_row(
         doubts.check_not_one_column(source.name, rows)
     if header is None:
         values = source.read(0, len(rows))
-        if is_numbering or doubts.is_like_a_header(values[0], values[1:]):
+        if is_numbering or doubts.is_like_a_header(rows[0], values[0], values[1:]):
             raise doubts.header_or_row(source.name, rows[0])

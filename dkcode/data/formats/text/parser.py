@@ -87,6 +87,9 @@ class Parser:
         is_unclear = pc.and_(by_point, pc.match_substring_regex(cells.strings, "[.,]"))
         if not is_unclear.true_count:
             return self
+        n_filled = len(cells.strings) - cells.strings.null_count
+        if marks == "." and is_unclear.true_count == n_filled:  # as the format %.3f writes
+            return replace(self, decimal=".")
         line, column = self._first(cells, is_unclear)
         cell = line.cells[self.places[column]]
         mark, other = ".," if "." in cell else ",."
