@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import fsspec
+import h5py
 import netCDF4
 import numpy as np
 import pytest
@@ -77,8 +78,8 @@ def packings(draw):
 @given(packings(), st.sampled_from(["NETCDF4", "NETCDF3_64BIT_DATA"]))
 def test_masks_and_scales_are_those_of_netcdf4(packing, form):
     expected = write("x.nc", *packing, form)
-    assert_array_equal(read("x.nc"), expected)
-    assert_array_equal(read(at_a_url("x.nc")), expected)
+    assert_allclose(read("x.nc"), expected, rtol=1e-6)
+    assert_array_equal(read(at_a_url("x.nc")), read("x.nc"))
     for is_decoded in (True, False):
         with xr.open_dataset("x.nc", mask_and_scale=is_decoded) as dataset:
             assert_allclose(read(dataset), expected, rtol=1e-6)
@@ -87,6 +88,27 @@ def test_masks_and_scales_are_those_of_netcdf4(packing, form):
     as_json.setdefault("_FillValue", netCDF4.default_fillvals[stored.dtype.str[1:]])
     assert_allclose(read(zarr.array(stored, attributes=as_json)), expected[:-1], rtol=1e-6)
     assert list(Path().iterdir()) == [Path("x.nc")]
+
+
+def test_a_scale_of_float32_is_applied_in_float64():
+    """Checkpoints hold checksums of these values, so their last bits must never change."""
+    stored, scale = np.arange(9, dtype="i2").reshape(3, 3), np.float32(0.01)
+    write("x.nc", stored, {"scale_factor": scale, "add_offset": np.float32(273)})
+    assert_array_equal(read("x.nc")[:-1], stored * float(scale) + 273)
+
+
+def test_a_virtual_variable_needs_its_sources():
+    with h5py.File("part.h5", "w") as part, h5py.File("x.nc", "w") as file:
+        part["v"] = np.eye(3)
+        layout = h5py.VirtualLayout((3, 3), float)
+        layout[:] = h5py.VirtualSource(part["v"])
+        file.create_virtual_dataset("v", layout)
+    table = open_data("x.nc")
+    assert_array_equal(table.compute(), np.eye(3))
+    Path("part.h5").unlink()
+    for action in (table.compute, lambda: read("x.nc")):
+        with pytest.raises(ValueError, match=r"part\.h5, which is absent"):
+            action()
 
 
 def test_objects_of_netcdf4_are_read_with_their_masks():

@@ -63,7 +63,8 @@ def fingerprint(rows: Source, weights: Source | None = None) -> dict[str, Any]:
             facts["the checksum of all of sample_weight"] = f"{total:016x}"
     # A URL alone may not reach what the caller opened with credentials.
     may_list = rows.is_from_place and of_files
-    listed = [] if rows.resident else [p for p in rows.files if may_list or not places.is_url(p)]
+    files = [rows.root] if rows.root else rows.files
+    listed = [] if rows.resident else [p for p in files if may_list or not places.is_url(p)]
     if stored := [fact for place in listed for fact in _listing(place)]:
         facts["the checksum of its files' sizes and dates"] = crc32(repr(stored).encode())
     return facts | {"the data's version": of_files or f"{of_all:016x} (by its values)"}

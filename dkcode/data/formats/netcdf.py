@@ -1,8 +1,8 @@
-"""NetCDF files, masked and scaled by netCDF4."""
+"""NetCDF files, masked by netCDF4."""
 
 import posixpath
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,14 @@ from dkcode.data.formats import hdf5
 from dkcode.data.formats.layout import Opened, Reading, Variable, arrange, choose_key
 from dkcode.data.formats.netcdf_classic import classic_extents
 from dkcode.data.sources.chunked import ChunkedSource
-from dkcode.data.sources.packing import DECODING, Packing
+from dkcode.data.sources.packing import DECODING, SCALING, Packing
 from dkcode.data.sources.remote import RemoteArray, RemoteFile
 from dkcode.data.sources.stored import BadRows
 from dkcode.extras import require
 
 # These attributes name variables that describe others.
 _REFERENCES = ("coordinates", "bounds", "climatology")
+_MASKING = {*DECODING} - {*SCALING}
 
 
 def open_netcdf(place: str, reading: Reading) -> Opened:
@@ -37,8 +38,14 @@ def open_netcdf(place: str, reading: Reading) -> Opened:
     axes, n_leading, layout, used = arrange(
         variable.stored.shape, variable.dims, reading, coordinates
     )
-    source = ChunkedSource(_Decoded(variable), name, variable.chunks, Packing(), axes, n_leading)
-    source.files = [place]
+    files = [place]
+    if not variable.chunks and (spread := _spread_over_files(place, key)):
+        variable, files = variable._replace(stored=spread), spread.files
+    # netCDF4 would round a scale of float32 to that type, unlike the readers of other formats.
+    masked = _Masked(variable)
+    scaling = Packing.of({n: variable.attributes.get(n) for n in SCALING}, masked.dtype)
+    source = ChunkedSource(masked, name, variable.chunks, scaling, axes, n_leading)
+    source.files = files
     return Opened(source, layout, used._replace(key=key))
 
 
@@ -83,6 +90,18 @@ def _variables_in(file: "_LocalFile | _RemoteHdf5File") -> dict[str, Variable]:
         return dict(within(root, ""))
 
 
+def _spread_over_files(place: str, key: str) -> hdf5.StoredDataset | None:
+    """A local variable whose values lie in other files. netCDF4 gives zeros for absent ones."""
+    if places.is_url(place):
+        return None
+    # h5py cannot open a classic file, nor one that netCDF4 is writing.
+    with suppress(OSError), hdf5.open_h5py_file(place) as file:
+        dataset = file.get(key)
+        if getattr(dataset, "is_virtual", False) or getattr(dataset, "external", None):
+            return hdf5.StoredDataset(place, dataset)
+    return None
+
+
 def _find_key(variables: dict[str, Variable], key: str, name: str) -> str | None:
     """The variable `key` means by a name that in its own group, or in the nearest one around it."""
     group = key
@@ -122,11 +141,12 @@ class _LocalFile:
         with _netcdf4() as library, library.Dataset(self._path) as root:
             yield root
 
-    def read(self, key: str, index: Any, is_decoded: bool = False) -> np.ndarray:
+    def read(self, key: str, index: Any, is_masked: bool = False) -> np.ndarray:
         with self.open() as root:
             variable = root[key]
             variable.set_auto_chartostring(False)
-            variable.set_auto_maskandscale(is_decoded)
+            variable.set_auto_scale(False)
+            variable.set_auto_mask(is_masked)
             try:
                 return variable[index]
             except RuntimeError as error:
@@ -168,27 +188,27 @@ class _Stored:
         return self.file.read(self.key, index)
 
 
-class _Decoded:
-    """What netCDF4 reads, with NaN where it masks."""
+class _Masked:
+    """What netCDF4 reads before any scaling, with NaN where it masks."""
 
     def __init__(self, variable: Variable) -> None:
         self._stored = variable.stored
         self.shape, self.dtype = self._stored.shape, self._stored.dtype
-        self._attributes = {n: v for n, v in variable.attributes.items() if n in DECODING}
+        self._attributes = {n: v for n, v in variable.attributes.items() if n in _MASKING}
         # Every type of number but the bytes has a default fill value.
         has_fill = self.dtype.itemsize > 1
-        self._is_plain = self.dtype.kind not in "iuf" or not (has_fill or self._attributes)
-        if self.dtype.kind == "f":  # a scale of doubles makes doubles
-            self.dtype = self._decode(np.zeros(1, self.dtype)).dtype
-        elif not self._is_plain:
+        is_declared = any(name in variable.attributes for name in DECODING)
+        self._is_plain = self.dtype.kind not in "iuf" or not (has_fill or is_declared)
+        if not self._is_plain and self.dtype.kind != "f":
             self.dtype = np.dtype(np.float64)
 
     def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
         stored = self._stored
         if self._is_plain:
             return stored[index]
-        if isinstance(stored, _Stored) and isinstance(stored.file, _LocalFile):
-            masked = stored.file.read(stored.key, index, is_decoded=True)
+        is_signed = "_Unsigned" not in self._attributes  # netCDF4 heeds it only while it scales
+        if is_signed and isinstance(stored, _Stored) and isinstance(stored.file, _LocalFile):
+            masked = stored.file.read(stored.key, index, is_masked=True)
         else:
             masked = self._decode(stored[index])
         values = np.asarray(masked, self.dtype)

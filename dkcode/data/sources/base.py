@@ -34,6 +34,8 @@ class Source(ABC):
     watches: tuple[Watch, ...] = ()
     #: Whether it was opened from a path or a URL, and not from an object.
     is_from_place = False
+    #: That place, if it is one file or a remote store. Checkpoints hold a checksum of its listing.
+    root: str | None = None
     #: If its files alone decide its values, the options that they are read with.
     options: dict[str, Any] | None = None
     #: The number that messages give to its first row.

@@ -23,7 +23,7 @@ class _Derived(Source):
         super().__init__(array, entries)
         self._base, self.lazy, self.passes_spent = base, base.lazy, base.passes_spent
         self.first_row, self.skips_missing = base.first_row, base.skips_missing
-        self.files, self.watches = base.files, base.watches
+        self.files, self.root, self.watches = base.files, base.root, base.watches
         self.is_from_place, self.options = base.is_from_place, base.options
 
     @property
