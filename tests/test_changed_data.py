@@ -173,6 +173,20 @@ def test_a_group_may_gain_arrays(model):
     assert_allclose(codes, model.transform(ROWS))
 
 
+def test_an_hdf5_file_may_gain_arrays(model):
+    to_hdf5("x.h5", ROWS)
+    codes = model.transform("x.h5")
+    with h5py.File("x.h5", "a") as file:
+        (rows,) = file.values()
+        file["note"] = np.arange(5000)
+        file.flush()
+        da.store(codes, file.create_dataset("codes", codes.shape, codes.dtype))
+        assert_allclose(file["codes"], model.transform(ROWS))
+        rows[7, 1] += 1
+    with pytest.raises(ValueError, match="has changed"):
+        codes.compute()
+
+
 class Disturbed(LocalStore):
     """Another writer acts as soon as the first chunk has been read."""
 

@@ -27,8 +27,8 @@ from dkcode.data.scheduler import Graph
 
 #: Between the checks that must be made, others take this share of the time.
 _SHARE_OF_TIME = 0.01
-#: The most that opening may decode, so that an append is not taken for a change.
-_LAST_ROWS_BYTES = 2**26
+#: The most that opening may decode, so that an addition is not taken for a change.
+_CHECKSUM_BYTES = 2**26
 #: What file systems call the facts that change when a file is written.
 _VERSIONS = (
     *("ETag", "etag", "generation", "md5Hash", "Content-MD5", "Digest", "blob_id"),
@@ -114,11 +114,11 @@ class _Chunks(Files):
         return "settled" if first_row < self._first_unfilled else "unfilled"
 
     def _checksum_of_last_rows(self) -> int | None:
-        try:
+        def read() -> Any:
             array = zarr.open_array(self.path, mode="r") if self._array is None else self._array
-            return crc32(np.ascontiguousarray(array[self._first_unfilled : self._shape[0]]).data)
-        except Exception:  # the read that needs these rows reports a damaged chunk
-            return None
+            return array[self._first_unfilled : self._shape[0]]
+
+        return _checksum(read)
 
 
 class _Unlisted(Files):
@@ -129,6 +129,28 @@ class _Unlisted(Files):
     def __init__(self, array: zarr.Array, system: Any, path: str) -> None:
         mark = ".zarray" if array.metadata.zarr_format == 2 else "zarr.json"
         super().__init__(stores.describe(array), system, f"{path}/{mark}")
+
+
+class _SharedFile(Files):
+    """A file of several arrays. It may gain others, such as these very results."""
+
+    def __init__(self, file: Files, array: Any) -> None:
+        self.name, self.system, self.path, self.before = file.name, None, file.path, file.before
+        self._array = array
+        self._values = self._checksum_of_values()
+
+    def _has_only_grown(self, now: _Listing) -> bool:
+        return self._values is not None and self._checksum_of_values() == self._values
+
+    def _checksum_of_values(self) -> int | None:
+        return _checksum(lambda: self._array[tuple(map(slice, self._array.shape))])
+
+
+def _checksum(read: Callable[[], np.ndarray]) -> int | None:
+    try:
+        return crc32(np.ascontiguousarray(read()).data)
+    except Exception:  # the read that needs these values reports any damage
+        return None
 
 
 class Watch:
@@ -145,8 +167,9 @@ class Watch:
             if part.has_changed():
                 raise ValueError(
                     f"{part.name} has changed since it was opened, so its rows are no longer those "
-                    "that this result is for. Open it again, and repeat the call. If workers read "
-                    "copies of it, those must keep its dates (cp -a)."
+                    "that this result is for. Open it again, and repeat the call. To store a "
+                    "result in that same file, compute it first. If workers read copies of it, "
+                    "those must keep its dates (cp -a)."
                 )
         self._checked_at = time.monotonic()
         self._seconds = self._checked_at - start
@@ -168,11 +191,15 @@ def watches_for(source: Any) -> tuple[Watch, ...]:
     start = time.monotonic()
     arrays = [item for item in behind if isinstance(item, zarr.Array)]
     parts = list(_unwatched(arrays, source.files, [part for old in older for part in old.parts]))
-    seconds, allowance = time.monotonic() - start, _LAST_ROWS_BYTES
+    seconds, allowance = time.monotonic() - start, _CHECKSUM_BYTES
     for part in parts:
         if isinstance(part, _Chunks) and 0 < part.last_rows_bytes <= allowance:
             part.remember_last_rows()
             allowance -= part.last_rows_bytes
+    shared = source.in_shared_file
+    is_small = shared is not None and prod(shared.shape) * shared.dtype.itemsize <= allowance
+    if is_small and len(parts) == 1 and not parts[0].system:
+        parts = [_SharedFile(parts[0], shared)]
     return (*older, Watch(parts, seconds)) if parts else tuple(older)
 
 

@@ -78,7 +78,7 @@ def _open_node(node: Any, place: str, file: hdf5.File | None, reading: Reading) 
     axes, n_leading, layout, used = arrange(stored.shape, None, reading)
     packing = Packing.of(node.attrs, node.dtype, node.fillvalue)
     source = ChunkedSource(stored, name, node.chunks, packing, axes, n_leading)
-    source.files = stored.files
+    source.files, source.in_shared_file = stored.files, stored
     return Opened(source, layout, used)
 
 

@@ -45,7 +45,7 @@ def open_netcdf(place: str, reading: Reading) -> Opened:
     masked = _Masked(variable)
     scaling = Packing.of({n: variable.attributes.get(n) for n in SCALING}, masked.dtype)
     source = ChunkedSource(masked, name, variable.chunks, scaling, axes, n_leading)
-    source.files = files
+    source.files, source.in_shared_file = files, variable.stored
     return Opened(source, layout, used._replace(key=key))
 
 

@@ -30,7 +30,9 @@ class Source(ABC):
     passes_spent = 0
     #: The files or folders that hold it, as far as they are known.
     files: Sequence[str] = ()
-    #: Those files as they were when it was opened.
+    #: The stored array, if its file may hold others too, as in HDF5.
+    in_shared_file: Any = None
+    #: Its files as they were when it was opened.
     watches: tuple[Watch, ...] = ()
     #: Whether it was opened from a path or a URL, and not from an object.
     is_from_place = False
