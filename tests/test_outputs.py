@@ -128,6 +128,16 @@ def test_a_plain_group_shows_the_array():
     assert "inner/codes" in dict(zarr.open_group("g").members(max_depth=None))
 
 
+def test_a_command_writes_beside_its_data_in_a_group():
+    zarr.create_group("g").create_array("x", data=ROWS)
+    assert main(["convert", "g", "g/copy", "--key", "x"]) == 0
+    assert_array_equal(zarr.open_array("g/copy")[:], ROWS)
+    before = contents()
+    for output in ("g", "g/x", "g/x/c", "g/zarr.json"):
+        assert main(["convert", "g", output, "--key", "x", "--overwrite"]) != 0
+    assert contents() == before
+
+
 def test_packed_values_are_written_decoded():
     stored = np.array([[[10, -9999]], [[30, 40]]], "i2")
     packed = zarr.create_array("p", data=stored, fill_value=-9999, attributes={"scale_factor": 0.5})

@@ -101,6 +101,14 @@ def test_a_url_gives_its_present_rows(name, query, web):
         assert_array_equal(pickle.loads(pickle.dumps(source)).read(3, 40), array[3:])
 
 
+@pytest.mark.parametrize("query", ["?ranges", "", "?no-length"])
+def test_parquet_on_a_web_server(query, web):
+    for frame in (FRAME, -FRAME):
+        frame.to_parquet("x.parquet", row_group_size=9)
+        source = open_data(f"{web.url}/x.parquet{query}").source
+        assert_array_equal(pickle.loads(pickle.dumps(source)).read(3, 40), frame[3:])
+
+
 @pytest.mark.slow
 def test_workers_fetch_for_themselves(web, two_workers):
     for name, query in zip(FILES, cycle(["", "?ranges"])):

@@ -6,6 +6,7 @@ from dkcode import places
 from dkcode.data.destinations import destination, is_linked_from, lies_in
 from dkcode.data.folders import Folder
 from dkcode.data.formats import is_data
+from dkcode.data.nodes import node_at
 from dkcode.storage.atomic import NewFile, require_file_destination
 
 
@@ -24,8 +25,10 @@ def checked_output(options: Namespace) -> str:
 
 def checked_store(options: Namespace) -> str:
     """For a command whose output is a zarr array. The writer checks what is there now."""
-    output = destination(options.output)
-    _refuse_overlap("output", output, _inputs_of(options))
+    output, inputs = destination(options.output), _inputs_of(options)
+    if _is_below_group(output, options.data):  # the writer refuses the arrays that are read
+        inputs.remove(options.data)
+    _refuse_overlap("output", output, inputs)
     return output
 
 
@@ -50,6 +53,13 @@ def _inputs_of(options: Namespace) -> list[str]:
         if not places.is_url(options.cluster):
             found.append(options.cluster)
     return list(filter(None, found))
+
+
+def _is_below_group(output: str, data: str) -> bool:
+    if not lies_in(output, data) or lies_in(data, output):
+        return False
+    node = node_at(Folder(places.absolute(data)))
+    return node is not None and not node.is_array
 
 
 def _model_continued(options: Namespace) -> str | None:
