@@ -164,3 +164,16 @@ def test_ordinary_float32_rows_give_a_float32_model():
     for row in rows:
         model.partial_fit(row[None])
     assert model.components_.dtype == PCA(2).fit(rows).components_.dtype == np.float32
+
+
+@pytest.mark.parametrize(
+    "shared",
+    [1e9 * np.arange(N_ROWS), 1e10 * (np.arange(N_ROWS) == 40), 1e10 * (np.arange(N_ROWS) > 30)],
+    ids=["times", "a far row", "a jump"],
+)
+def test_every_column_is_large_in_the_same_way(shared):
+    rows = with_large_columns("one", 1) + shared[:, None]
+    check(rows, "full")
+    check(rows, "sparse")
+    streamed = PCA(3).partial_fit(rows[:10]).partial_fit(rows[10:31]).partial_fit(rows[31:])
+    assert_allclose(streamed.explained_variance_, PCA(3).fit(rows).explained_variance_, rtol=1e-5)

@@ -20,6 +20,8 @@ from dkcode.records import recorded
 LARGE = 1e6
 #: This many columns may always count as large, and a factor may have this many rows.
 ROOM = 64
+# Where one direction leaves less than this share of the scatter to all others, squares lose those.
+_DWARFED = 1e-9
 # What QR leaves of a column that repeats another, as a share of its length.
 _QR_ROUNDING = 4 * np.finfo(float).eps
 
@@ -49,7 +51,9 @@ class GradedMoments(Moments):
         gap = (other.mean - self.mean) + (other.mean_remainder - self.mean_remainder)
         move = self.mean_remainder + share * gap
         mean, between = self.mean + move, np.sqrt(self.weight * share) * gap
-        most_large = _most_large(between, self.room)
+        small = self.small + other.small
+        if 1 in (self.n_rows, other.n_rows):  # a single row has no scatter of its own to go by
+            small += _small(np.square(between), _most_large(between, self.room))
         return replace(
             self,
             n_rows=self.n_rows + other.n_rows,
@@ -59,7 +63,7 @@ class GradedMoments(Moments):
             mean_remainder=(self.mean - mean) + move,
             scatter=self.scatter + other.scatter,
             trace=self.trace + other.trace,
-            small=self.small + other.small + _small(np.square(between), most_large),
+            small=small,
         )._with_factor(self.factor, other.factor, between)
 
     def __radd__(self, other: Moments) -> Self:
@@ -110,13 +114,19 @@ def moments_of_rows(
 ) -> Moments:
     """Return plain moments, unless they would lose the small columns."""
     block = centred(rows, weights)
+    # Large columns are made dense.
+    most_large = room if issparse(rows) else _most_large(block.squares, room)
     largest = (block.squares + weights.sum() * np.square(block.mean)).max()
-    if largest > LARGE * block.squares.min():
-        # Large columns are made dense.
-        most_large = room if issparse(rows) else _most_large(block.squares, room)
-        if largest > LARGE * _small(block.squares, most_large):
-            return _graded(block, probe, room, most_large)
-    return Moments.of_centred(block, probe)
+    if largest > LARGE * block.squares.min() and largest > LARGE * _small(
+        block.squares, most_large
+    ):
+        moments: Moments = _graded(block, probe, room, most_large)
+    else:
+        moments = Moments.of_centred(block, probe)
+    may_all_be_large = probe is None and (not issparse(rows) or rows.shape[1] <= room)
+    if may_all_be_large and _has_one_direction(moments):
+        return _graded(centred(rows, weights), probe, room, None)
+    return moments
 
 
 def factor_of(moments: Moments) -> np.ndarray:
@@ -130,8 +140,21 @@ def are_graded(squares: np.ndarray) -> bool:
     return bool(squares.max() > LARGE * _small(squares, len(squares)))
 
 
-def _graded(block: Centred, probe: np.ndarray | None, room: int, most_large: int) -> GradedMoments:
-    mean_remainder, small = block.refine(), _small(block.squares, most_large)
+def _has_one_direction(moments: Moments) -> bool:
+    """Whether the columns share something that dwarfs all else, such as a time or a far row."""
+    nearly_all = (1 - _DWARFED) * moments.trace
+    if moments.n_rows <= 2 or moments.scatter.diagonal().max() >= nearly_all:
+        return False
+    # Only at rank one is the length of the matrix as large as its trace.
+    return bool(scipy.linalg.norm(moments.scatter.ravel(), check_finite=False) > nearly_all)
+
+
+def _graded(
+    block: Centred, probe: np.ndarray | None, room: int, most_large: int | None
+) -> GradedMoments:
+    """With no `most_large`, every column that varies counts as large."""
+    mean_remainder = block.refine()
+    small = 0.0 if most_large is None else _small(block.squares, most_large)
     large = np.flatnonzero(block.squares > LARGE * small)
     directions, upper = np.linalg.qr(block.columns(large))
     # The small columns' part along the large ones moves from their scatter into the factor.
