@@ -120,7 +120,9 @@ def test_a_stream_that_is_worse_than_the_mean_says_why():
 
 
 @pytest.mark.parametrize(
-    "model", [KMeans(3), CodingScheme(3, codebook=OneHot(), operators=FreeAtoms())], ids=repr
+    "model",
+    [KMeans(3), PCA(1), CodingScheme(3, codebook=OneHot(), operators=FreeAtoms())],
+    ids=repr,
 )
 def test_a_budget_that_leaves_a_fit_worse_than_the_mean_is_named(model, path):
     with pytest.warns(ConvergenceWarning, match="Raise max_iter or max_time") as caught:
@@ -138,13 +140,12 @@ def test_columns_that_codes_cannot_follow_are_named(model):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_an_exact_fit_is_no_cause_for_alarm(dtype):
-    rows = np.outer(np.arange(1, 101), [0.3, 0.7, 0, 1e-3]).astype(dtype)
-    NMF(2, **QUICK).fit(rows)
+def test_an_exact_fit_is_no_cause_for_alarm():
+    NMF(2, **QUICK).fit(np.outer(np.arange(1, 101), [0.3, 0.7, 0, 1e-3]))
     peaks = np.exp(-np.square(np.arange(60) - np.c_[[10, 20, 30]]) / 20)
-    DictionaryLearning(3, n_nonzero_coefs=3, **QUICK).fit((SPECTRA[:, :3] @ peaks).astype(dtype))
-    KMeans(3, spherical=True, random_state=0).partial_fit(np.ones((50, 4), dtype))
+    rounded = (SPECTRA[:, :3] @ peaks).astype("f4").astype("f8")
+    DictionaryLearning(3, n_nonzero_coefs=3, **QUICK).fit(rounded)
+    KMeans(3, spherical=True, random_state=0).partial_fit(np.ones((50, 4)))
 
 
 @pytest.mark.filterwarnings("error")

@@ -110,7 +110,7 @@ class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainab
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         memo[id(self)] = twin = copy(self)
-        twin.__dict__ = deepcopy(vars(self), memo)
+        twin.__dict__ = deepcopy(dict(vars(self)), memo)
         return twin
 
     def _without_rows(self) -> Self:

@@ -15,6 +15,7 @@ _ROUNDING = 1e-11
 _UNRESOLVED = 1e-12
 # A column with under this share of the loss is as good as empty.
 _EMPTY = 1e-8
+_TOO_FEW_ROWS = "It has learnt from too few rows. Raise max_iter or max_time, or give it more."
 
 
 def why_worse_than_mean(score: Score, scheme: Scheme, is_estimate: bool) -> str | None:
@@ -27,10 +28,13 @@ def why_worse_than_mean(score: Score, scheme: Scheme, is_estimate: bool) -> str 
     margin = _MARGIN_OF_ESTIMATE if is_estimate else _MARGIN
     if loss <= margin * variance + _ROUNDING * energy:
         return None
-    return (
-        f"The loss, {loss:.3g}, is worse than the {variance:.3g} of using the mean for every row. "
-        + _cause(score, scheme, is_estimate, mean, loss - variance)
-    )
+    return _comparison(loss, variance) + _cause(score, scheme, is_estimate, mean, loss - variance)
+
+
+def why_subspace_worse_than_mean(loss: float, variance: float) -> str | None:
+    """For the estimates of a PCA that has read only some of the blocks."""
+    is_worse = loss > _MARGIN_OF_ESTIMATE * variance > 0
+    return _comparison(loss, variance) + _TOO_FEW_ROWS if is_worse else None
 
 
 def why_blind_to_columns(fit: Fit) -> str | None:
@@ -49,6 +53,12 @@ def why_blind_to_columns(fit: Fit) -> str | None:
         f"Column {squares.argmax()} (counting from 0) is over a million times as large as "
         f"{is_lost.sum()} of the others, so the codes cannot follow those. Drop it, or scale the "
         'columns, as with open_data(..., scale="standard").'
+    )
+
+
+def _comparison(loss: float, variance: float) -> str:
+    return (
+        f"The loss, {loss:.3g}, is worse than the {variance:.3g} of using the mean for every row. "
     )
 
 
@@ -80,5 +90,5 @@ def _cause(score: Score, scheme: Scheme, is_estimate: bool, mean: np.ndarray, ex
             "FreeNonNegativeAtoms(), from dkcode.operators."
         )
     if is_estimate:
-        return "It has learnt from too few rows. Raise max_iter or max_time, or give it more."
+        return _TOO_FEW_ROWS
     return "It has not left a poor start. Raise max_iter, lower tol, or give another init."

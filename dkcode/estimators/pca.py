@@ -15,6 +15,7 @@ from dkcode.data.blocks import Block, Blocks
 from dkcode.data.sources import Source
 from dkcode.estimators import inputs
 from dkcode.estimators.base import CodingEstimator, Data, Job, Result
+from dkcode.estimators.baseline import why_subspace_worse_than_mean
 from dkcode.solvers.spectral import NARROW, SpectralSolver, moments_of
 
 OnRows = Callable[[np.ndarray], np.ndarray]
@@ -144,7 +145,7 @@ class PCA(CodingEstimator):
             model._stream = found.moments_to_go_on if width <= NARROW else None
             count = len(found.spectrum.values) if model is self else model.n_components
             model._describe(found.first(count), job.rows.dtype)
-            model._warn_of_doubts()
+            model._warn_of_doubts(found.variance)
 
     def _can_stream(self) -> bool:
         return self.solver != "krylov"
@@ -174,7 +175,9 @@ class PCA(CodingEstimator):
         earlier = getattr(self, "mean_", rows.dtype) if self.mean_remainder_ is None else rows.dtype
         self._describe(solver.diagonalise(self._stream), np.result_type(earlier, rows.dtype))
 
-    def _warn_of_doubts(self) -> None:
+    def _warn_of_doubts(self, variance: float | None) -> None:
+        if variance and (why := why_subspace_worse_than_mean(self.loss_, variance)):
+            caller.warn(why, ConvergenceWarning)
         if not self.converged_ and self.n_iter_ >= self.max_iter:
             caller.warn(
                 f"The components are not yet within tol={self.tol} after {self.n_iter_} passes. "

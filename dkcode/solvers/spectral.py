@@ -16,6 +16,7 @@ from dkcode.data.journal import Journal
 from dkcode.data.plan import BudgetError, Demand
 from dkcode.data.progress import Progress
 from dkcode.data.sources import Source
+from dkcode.matrices import recentred
 from dkcode.solvers.estimate import mean_of_all
 from dkcode.solvers.krylov import BASIS_PROBES, EXTRA_PROBES, Krylov, KrylovStep
 from dkcode.solvers.loop import Report, iterate
@@ -41,6 +42,8 @@ class Decomposition(NamedTuple):
     is_rough: bool
     #: If only some blocks were read: all rows' mean loss with 1, 2, ... K of the components.
     estimates: np.ndarray | None
+    #: With the estimates of a centred fit: the loss of using the mean of all rows for each.
+    variance: float | None
 
     def first(self, count: int) -> Spectrum:
         spectrum = self.spectrum.first(count)
@@ -99,8 +102,13 @@ class SpectralSolver:
             spectrum = journal.clock.best_effort(
                 partial(self._krylov, blocks, which, most, rng, report)
             )
-        estimates = _estimates(spectrum, blocks, which) if len(which) < len(blocks) else None
-        return Decomposition(spectrum, solver, blocks.passes, moments, bool(rough), estimates)
+        estimates = variance = None
+        if len(which) < len(blocks):
+            losses, shift = _estimates(spectrum, blocks, which)
+            estimates, variance = losses[1:], losses[0] - shift @ shift if self.center else None
+        return Decomposition(
+            spectrum, solver, blocks.passes, moments, bool(rough), estimates, variance
+        )
 
     def demand(self, solver: str, most: int, rows: Source) -> Demand:
         width, entries = rows.shape[1], rows.row_entries
@@ -240,15 +248,21 @@ def _summarise_in_float32(probe: np.ndarray, block: Block) -> Several:
     return Several(Moments.in_float32(block.rows, block.weights, probe))
 
 
-def _estimates(spectrum: Spectrum, blocks: Blocks, which: Sequence[int]) -> np.ndarray:
+def _estimates(
+    spectrum: Spectrum, blocks: Blocks, which: Sequence[int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return all rows' mean loss with 0, 1, ... K components, and their mean less the fit's."""
     mean, components = spectrum.moments.mean, np.ascontiguousarray(spectrum.vectors.T)
     subspace = Subspace(mean, components, spectrum.values, 0.0, False, spectrum.mean_remainder)
-    # Each component's mean square, and last the mean loss.
-    known = np.append(spectrum.values / spectrum.moments.weight, spectrum.losses[-1])
-    parts = mean_of_all(blocks, which, known, partial(_energies, subspace))
-    return np.cumsum(parts[::-1])[::-1][1:]
+    known = np.hstack([0 * mean, spectrum.values / spectrum.moments.weight, spectrum.losses[-1]])
+    means = mean_of_all(blocks, which, known, partial(_sums, subspace))
+    shift, parts = np.split(means, [len(mean)])
+    return np.cumsum(parts[::-1])[::-1], shift
 
 
-def _energies(subspace: Subspace, block: Block) -> np.ndarray:
-    codes, errors = subspace.project(block.rows)
-    return block.weights @ np.column_stack([np.square(codes), errors])
+def _sums(subspace: Subspace, block: Block) -> np.ndarray:
+    """Of the rows less the mean, of each component's squared codes, and last of the errors."""
+    weights, (codes, errors) = block.weights, subspace.project(block.rows)
+    shifted, taken = recentred(block.rows, subspace.mean)
+    shift = weights @ shifted - weights.sum() * (subspace.mean - taken)
+    return np.hstack([shift, weights @ np.square(codes), weights @ errors])
