@@ -291,6 +291,7 @@ def test_a_late_fault_is_found_by_its_line(small_pieces, odd, end):
         ("x\n101,5\n99,7\n", "Line 2 .*'101,5'.*decimal=','"),
         ("1,5 2,5\n3,5 4,5\n", "Line 1 .*decimal=','"),
         ("x\n1 234\n2 345\n", "Line 2 .* one number or several"),
+        ("a;b\n1.200;3.400\n", "Line 2 .*'1.200'.*decimal='.'"),
         ("a;b\n5;1.234\n6;950\n", "Line 2 .*'1.234'.*decimal='.'"),
         ('a,b\n5,950\n6,"1,234"\n', "Line 3 .*'1,234'.*decimal=','"),
         ("n,a,b\nx,1,2\ny,3,5\nTotal,4,7\n", r"n \(text"),

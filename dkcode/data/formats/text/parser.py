@@ -88,7 +88,8 @@ class Parser:
         if not is_unclear.true_count:
             return self
         n_filled = len(cells.strings) - cells.strings.null_count
-        if marks == "." and is_unclear.true_count == n_filled:  # as the format %.3f writes
+        # As the format %.3f writes. Semicolons suggest a country where points mark thousands.
+        if marks == "." and self.separator != ";" and is_unclear.true_count == n_filled:
             return replace(self, decimal=".")
         line, column = self._first(cells, is_unclear)
         cell = line.cells[self.places[column]]
