@@ -7,6 +7,7 @@ from pathlib import Path
 import anndata
 import dask
 import dask.array as da
+import dask.dataframe as dd
 import h5py
 import numpy as np
 import pandas as pd
@@ -121,6 +122,21 @@ def test_a_file_behind_xarray(chunks, model):
             codes.compute()
 
 
+@pytest.mark.parametrize("kind", ["parquet", "csv"])
+def test_a_file_behind_a_dask_frame(kind):
+    def write(rows):
+        getattr(pd.DataFrame(rows).add_prefix("c"), f"to_{kind}")(f"x.{kind}", index=False)
+
+    write(ROWS)
+    frame = getattr(dd, f"read_{kind}")(f"x.{kind}")[["c0", "c1"]]
+    results = [PCA(1).fit_transform(data) for data in (frame, frame.to_dask_array())]
+    dask.compute(results)
+    write(ROWS[::-1])
+    for codes in results:
+        with pytest.raises(ValueError, match=CHANGED):
+            codes.compute()
+
+
 @pytest.mark.usefixtures("lazy_memmaps")
 def test_a_memmap_whose_file_is_written(model):
     np.save("x.npy", ROWS)
@@ -183,7 +199,7 @@ def test_an_hdf5_file_may_gain_arrays(model):
         da.store(codes, file.create_dataset("codes", codes.shape, codes.dtype))
         assert_allclose(file["codes"], model.transform(ROWS))
         rows[7, 1] += 1
-    with pytest.raises(ValueError, match="has changed"):
+    with pytest.raises(ValueError, match=CHANGED):
         codes.compute()
 
 

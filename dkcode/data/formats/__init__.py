@@ -20,7 +20,7 @@ from dkcode.data.formats.hierarchies import open_hdf5, open_hdf5_node, open_zarr
 from dkcode.data.formats.labelled import open_xarray
 from dkcode.data.formats.layout import Layout, Opened, Reading, choose_key, table_of
 from dkcode.data.formats.netcdf import open_netcdf, place_and_key
-from dkcode.data.formats.parquet import open_parquet
+from dkcode.data.formats.parquet import PARQUET_SUFFIXES, open_parquet
 from dkcode.data.formats.text import open_csv
 from dkcode.data.sources import Source
 
@@ -32,7 +32,7 @@ _FORMATS: dict[str, tuple[Reader, tuple[str, ...]]] = {
     "NumPy": (open_npy, (".npy",)),
     "HDF5": (open_hdf5, (".h5", ".hdf5", ".hdf", ".he5", ".h5ad")),
     "NetCDF": (open_netcdf, (".nc", ".nc4", ".cdf", ".netcdf")),
-    "Parquet": (open_parquet, (".parquet", ".parq", ".pq")),
+    "Parquet": (open_parquet, PARQUET_SUFFIXES),
     "CSV": (open_csv, (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz", ".txt.gz")),
 }
 _IN_FOLDERS = {kind: _FORMATS[kind][1] for kind in ("NumPy", "Parquet")}

@@ -59,7 +59,7 @@ def open_dask(
         array = array.astype(np.float64)  # so that what is masked can be NaN
     is_plain = array.ndim <= 2 and not reading.sample_dims and not dims
     if is_plain:
-        return table_of(_dask_source(array))
+        return table_of(dask_source(array))
     if np.isnan(array.shape).any():
         array = array.copy().compute_chunk_sizes()
     axes, n_leading, layout, used = arrange(array.shape, dims, reading, coordinates)
@@ -68,10 +68,10 @@ def open_dask(
         # dask can join only those axes whose chunks are whole, but for the first of each kind.
         whole = {axis: -1 for axis in range(array.ndim) if axis not in (0, n_leading)}
         array = array.rechunk(whole).reshape(prod(layout.sample_shape), prod(layout.feature_shape))
-    return Opened(_dask_source(array), layout, used)
+    return Opened(dask_source(array), layout, used)
 
 
-def _dask_source(array: da.Array) -> DaskSource:
+def dask_source(array: da.Array) -> DaskSource:
     source = DaskSource(array)
     source.files = [*source.files, *files_behind(array.dask)]
     return source

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from dkcode.data.formats.arrays import open_dask, open_in_memory
+from dkcode.data.formats.arrays import dask_source, open_dask, open_in_memory
 from dkcode.data.formats.columns import choose_columns
 from dkcode.data.formats.layout import Opened, Reading, table_of
 from dkcode.data.formats.lists import NO_LIST, rows_of_lists
-from dkcode.data.sources import DaskSource, in_memory
+from dkcode.data.sources import in_memory
 
 _NUMBERS = ("integer", "floating", "mixed-integer-float", "boolean", "decimal")
 # Of a lazy column of objects, this many are looked at.
@@ -33,7 +33,7 @@ def open_frame(frame: Any, reading: Reading) -> Opened:
     names = list(frame.columns) if all(isinstance(name, str) for name in frame.columns) else None
     if _is_lazy(frame):
         is_single = all(map(_is_single, frame.dtypes))
-        return table_of(DaskSource(_floats(frame, is_single)), names, columns=reading.columns)
+        return table_of(dask_source(_floats(frame, is_single)), names, columns=reading.columns)
     return table_of(open_in_memory(frame, Reading()).source, names, columns=reading.columns)
 
 
@@ -105,7 +105,7 @@ def _lists(column: Any) -> Any:
     facts = len(first), dtype, "the series" if column.name is None else str(column.name)
     if not _is_lazy(column):
         return in_memory(_stacked(column, *facts, first_row=0))
-    return DaskSource(column.map_partitions(_stacked, *facts, meta=np.empty((0, facts[0]), dtype)))
+    return dask_source(column.map_partitions(_stacked, *facts, meta=np.empty((0, facts[0]), dtype)))
 
 
 def _stacked(

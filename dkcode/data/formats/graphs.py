@@ -7,11 +7,14 @@ from typing import Any
 import dask.array as da
 import zarr
 from dask.array.core import getter, getter_nofancy
+from fsspec.core import OpenFile
+from fsspec.implementations.local import LocalFileSystem
 
 from dkcode import places
 from dkcode.data import causes, stores
 from dkcode.data.formats import hdf5
 from dkcode.data.formats.netcdf_classic import classic_extents
+from dkcode.data.formats.parquet import PARQUET_SUFFIXES
 from dkcode.data.sources import Source
 from dkcode.data.sources.chunked import packing_of
 from dkcode.data.sources.packing import Packing
@@ -65,14 +68,21 @@ def _refuse(undecoded: list[Any]) -> None:
 
 
 def files_behind(data: Any) -> list[str]:
-    """The HDF5 and NetCDF files that it reads. Those that would give zeros are refused."""
+    """The local files that it reads, but for zarr's. Those that would give zeros are refused."""
     datasets, managers = (
         _loaded("h5py", "Dataset"),
         _loaded("xarray.backends", "CachingFileManager"),
     )
-    files = []
-    for item in stores.arrays_behind(data, datasets + managers) if datasets or managers else ():
-        if isinstance(item, datasets):
+    # dask's read_parquet names its files in the graph, and read_csv holds them ready to open.
+    tables = (str, OpenFile) if "dask.dataframe" in sys.modules else ()
+    files, kinds = [], datasets + managers + tables
+    for item in stores.arrays_behind(data, kinds) if kinds else ():
+        if isinstance(item, str):
+            if item.startswith("/") and item.endswith(PARQUET_SUFFIXES):
+                files += [item] if Path(item).is_file() else []
+        elif isinstance(item, OpenFile):
+            files += [item.path] if isinstance(item.fs, LocalFileSystem) else []
+        elif isinstance(item, datasets):
             if item.file.driver == "sec2":
                 files += hdf5.StoredDataset(item.file.filename, item).files
         elif isinstance(path := next(iter(item._args), None), str) and Path(path).is_file():

@@ -18,6 +18,7 @@ from dkcode.data.sources.remote import RemoteFile
 from dkcode.data.sources.stored import StoredSource
 from dkcode.extras import require
 
+PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 _BATCH_BYTES = 2**22
 # A batch costs some microseconds a column, whatever its height.
 _LEAST_BATCH_ROWS = 512
