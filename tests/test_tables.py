@@ -139,6 +139,7 @@ def test_csv_without_a_header(content):
     ("content", "options", "expected"),
     [
         ("t,T\n1,2\n", {"columns": ["T"]}, [[2]]),
+        ("# rooms,# baths\n1,2\n", {"columns": ["# rooms"]}, [[1]]),
         ("a,a\n1,2\n", {"columns": ["a_1"]}, [[2]]),
         ("column1,column2\n1,2\n", {}, [[1, 2]]),
         ("1," * 10 + "7\n", {"columns": ["column10", "column03"]}, [[7, 1]]),

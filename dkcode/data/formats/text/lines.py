@@ -14,7 +14,8 @@ NO_SEPARATOR = "\x1f"
 _SEPARATORS = ",;\t| "
 # Enough to outweigh a title. The detector is slow.
 _SAMPLE_LINES = 100
-_COMMENT = re.compile(r'(?:#+ (?!of ))|"?sep=."?')
+# A header may begin with "# of rooms", or name several counts as in "# rooms,# baths".
+_COMMENT = re.compile(r'(?:#+ (?!of |.*[,;\t|]#))|"?sep=."?')
 # By default Python refuses a cell of more than 128 kB, such as a document beside its numbers.
 csv.field_size_limit(max(csv.field_size_limit(), 2**26))
 
