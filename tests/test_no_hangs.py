@@ -104,7 +104,7 @@ def test_a_shuffle_is_done_once_for_all_steps(cluster, tmp_path, monkeypatch):
 def test_all_workers_restart(tmp_path, monkeypatch):
     path = store(tmp_path / "x", ROWS, chunks=(3000, 16))
     patient = {"distributed.deploy.lost-worker-timeout": "5m"}
-    with dask.config.set(patient), local_cluster(2) as client, dask.config.set(scheduler=client):
+    with dask.config.set(patient), local_cluster(2, is_default=True) as client:
         expected, pids = minibatch().fit(path), client.run(os.getpid).values()
         done = after_the_first_pass(monkeypatch, lambda: [os.kill(p, signal.SIGKILL) for p in pids])
         assert_same_model(ended(lambda: minibatch().fit(path)), expected)
@@ -151,6 +151,25 @@ def test_every_worker_stays_paused(cluster, pause):
     impatient = dask.config.set({"dkcode.worker-timeout": "1s"})
     with impatient, pytest.raises(MemoryError, match="stays paused"):
         ended(lambda: dkcode.PCA(2).fit(ROWS))
+
+
+@pytest.mark.slow
+def test_a_task_is_forgiven_more_deaths_than_dask_allows(tmp_path):
+    def deadly_at_first(chunk, block_id=None):
+        if block_id[0] == 3 and len(list(tmp_path.glob("death-*"))) < 2:
+            (tmp_path / f"death-{os.getpid()}").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return chunk
+
+    data = da.from_array(ROWS, 3000).map_blocks(deadly_at_first, meta=ROWS[:0])
+    settings = {
+        "distributed.scheduler.allowed-failures": 0,
+        "distributed.deploy.lost-worker-timeout": "5m",
+    }
+    with dask.config.set(settings), local_cluster(1, is_default=True):
+        model = ended(lambda: dkcode.PCA(2).fit(data))
+    assert_allclose(model.mean_, ROWS.mean(axis=0, dtype=float), atol=1e-5)
+    assert len(list(tmp_path.glob("death-*"))) == 2
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from pkgutil import resolve_name
 from typing import Any
 
@@ -15,9 +16,9 @@ from dkcode.data.stranded import move_stranded
 _POLL_SECONDS = 0.2
 _ROLL_CALL_SECONDS = 2.0
 # dask blames every task that a dead worker held, and a batch system ends workers in bursts. So a
-# task gets a few chances beyond dask's own, each after a pause in which a burst can end.
+# task gets a few chances beyond dask's own, each once no worker has gone for a while.
 _KILLS_FORGIVEN = 2
-_BURST_SECONDS = 1.0
+_CALM_SECONDS = 2.0
 # A worker pauses when its memory is nearly full. If spilling has not helped by now, it will not.
 _PAUSE_SECONDS = 60.0
 
@@ -45,18 +46,31 @@ class Workers:
     def gather(self, futures: list[Any], poll: Callable[[], object]) -> list[Any]:
         from distributed import KilledWorker
 
-        for _ in range(_KILLS_FORGIVEN + 1):
+        for chances_left in reversed(range(_KILLS_FORGIVEN + 1)):
             try:
                 self._wait(futures, poll)
                 return list(self._client.gather(futures))
             except KilledWorker as error:
-                time.sleep(_BURST_SECONDS)
-                self._client.retry([future for future in futures if future.status == "error"])
                 last = error
+            if chances_left:
+                self._retry([future for future in futures if future.status == "error"])
         raise MemoryError(
             f"Workers keep dying while they run {last.task}. The usual cause is lack of memory: "
             "see their logs, and give them more or set a lower --memory-limit."
         ) from last
+
+    def _retry(self, failed: list[Any]) -> None:
+        is_calm = False
+        while not is_calm:
+            before = self._client.nthreads().keys()
+            time.sleep(_CALM_SECONDS)
+            is_calm = before <= self._client.nthreads().keys()
+        # dask retries the tasks, and then trips over those of them that have no future.
+        with suppress(KeyError):
+            self._client.retry(failed)
+        deadline = time.monotonic() + _CALM_SECONDS
+        while any(future.status == "error" for future in failed) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)  # until the scheduler's word of the retry arrives
 
     def _wait(self, futures: list[Any], poll: Callable[[], object]) -> None:
         """Return when all have finished, or one has failed."""

@@ -5,7 +5,7 @@ import gzip
 import re
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import chardet
 
@@ -22,7 +22,6 @@ _LONGEST_ROW_BYTES = 2**26
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 # What begins as ASCII may go on as UTF-8. `pieces` skips a byte order mark.
 _READ_AS_UTF8 = ("ascii", "utf-8", "utf-8-sig")
-_SILENT_SERVER_SECONDS = 300
 
 
 class Piece(NamedTuple):
@@ -58,8 +57,9 @@ def stored_chunks(place: str) -> Generator[bytes, None, None]:
     """Read it from start to end, and unzip it. Every chunk but the last is full."""
     system, path = places.file_system(place)
     with ExitStack() as stack:
-        is_web = places.is_web(place)
-        file = stack.enter_context(_download(system, path) if is_web else system.open(path))
+        # A web server need give neither a length nor ranges.
+        streaming = {"block_size": 0} if places.is_web(place) else {}
+        file = stack.enter_context(system.open(path, **streaming))
         if _is_zipped(place):
             file = stack.enter_context(gzip.open(file))
         chunk = b""
@@ -141,12 +141,3 @@ def _endless_row(name: str, line: int, text: bytes | bytearray) -> ValueError:
 
 def _is_zipped(place: str) -> bool:
     return places.has_suffix(place, (".gz",))
-
-
-def _download(system: Any, url: str) -> Any:
-    """Web servers need give neither a length nor ranges. A large file may take any time."""
-    from aiohttp import ClientTimeout
-
-    patience = ClientTimeout(sock_connect=_SILENT_SERVER_SECONDS, sock_read=_SILENT_SERVER_SECONDS)
-    client = {"client_kwargs": {"timeout": patience} | system.client_kwargs}
-    return type(system)(**system.storage_options | client).open(url, block_size=0)
