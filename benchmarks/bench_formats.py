@@ -21,7 +21,7 @@ def formats(n_rounds, names=None):
     table = []
     for name in names or _WRITERS:
         write, limit = _WRITERS[name], _LIMIT_MB
-        n_pieces = -(-5 * limit * 10**6 // piece.nbytes) if n_rounds > 1 else 2
+        n_pieces = -(-limit * 10**6 // piece.nbytes) if n_rounds > 1 else 2
         with tempfile.TemporaryDirectory(dir=CACHE) as folder:
             path = write(Path(folder), piece, n_pieces)
             run = partial(run_command, limit=f"{limit}MB")
@@ -39,7 +39,7 @@ def formats(n_rounds, names=None):
             ]
         )
     header = ["format", "limit, MB", "rows", "convert, s", "convert, MB", "PCA, s", "PCA, MB"]
-    print_table("Data five times the limit", header, table)
+    print_table("Data as large as the limit", header, table)
 
 
 def small_chunks(n_rounds):

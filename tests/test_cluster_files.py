@@ -161,6 +161,7 @@ def strict(schema):
     return schema
 
 
+@pytest.mark.slow
 def test_the_kubernetes_job_meets_the_operators_schema():
     files = distribution("dask-kubernetes").files
     (found,) = [file for file in files if file.match("crds/daskjob.yaml")]

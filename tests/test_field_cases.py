@@ -98,6 +98,7 @@ def test_a_flat_spectrum_is_exact(solver):
     ],
 )
 @pytest.mark.parametrize("joined", [True, False])
+@pytest.mark.slow
 def test_chunks_change_nothing(shape, chunks, joined, monkeypatch):
     if not joined:
         monkeypatch.setattr("dkcode.data.plan.BLOCK_BYTES", 1)

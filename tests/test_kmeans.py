@@ -142,6 +142,7 @@ def test_escapes_a_start_that_traps_lloyd(solver):
 
 
 @pytest.mark.parametrize("solver", ["auto", "minibatch"])
+@pytest.mark.slow
 def test_a_sorted_store_ten_times_the_budget_fits_as_well_as_a_shuffled_one(solver, tmp_path):
     rows = blobs(400_000, 16, 20, spread=1, dtype=np.float32)
     labels = squared_distances(rows, rows[:20]).argmin(axis=1)

@@ -112,6 +112,7 @@ def test_pca_of_a_column_far_from_zero(solver):
 
 
 @pytest.mark.parametrize("model", [KMeans(4), PCA(2), NMF(4), SparseCoding(4)])
+@pytest.mark.slow
 def test_wide_rows_are_never_made_dense(model):
     rng, (n_rows, width) = np.random.default_rng(0), (20_000, 10_000)  # 1.6 GB if dense
     topics = np.repeat(rng.choice(4, n_rows, p=[0.4, 0.3, 0.2, 0.1]), 5)

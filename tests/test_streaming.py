@@ -185,6 +185,7 @@ def test_the_next_block_is_read_during_work_on_this_one(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("model", STREAMERS, ids=repr)
+@pytest.mark.slow
 def test_partial_fit_on_sorted_rows(model):
     streamed = in_batches(seeded(model).partial_fit(ROWS[:2]), ROWS[2:], 2000)
     whole = seeded(model).fit(ROWS)
