@@ -154,25 +154,6 @@ def test_every_worker_stays_paused(cluster, pause):
 
 
 @pytest.mark.slow
-def test_a_task_is_forgiven_more_deaths_than_dask_allows(tmp_path):
-    def deadly_at_first(chunk, block_id=None):
-        if block_id[0] == 3 and len(list(tmp_path.glob("death-*"))) < 2:
-            (tmp_path / f"death-{os.getpid()}").touch()
-            os.kill(os.getpid(), signal.SIGKILL)
-        return chunk
-
-    data = da.from_array(ROWS, 3000).map_blocks(deadly_at_first, meta=ROWS[:0])
-    settings = {
-        "distributed.scheduler.allowed-failures": 0,
-        "distributed.deploy.lost-worker-timeout": "5m",
-    }
-    with dask.config.set(settings), local_cluster(1, is_default=True):
-        model = ended(lambda: dkcode.PCA(2).fit(data))
-    assert_allclose(model.mean_, ROWS.mean(axis=0, dtype=float), atol=1e-5)
-    assert len(list(tmp_path.glob("death-*"))) == 2
-
-
-@pytest.mark.slow
 def test_a_task_that_keeps_killing_its_worker(tmp_path):
     def deadly(chunk, block_id=None):
         if block_id[0] == 3:
@@ -184,4 +165,4 @@ def test_a_task_that_keeps_killing_its_worker(tmp_path):
     data = da.from_array(ROWS, 3000).map_blocks(deadly, meta=ROWS[:0])
     with dkcode.connect(config), pytest.raises(MemoryError, match="Workers keep dying"):
         ended(lambda: dkcode.KMeans(3).fit(data))
-    assert len(list(tmp_path.glob("death-*"))) <= 6
+    assert len(list(tmp_path.glob("death-*"))) <= 8

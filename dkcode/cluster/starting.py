@@ -26,7 +26,12 @@ from dkcode.signals import stopping_on_signals
 # dask's dashboards and workers' web servers have no login, and listen everywhere by default.
 _LOOPBACK = "127.0.0.1"
 _QUIET_WORKER = ["--dashboard-address", f"{_LOOPBACK}:0"]
-_STARTED = {"distributed.dashboard.link": f"http://{_LOOPBACK}:{{port}}/status"}
+_STARTED = {
+    "distributed.dashboard.link": f"http://{_LOOPBACK}:{{port}}/status",
+    # A task is blamed for each death of a worker that held it, and batch workers end in bursts.
+    # With many more, a task that does kill its worker would go on for long.
+    "distributed.scheduler.allowed-failures": 7,
+}
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from pkgutil import resolve_name
 from typing import Any
 
@@ -15,10 +14,6 @@ from dkcode.data.stranded import move_stranded
 
 _POLL_SECONDS = 0.2
 _ROLL_CALL_SECONDS = 2.0
-# dask blames every task that a dead worker held, and a batch system ends workers in bursts. So a
-# task gets a few chances beyond dask's own, each once no worker has gone for a while.
-_KILLS_FORGIVEN = 2
-_CALM_SECONDS = 2.0
 # A worker pauses when its memory is nearly full. If spilling has not helped by now, it will not.
 _PAUSE_SECONDS = 60.0
 
@@ -46,31 +41,15 @@ class Workers:
     def gather(self, futures: list[Any], poll: Callable[[], object]) -> list[Any]:
         from distributed import KilledWorker
 
-        for chances_left in reversed(range(_KILLS_FORGIVEN + 1)):
-            try:
-                self._wait(futures, poll)
-                return list(self._client.gather(futures))
-            except KilledWorker as error:
-                last = error
-            if chances_left:
-                self._retry([future for future in futures if future.status == "error"])
-        raise MemoryError(
-            f"Workers keep dying while they run {last.task}. The usual cause is lack of memory: "
-            "see their logs, and give them more or set a lower --memory-limit."
-        ) from last
-
-    def _retry(self, failed: list[Any]) -> None:
-        is_calm = False
-        while not is_calm:
-            before = self._client.nthreads().keys()
-            time.sleep(_CALM_SECONDS)
-            is_calm = before <= self._client.nthreads().keys()
-        # dask retries the tasks, and then trips over those of them that have no future.
-        with suppress(KeyError):
-            self._client.retry(failed)
-        deadline = time.monotonic() + _CALM_SECONDS
-        while any(future.status == "error" for future in failed) and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)  # until the scheduler's word of the retry arrives
+        self._wait(futures, poll)
+        try:
+            return list(self._client.gather(futures))
+        except KilledWorker as error:  # not retried: after Client.retry, a future can wait for ever
+            raise MemoryError(
+                f"Workers keep dying while they run {error.task}. The usual cause is lack of "
+                "memory: see their logs, and give them more or set a lower --memory-limit. If they "
+                "die for other reasons, raise dask's distributed.scheduler.allowed-failures."
+            ) from error
 
     def _wait(self, futures: list[Any], poll: Callable[[], object]) -> None:
         """Return when all have finished, or one has failed."""
