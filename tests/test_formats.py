@@ -11,8 +11,6 @@ import h5py
 import netCDF4
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 import xarray as xr
 import zarr
@@ -20,6 +18,7 @@ from helpers import counted, mixtures, store
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from sample_files import lists, written
 from scipy.sparse import csr_array
 
 import dkcode
@@ -64,16 +63,6 @@ def cells(name, form):
     if name:
         (data.write_zarr if name.endswith("zarr") else data.write_h5ad)(name)
     return name or data
-
-
-def written(name, write):
-    write(name)
-    return name
-
-
-def lists(name, rows, **options):
-    pq.write_table(pa.table({"v": rows}), name, **options)
-    return name
 
 
 SOURCES = {

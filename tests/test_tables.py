@@ -27,6 +27,7 @@ from helpers import mixtures
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from sample_files import lists, written
 
 from dkcode import PCA, load, open_data
 from dkcode.cli.main import main
@@ -52,16 +53,6 @@ def small_pieces(monkeypatch):
     """Some hundred lines then take the path of a large file."""
     monkeypatch.setattr("dkcode.data.formats.text.file.PIECE_BYTES", 500)
     monkeypatch.setattr("dkcode.data.formats.text.file._CHUNK_BYTES", 500)
-
-
-def written(name, write):
-    write(name)
-    return name
-
-
-def lists(name, rows, **options):
-    pq.write_table(pa.table({"v": rows}), name, **options)
-    return name
 
 
 def text_file(content, name="x.csv"):

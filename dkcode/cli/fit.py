@@ -7,15 +7,14 @@ from typing import Any
 import dkcode
 from dkcode import places
 from dkcode.cli.job import (
-    describe_table,
     resources,
     save_model,
     show,
+    show_fit,
 )
 from dkcode.cli.options import SCHEMES
 from dkcode.cli.output import checked_output
 from dkcode.cli.starting import model_to_start_from, open_for_fit
-from dkcode.estimators.summary import describe_model
 
 _OPTIONS = (
     *("solver", "init", "max_iter", "tol", "batch_size", "max_time", "half_life"),
@@ -47,13 +46,7 @@ def run(options: Namespace) -> None:
             system, path = places.file_system(checkpoint)
             system.rm_file(path)
         facts = meter.facts(len(table) * model.n_passes_)
-    show(
-        describe_table(table)
-        | describe_model(model, options.keep_rows)
-        | facts
-        | {"output": output},
-        options.json,
-    )
+    show_fit(model, table, facts | {"output": output}, options)
 
 
 def estimator_for(options: Namespace, count: Any) -> Any:

@@ -16,6 +16,7 @@ from dkcode import facts, places
 from dkcode.data.budget import format_size
 from dkcode.data.table import Table
 from dkcode.estimators.inputs import open_as_trained
+from dkcode.estimators.summary import describe_model
 
 READING = ("key", "columns", "sample_dims", "header", "decimal")
 
@@ -84,6 +85,10 @@ def save_model(model: Any, table: Table, output: str, keep_rows: bool) -> None:
     if model._recipe.last_rows is None:
         model._note_ending(table, at_any_cost=True)
     model.save(output, keep_rows=keep_rows)
+
+
+def show_fit(model: Any, table: Table, found: dict[str, Any], options: Namespace) -> None:
+    show(describe_table(table) | describe_model(model, options.keep_rows) | found, options.json)
 
 
 def show(found: dict[str, Any], as_json: bool) -> None:

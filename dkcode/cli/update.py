@@ -6,15 +6,13 @@ from typing import Any
 
 import dkcode
 from dkcode.cli.job import (
-    describe_table,
     open_table,
     resources,
     save_model,
-    show,
+    show_fit,
 )
 from dkcode.cli.output import checked_output
 from dkcode.data.table import Table
-from dkcode.estimators.summary import describe_model
 
 
 def run(options: Namespace) -> None:
@@ -41,13 +39,7 @@ def run(options: Namespace) -> None:
         save_model(model, table, output, options.keep_rows)
         facts = {"first_new_row": start, "new_rows": len(table) - start}
         facts |= meter.facts((len(table) - start) * model.n_passes_)
-    show(
-        describe_table(table)
-        | describe_model(model, options.keep_rows)
-        | facts
-        | {"output": output},
-        options.json,
-    )
+    show_fit(model, table, facts | {"output": output}, options)
 
 
 def _require_rows_seen(model: Any, table: Table, name: str) -> None:
