@@ -1,5 +1,6 @@
 """Folders and URLs, and messages that name the true cause."""
 
+import gc
 import json
 import os
 import pickle
@@ -50,6 +51,7 @@ class Handler(SimpleHTTPRequestHandler):
     def do_GET(self):
         if "ranges" not in self.path or "Range" not in self.headers:
             return super().do_GET()
+        self.server.before_range()
         first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
         body = Path(self.translate_path(self.path)).read_bytes()[first : last + 1]
         self.server.sent.append(len(body))
@@ -68,6 +70,7 @@ def in_a_folder(monkeypatch, tmp_path):
 def web(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as server:
         server.sent, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        server.before_range = lambda: None
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
@@ -99,6 +102,31 @@ def test_a_url_gives_its_present_rows(name, query, web):
         source = open_data(url).source
         assert source.files == [url]
         assert_array_equal(pickle.loads(pickle.dumps(source)).read(3, 40), array[3:])
+
+
+@pytest.mark.parametrize("name", ["x.h5", "x.nc"])
+def test_h5py_objects_left_as_garbage_do_not_hang_a_read(name, web):
+    rows = np.arange(3e5).reshape(-1, 6)  # for several requests
+    write(name, xr.DataArray(rows, name="v"))
+    unwanted, stalls = [h5py.h5s.create_simple((1,)) for _ in range(100)], []
+
+    def litter():
+        garbage = [unwanted.pop()]
+        garbage.append(garbage)
+        del garbage
+        return [[] for _ in range(2 * gc.get_threshold()[0])]  # which starts a collection
+
+    def litter_while_the_reader_waits():
+        thread = threading.Thread(target=litter)
+        thread.start()
+        thread.join(5)
+        stalls.append(thread.is_alive())
+
+    web.before_range = litter_while_the_reader_waits
+    assert_array_equal(open_data(f"{web.url}/{name}?ranges").source.read(0, len(rows)), rows)
+    assert len(stalls) > 2
+    assert not any(stalls)
+    assert gc.isenabled()
 
 
 @pytest.mark.parametrize("query", ["?ranges", "", "?no-length"])

@@ -1,9 +1,11 @@
 """Arrays in HDF5 files, whose values may lie in other files or behind plug-in filters."""
 
+import gc
 import os
 import posixpath
+import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from copy import copy
 from functools import cache
 from pathlib import Path
@@ -19,17 +21,41 @@ from dkcode.extras import require
 #: A path, or a file at a URL.
 File = str | RemoteFile
 
+# One thread at a time pauses the collector. h5py runs only one at a time in any case.
+_pausing = threading.RLock()
+
 
 @contextmanager
 def open_h5py_file(file: File) -> Iterator[Any]:
     h5py = require("h5py", "Reading HDF5", "io")
     _register_filters()
-    with h5py.File(file if isinstance(file, str) else copy(file), "r") as opened:
+    with (
+        nullcontext(file) if isinstance(file, str) else _without_collections(copy(file)) as own,
+        h5py.File(own, "r") as opened,
+    ):
         try:
             opened["/"]  # h5netcdf does not recover if this fails in its hands
             yield opened
         except KeyError as error:  # h5py's word for an object that is listed, but unreadable
             raise OSError(*error.args) from None
+
+
+@contextmanager
+def _without_collections(file: RemoteFile) -> Iterator[RemoteFile]:
+    """Pause the garbage collector while h5py reads from a URL.
+
+    h5py holds its lock while fsspec's thread fetches. A collection in that thread would wait for
+    the same lock to free any object of h5py, and both would wait for ever (h5py's issue 2019).
+    """
+    with _pausing:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            file.read(1)  # waits out a collection that has begun there, and caches the first block
+            yield file
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 def path_of(node: Any) -> str:
