@@ -1,3 +1,4 @@
+import warnings
 from functools import partial
 
 import dask
@@ -63,6 +64,28 @@ def test_the_linear_kernel_gives_the_plain_scheme():
     model = KernelCoding(inner, kernel="linear").fit(ROWS)
     assert_allclose(model.transform(NEW), inner.fit(ROWS).transform(NEW), atol=1e-7)
     assert_allclose(model.history_, inner.history_)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("large", [np.s_[:, 0], np.s_[7]], ids=["column", "row"])
+def test_float32_rows_beside_large_values_have_their_true_loss(large):
+    rows = np.random.default_rng(0).normal(size=(500, 6)).astype(np.float32)
+    rows[large] *= 2e5
+    spectrum = np.linalg.svd(rows - rows.mean(axis=0, dtype=float), compute_uv=False)
+    expected = pytest.approx(np.sum(spectrum[2:] ** 2) / len(rows), rel=1e-3)
+    model = KernelCoding(PCA(2), kernel="linear", random_state=0).fit(rows)
+    assert model.loss_ == expected
+    assert model.reconstruction_error(rows).mean() == expected
+
+
+@pytest.mark.parametrize("kernel", ["linear", "cosine", "poly"])
+def test_a_column_that_drowns_the_others_is_named_and_the_advice_works(kernel):
+    rows, model = ROWS * [1, 1, 1e9, 1], KernelCoding(PCA(1), kernel=kernel, random_state=0)
+    with pytest.warns(UserWarning, match=r"Column 2 .* 3 of the others"):
+        model.fit(rows)
+    with warnings.catch_warnings(action="error"):
+        loss = model.fit(dkcode.open_data(rows, scale="standard")).loss_
+    assert loss == pytest.approx(model.fit((ROWS - ROWS.mean(0)) / ROWS.std(0)).loss_)
 
 
 def test_an_own_codebook_in_an_own_kernel_on_workers(cluster, tmp_path):

@@ -236,10 +236,9 @@ def _features_of(features: Features, block: Block) -> np.ndarray:
 
 
 def _sum_outside(features: Features, block: Block) -> float:
-    return block.weights @ features.outside(block.rows, block.start, features(block.rows))
+    return block.weights @ features.outside(block.rows, block.start)
 
 
 def _errors(features: Features, inside: Callable[[Block], np.ndarray], block: Block) -> np.ndarray:
-    mapped = block._replace(rows=features(block.rows))
-    errors = inside(mapped) + features.outside(block.rows, block.start, mapped.rows)
-    return errors.astype(block.rows.dtype)
+    mapped, outside = features.with_outside(block.rows, block.start)
+    return (inside(block._replace(rows=mapped)) + outside).astype(block.rows.dtype)

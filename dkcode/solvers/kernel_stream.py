@@ -66,7 +66,7 @@ def in_span(stream: Stream, features: Features) -> tuple[Source, np.ndarray, flo
     (rows, weights), gone = stream.reservoir, _points(stream, features)
     loss = gone.loss
     for part in _tiles(len(rows)):
-        loss += weights[part] @ features.outside(rows[part], 0, features(rows[part]))
+        loss += weights[part] @ features.outside(rows[part], 0)
     # Features may be too many to hold, so they are mapped. Any row can hold a point's place.
     places = np.vstack([rows, np.repeat(rows[:1], len(gone.weights), axis=0)])
     width = len(features.landmarks)
@@ -79,11 +79,10 @@ def in_span(stream: Stream, features: Features) -> tuple[Source, np.ndarray, flo
 def without_rows(stream: Stream, features: Features, reduction: Reduction) -> Stream:
     """Put points of the landmarks' span in the place of the reservoir."""
     (rows, weights), gone = stream.reservoir, _points(stream, features)
-    mapped = features(rows)
-    outside = weights @ features.outside(rows, 0, mapped)
+    mapped, outside = features.with_outside(rows, 0)
     joined = np.vstack([mapped, gone.points.astype(mapped.dtype)])
     found = reduction(joined, np.append(weights, gone.weights), np.arange(len(joined)) < len(rows))
-    found = replace(found, loss=float(found.loss + gone.loss + outside))
+    found = replace(found, loss=float(found.loss + gone.loss + weights @ outside))
     return stream.anchored(SpanPoints.of(found, features, _masses(known_rows(stream), features)))
 
 

@@ -101,7 +101,7 @@ class KernelSettings:
         if not len(rare.rows):
             return common.rows, common.weights
         # In priority sampling, a row stands for its own error or for the lowest priority drawn.
-        errors = few.outside(rare.rows, 0, few(rare.rows))
+        errors = few.outside(rare.rows, 0)
         stands_for = np.maximum(
             rare.weights, rare.errors[-1] / np.where(errors > 0, errors, np.inf)
         )
@@ -130,7 +130,7 @@ def diagonal_of(kernel: Kernel, block: Block) -> tuple[np.ndarray]:
 
 
 def _draw_by_error(features: Features, seed: int, block: Block) -> WorstRows:
-    errors = features.outside(block.rows, block.start, features(block.rows))
+    errors = features.outside(block.rows, block.start)
     priorities = block.weights * errors / (1 - luck_of(block.start, len(errors), seed))
     return WorstRows.among(block.rows, block.weights, priorities, _RARE_ROWS)
 

@@ -49,7 +49,7 @@ class NystroemSolver(KMeansSolver):
         if not isinstance(settings.init, str):
             settings = replace(settings, init=features(settings.init))
         rows, weights = pilot.common
-        outside = np.average(for_sample.outside(rows, 0, for_sample(rows)), weights=weights)
+        outside = np.average(for_sample.outside(rows, 0), weights=weights)
         sample = pilot.sample.mapped(for_sample, len(features.landmarks))
         return cls(_SCHEME, settings, features, sample, float(outside))
 

@@ -11,6 +11,8 @@ from dkcode.matrices import squared_lengths
 _EXAMINED_ROWS = 384
 #: A fault under this share of the kernel's values may be rounding.
 SLACK = 1e-3
+# Products of rows keep few digits of a column with under this share of another's squares.
+_UNRESOLVED = 1e-12
 
 
 def calibrated(
@@ -30,6 +32,8 @@ def calibrated(
         kernel = replace(kernel, gamma=float(gamma or 1 / (spread or 1)))
     if isinstance(kernel, Gaussian) or (may_shift and type(kernel) is Linear):
         kernel = replace(kernel, origin=middle)
+    if isinstance(kernel, Linear):
+        _warn_if_blind(rows[usual][:1024] - kernel.origin)
     if isinstance(kernel, Decaying) and gamma and spread:
         advice = f"gamma={gamma:.3g} is too {{}}. The default for this data is {1 / spread:.3g}."
         _warn_if_degenerate(kernel, rows, advice)
@@ -62,6 +66,17 @@ def _examined(kernel: Kernel, rows: np.ndarray) -> Kernel:
         raise not_a_kernel(f"the Gram matrix of {len(few)} rows has the eigenvalue {lowest:.3g}")
     _warn_if_degenerate(kernel, rows, "If it has a gamma, that is too {}.")
     return replace(kernel, noise=max(-lowest, 0) / scale)
+
+
+def _warn_if_blind(rows: np.ndarray) -> None:
+    squares = squared_lengths(rows.T)
+    is_lost = squares[squares > 0] < _UNRESOLVED * squares.max()
+    if 2 * is_lost.sum() >= len(is_lost) > 0:  # a few may hold nothing but rounding
+        caller.warn(
+            f"Column {squares.argmax()} (counting from 0) is over a million times as large as "
+            f"{is_lost.sum()} of the others, so the kernel's values lose those. Drop it, or scale "
+            'the columns, as with open_data(..., scale="standard").'
+        )
 
 
 def _warn_if_degenerate(kernel: Kernel, rows: np.ndarray, advice: str) -> None:

@@ -26,15 +26,26 @@ class Features:
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         features = np.empty((len(rows), len(self.whitening)), rows.dtype)
-        whitening = self.whitening.astype(self.kernel.origin.dtype, copy=False)
-        for part, tile in kernel_tiles(self.kernel, self.landmarks, rows):
-            features[part] = tile @ whitening
+        for part, tile in self._tiles(rows):
+            features[part] = tile
         return features
 
-    def outside(self, rows: np.ndarray, start: int, features: np.ndarray) -> np.ndarray:
-        """Each row's squared distance to the landmarks' span."""
-        diagonal = self.kernel.diagonal(rows, start)
-        return as_squared_distances(diagonal - squared_lengths(features), diagonal)
+    def with_outside(self, rows: np.ndarray, start: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the features, and each row's squared distance to the landmarks' span."""
+        features = np.empty((len(rows), len(self.whitening)), rows.dtype)
+        diagonal, inside = self.kernel.diagonal(rows, start), np.empty(len(rows))
+        for part, tile in self._tiles(rows):
+            # Rounding to the rows' type could change a length by more than lies outside.
+            features[part], inside[part] = tile, squared_lengths(tile)
+        return features, as_squared_distances(diagonal - inside, diagonal)
+
+    def outside(self, rows: np.ndarray, start: int) -> np.ndarray:
+        return self.with_outside(rows, start)[1]
+
+    def _tiles(self, rows: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+        whitening = self.whitening.astype(self.kernel.origin.dtype, copy=False)
+        for part, tile in kernel_tiles(self.kernel, self.landmarks, rows):
+            yield part, tile @ whitening
 
 
 def kernel_tiles(
