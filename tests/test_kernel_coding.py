@@ -78,6 +78,13 @@ def test_float32_rows_beside_large_values_have_their_true_loss(large):
     assert model.reconstruction_error(rows).mean() == expected
 
 
+def test_the_rounding_of_one_far_row_is_not_taken_for_loss():
+    rows = (np.random.default_rng(1).normal(size=(30_000, 8)) * np.arange(1, 9)).astype(np.float32)
+    rows[-7] = 1e13
+    model = KernelCoding(PCA(3), kernel="linear", random_state=1).fit(rows)
+    assert model.loss_ == pytest.approx(PCA(3).fit(rows).loss_, rel=1e-3)
+
+
 @pytest.mark.parametrize("kernel", ["linear", "cosine", "poly"])
 def test_a_column_that_drowns_the_others_is_named_and_the_advice_works(kernel):
     rows, model = ROWS * [1, 1, 1e9, 1], KernelCoding(PCA(1), kernel=kernel, random_state=0)

@@ -61,7 +61,7 @@ def as_squared_distances(values: np.ndarray, diagonal: np.ndarray) -> np.ndarray
     largest = values.max(where=values < np.inf, initial=0)
     if values.min() < -10 * SLACK * np.abs(diagonal).max() - 1e-6 * largest - 1e-12:
         raise not_a_kernel(f"it gives a squared distance of {values.min():.3g}")
-    return np.where(values > 1e-14 * np.abs(diagonal), values, 0)
+    return np.where(values > 1e-13 * np.abs(diagonal), values, 0)
 
 
 def choose_landmarks(
