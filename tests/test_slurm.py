@@ -104,7 +104,6 @@ def test_a_fit_in_one_allocation_requeues_itself(config):
     slurm("scancel", "--batch", "--signal=USR1", job)  # as SLURM does before the time limit
     wait_until(lambda: slurm("squeue", "-h", "-j", job, "-o", "%T") == "PENDING")
     assert Path("m.npz.checkpoint").exists()
-    slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
     wait_until(lambda: not slurm("squeue", "-h"))
     assert_same_model(dkcode.load("m.npz"), expected)
     text = log.read_text()
