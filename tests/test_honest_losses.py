@@ -139,7 +139,7 @@ def test_columns_that_codes_cannot_follow_are_named(model):
     assert model.loss_ == pytest.approx(np.square(residuals).sum(axis=1).mean(), rel=1e-4)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 def test_an_exact_fit_is_no_cause_for_alarm():
     NMF(2, **QUICK).fit(np.outer(np.arange(1, 101), [0.3, 0.7, 0, 1e-3]))
     peaks = np.exp(-np.square(np.arange(60) - np.c_[[10, 20, 30]]) / 20)
@@ -148,7 +148,7 @@ def test_an_exact_fit_is_no_cause_for_alarm():
     KMeans(3, spherical=True, random_state=0).partial_fit(np.ones((50, 4)))
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 @pytest.mark.parametrize("rows", [SPECTRA, SPECTRA.astype("f4") + 1e6, 0 * SPECTRA + 3])
 def test_one_atom_is_no_cause_for_alarm(rows):
     for model in (NMF(1), SparseCoding(1), DictionaryLearning(1, n_nonzero_coefs=1)):

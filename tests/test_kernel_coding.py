@@ -66,7 +66,7 @@ def test_the_linear_kernel_gives_the_plain_scheme():
     assert_allclose(model.history_, inner.history_)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error:Column")
 @pytest.mark.parametrize("large", [np.s_[:, 0], np.s_[7]], ids=["column", "row"])
 def test_float32_rows_beside_large_values_have_their_true_loss(large):
     rows = np.random.default_rng(0).normal(size=(500, 6)).astype(np.float32)

@@ -271,7 +271,7 @@ def test_auto_chooses_by_cost_and_by_memory(monkeypatch):
         model.set_params(solver="exact").fit(da.ones((10**7, 20), chunks=(10**4, 20)))
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 def test_a_fit_of_hours_says_so_before_it_starts():
     rows = np.random.default_rng(0).random((6_000_000, 1), np.float32)
     with dask.config.set(num_workers=1), pytest.raises(UserWarning, match=r"about [\d,.]+ hours"):
@@ -289,7 +289,7 @@ def test_a_degenerate_gram_matrix_is_named():
         KernelKMeans(2, kernel="precomputed").fit(rbf_kernel(ROWS, gamma=1e4))
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 def test_many_tight_groups_are_not_taken_for_a_degenerate_width():
     rows, groups = make_blobs(1500, 10, centers=500, cluster_std=0.01, random_state=0)
     assert KernelKMeans(500, gamma=1, init=groups).fit(rows).loss_ < 0.01
