@@ -3,6 +3,7 @@
 import numpy as np
 
 from dkcode.core.codebooks.named import OMP, Linear, LpBall, NonNegative
+from dkcode.core.resolution import UNRESOLVED, drowned_columns
 from dkcode.matrices import squared_lengths
 from dkcode.solvers.alternation import Scheme
 from dkcode.solvers.fit import Fit, Score
@@ -11,8 +12,6 @@ from dkcode.solvers.fit import Fit, Score
 _MARGIN, _MARGIN_OF_ESTIMATE = 1.01, 1.25
 # A loss under this share of the rows' squared length cannot be told from their variance.
 _ROUNDING = 1e-11
-# Codes come from products of rows and atoms, which lose what has under this share of the squares.
-_UNRESOLVED = 1e-12
 # A column with under this share of the loss is as good as empty.
 _EMPTY = 1e-8
 _TOO_FEW_ROWS = "It has learnt from too few rows. Raise max_iter or max_time, or give it more."
@@ -40,20 +39,16 @@ def why_subspace_worse_than_mean(loss: float, variance: float) -> str | None:
 def why_blind_to_columns(fit: Fit) -> str | None:
     """Return the words of a warning if all that is left to fit is too small for the codes."""
     score, atoms, code_gram = fit.score, fit.atoms, fit.code_gram
-    if not 0 < score.loss < _UNRESOLVED * score.usage @ squared_lengths(atoms):
+    if not 0 < score.loss < UNRESOLVED * score.usage @ squared_lengths(atoms):
         return None
     weighted = code_gram @ atoms if code_gram.ndim == 2 else code_gram[:, None] * atoms
     squares = np.abs(np.einsum("ij,ij->j", weighted, atoms))  # of each rebuilt column
-    is_seen = squares > _UNRESOLVED * squares.sum()
+    is_seen = squares > UNRESOLVED * squares.sum()
     is_lost = ~is_seen & (squares > _EMPTY * score.loss)
     # An exact fit has as small a loss, but it leaves no atom to spare beside the large columns.
     if is_seen.sum() >= len(atoms) or not is_lost.any():
         return None
-    return (
-        f"Column {squares.argmax()} (counting from 0) is over a million times as large as "
-        f"{is_lost.sum()} of the others, so the codes cannot follow those. Drop it, or scale the "
-        'columns, as with open_data(..., scale="standard").'
-    )
+    return drowned_columns(int(squares.argmax()), is_lost.sum(), "the codes cannot follow those")
 
 
 def _comparison(loss: float, variance: float) -> str:

@@ -6,13 +6,12 @@ import numpy as np
 
 from dkcode import caller
 from dkcode.core.kernels.functions import Decaying, Gaussian, Kernel, Linear, Precomputed
+from dkcode.core.resolution import UNRESOLVED, drowned_columns
 from dkcode.matrices import squared_lengths
 
 _EXAMINED_ROWS = 384
 #: A fault under this share of the kernel's values may be rounding.
 SLACK = 1e-3
-# Products of rows keep few digits of a column with under this share of another's squares.
-_UNRESOLVED = 1e-12
 
 
 def calibrated(
@@ -33,7 +32,7 @@ def calibrated(
     if isinstance(kernel, Gaussian) or (may_shift and type(kernel) is Linear):
         kernel = replace(kernel, origin=middle)
     if isinstance(kernel, Linear):
-        _warn_if_blind(rows[usual][:1024] - kernel.origin)
+        _warn_if_blind(rows[np.flatnonzero(usual)[:1024]] - kernel.origin)
     if isinstance(kernel, Decaying) and gamma and spread:
         advice = f"gamma={gamma:.3g} is too {{}}. The default for this data is {1 / spread:.3g}."
         _warn_if_degenerate(kernel, rows, advice)
@@ -70,13 +69,10 @@ def _examined(kernel: Kernel, rows: np.ndarray) -> Kernel:
 
 def _warn_if_blind(rows: np.ndarray) -> None:
     squares = squared_lengths(rows.T)
-    is_lost = squares[squares > 0] < _UNRESOLVED * squares.max()
+    is_lost = squares[squares > 0] < UNRESOLVED * squares.max()
     if 2 * is_lost.sum() >= len(is_lost) > 0:  # a few may hold nothing but rounding
-        caller.warn(
-            f"Column {squares.argmax()} (counting from 0) is over a million times as large as "
-            f"{is_lost.sum()} of the others, so the kernel's values lose those. Drop it, or scale "
-            'the columns, as with open_data(..., scale="standard").'
-        )
+        effect = "the kernel's values lose those"
+        caller.warn(drowned_columns(int(squares.argmax()), is_lost.sum(), effect))
 
 
 def _warn_if_degenerate(kernel: Kernel, rows: np.ndarray, advice: str) -> None:
