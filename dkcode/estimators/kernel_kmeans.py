@@ -192,10 +192,7 @@ class KernelKMeans(KernelEstimator, ClusterMixin, AlternatingEstimator):
         most = self._most_landmarks(len(self.center_norms_))
         candidates = self.landmarks_[:: -(-len(self.landmarks_) // (_CANDIDATES * most))]
         features = choose_landmarks(self._kernel(), candidates, np.ones(len(candidates)), most, rng)
-        is_used = np.isfinite(self.center_norms_)
-        scores = self._centres().scores(features.landmarks)[:, is_used]
-        centres = (self.center_norms_[is_used] - scores).T @ features.whitening / 2
-        return features, partial(group_means, centres)
+        return features, partial(group_means, self._centres().as_atoms(features))
 
     def _encodes_with_init(self) -> bool:
         return False  # its rows are not the landmarks

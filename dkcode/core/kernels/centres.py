@@ -48,6 +48,12 @@ class Centres:
         diagonal = self.kernel.diagonal(rows, start)[:, None]
         return as_squared_distances(diagonal + self.scores(rows), diagonal)
 
+    def as_atoms(self, features: Features) -> np.ndarray:
+        """Project the centres into another span, leaving out those of empty clusters."""
+        is_used = np.isfinite(self.norms)
+        scores = self.scores(features.landmarks)[:, is_used]
+        return (self.norms[is_used] - scores).T @ features.whitening / 2
+
 
 def summarise_in_span(
     features: Features,
