@@ -166,3 +166,13 @@ def test_a_task_that_keeps_killing_its_worker(tmp_path):
     with dkcode.connect(config), pytest.raises(MemoryError, match="Workers keep dying"):
         ended(lambda: dkcode.KMeans(3).fit(data))
     assert len(list(tmp_path.glob("death-*"))) <= 8
+
+
+@pytest.mark.slow
+def test_more_deaths_can_be_allowed_as_the_error_advises(tmp_path):
+    (config := tmp_path / "c.yaml").write_text("kind: local\nworkers: 1\ndashboard_port: 0")
+    with (
+        dask.config.set({"distributed.scheduler.allowed-failures": 20}),
+        dkcode.connect(config) as client,
+    ):
+        assert client.cluster.scheduler.allowed_failures == 20

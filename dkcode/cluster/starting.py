@@ -26,12 +26,9 @@ from dkcode.signals import stopping_on_signals
 # dask's dashboards and workers' web servers have no login, and listen everywhere by default.
 _LOOPBACK = "127.0.0.1"
 _QUIET_WORKER = ["--dashboard-address", f"{_LOOPBACK}:0"]
-_STARTED = {
-    "distributed.dashboard.link": f"http://{_LOOPBACK}:{{port}}/status",
-    # A task is blamed for each death of a worker that held it, and batch workers end in bursts.
-    # With many more, a task that does kill its worker would go on for long.
-    "distributed.scheduler.allowed-failures": 7,
-}
+# A task is blamed for each death of a worker that held it, and batch workers end in bursts.
+# With many more, a task that does kill its worker would go on for long.
+_LEAST_FAILURES = 7
 
 
 @contextmanager
@@ -48,7 +45,7 @@ def connect(cluster: places.Place) -> Iterator[Client]:
         if config.kind == "existing":
             client = stack.enter_context(_join(config))
         else:
-            stack.enter_context(dask.config.set(_STARTED))
+            stack.enter_context(dask.config.set(_own_settings()))
             start = {"local": _local, "allocation": _allocation}.get(config.kind, _batch)
             client = stack.enter_context(Client(start(config, stack)))
         print(f"dkcode: dashboard at {places.shown(client.dashboard_link)}", file=sys.stderr)
@@ -71,6 +68,15 @@ def batch_options(config: Config, shared_directory: str) -> dict[str, Any]:
         "python": shlex.quote(sys.executable),
         "worker_extra_args": list(_QUIET_WORKER),
         "security": _keys_in(Path(plain_word(shared_directory))),
+    }
+
+
+def _own_settings() -> dict[str, Any]:
+    """For a cluster that is started here."""
+    failures = "distributed.scheduler.allowed-failures"
+    return {
+        "distributed.dashboard.link": f"http://{_LOOPBACK}:{{port}}/status",
+        failures: max(dask.config.get(failures), _LEAST_FAILURES),
     }
 
 
