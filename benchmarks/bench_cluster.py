@@ -137,7 +137,7 @@ def many_blocks(n_rounds):
     import zarr
 
     import dkcode
-    from dkcode.data import plan
+    from dkcode.runtime import plan
 
     plan.BLOCK_BYTES, table = 1, []  # so that each small chunk is a block
     with tempfile.TemporaryDirectory() as folder, workers(2) as client:
@@ -166,7 +166,7 @@ def _most_tasks(scheduler, work):
 
 def _fit_slowly(model, data, checkpoint):
     """Small blocks, and a write after nearly every step, so that kills also fall within writes."""
-    from dkcode.data import journal, plan, tree
+    from dkcode.runtime import journal, plan, tree
     from dkcode.storage import checkpoint as writer
 
     plan.BLOCK_BYTES, tree.BLOCKS_A_THREAD = 2**18, 2

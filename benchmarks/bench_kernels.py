@@ -119,7 +119,7 @@ def _numpy_tiler(points, gamma):
 
 
 def _own_tiler(points, gamma):
-    kind = import_module("dkcode.core.kernels.functions").Gaussian
+    kind = import_module("dkcode.maths.kernels.functions").Gaussian
     return kind(gamma, np.zeros(1, np.float32)).against(points)
 
 

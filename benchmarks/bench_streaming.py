@@ -64,7 +64,7 @@ def _compare_orders(models, n_rows):
     import dask
     import zarr
 
-    from dkcode.data.budget import limit_for
+    from dkcode.runtime.budget import limit_for
 
     rows, table = cut_patches(load("images"), n_rows, 0), [[name] for name in models]
     labels = import_module("dkcode").KMeans(16, random_state=0).fit_predict(rows)

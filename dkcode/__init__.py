@@ -8,8 +8,8 @@ from dkcode._version import __version__ as __version__
 if TYPE_CHECKING:
     from dkcode import bounds, codebooks, operators, plot
     from dkcode.cluster.starting import connect
-    from dkcode.data.table import open_data
-    from dkcode.data.writing import write_zarr
+    from dkcode.datasets.table import open_data
+    from dkcode.datasets.writing import write_zarr
     from dkcode.estimators.coding_scheme import CodingScheme
     from dkcode.estimators.kernel_coding import KernelCoding
     from dkcode.estimators.kernel_kmeans import KernelKMeans
@@ -56,11 +56,11 @@ _HOMES = {
     "SparseCoding": "dkcode.estimators.sparse_coding",
     "certify": "dkcode.theory.certifying",
     "connect": "dkcode.cluster.starting",
-    "open_data": "dkcode.data.table",
+    "open_data": "dkcode.datasets.table",
     "load": "dkcode.estimators.loading",
     "select_k": "dkcode.theory.selection",
     "split": "dkcode.estimators.splitting",
-    "write_zarr": "dkcode.data.writing",
+    "write_zarr": "dkcode.datasets.writing",
 }
 
 

@@ -1,10 +1,10 @@
 """Codebooks for `CodingScheme`, the bases for your own, and a check of them."""
 
-from dkcode.core.codebooks.base import Codebook
-from dkcode.core.codebooks.check import check_codebook
-from dkcode.core.codebooks.named import OMP, Lasso, Linear, LpBall, NonNegative
-from dkcode.core.codebooks.one_hot import OneHot
-from dkcode.core.codebooks.proximal import ProximalCodebook
+from dkcode.maths.codebooks.base import Codebook
+from dkcode.maths.codebooks.check import check_codebook
+from dkcode.maths.codebooks.named import OMP, Lasso, Linear, LpBall, NonNegative
+from dkcode.maths.codebooks.one_hot import OneHot
+from dkcode.maths.codebooks.proximal import ProximalCodebook
 
 __all__ = [
     "OMP",

@@ -1,6 +1,6 @@
 """Operator classes for `CodingScheme`, and the base for your own."""
 
-from dkcode.core.operators import (
+from dkcode.maths.operators import (
     AcuteAtoms,
     BoundedAtoms,
     FreeAtoms,

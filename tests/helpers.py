@@ -13,7 +13,7 @@ from scipy.spatial.distance import cdist
 from zarr.storage import LocalStore
 
 import dkcode
-from dkcode.data.budget import limit_for
+from dkcode.runtime.budget import limit_for
 
 ROOT = Path(__file__).parents[1]
 SOLVERS = ["auto", "full", "minibatch"]

@@ -5,13 +5,13 @@ import pytest
 from helpers import blobs, true_loss
 
 from dkcode.codebooks import Linear, OneHot
-from dkcode.core.operators import FreeAtoms, UnitAtoms
-from dkcode.data.blocks import Blocks
-from dkcode.data.plan import TASK_WORK, Demand
-from dkcode.data.progress import Progress
-from dkcode.data.sources import ArraySource
-from dkcode.solvers.alternation import Alternation, Scheme
-from dkcode.solvers.schedules import moving_average, shards
+from dkcode.fitting.schedules import moving_average, shards
+from dkcode.fitting.step import Alternation, Scheme
+from dkcode.io.sources import ArraySource
+from dkcode.maths.operators import FreeAtoms, UnitAtoms
+from dkcode.runtime.blocks import Blocks
+from dkcode.runtime.plan import TASK_WORK, Demand
+from dkcode.runtime.progress import Progress
 
 
 def many_blocks(rows):

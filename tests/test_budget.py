@@ -13,9 +13,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import dkcode
 from dkcode import PCA, KMeans
-from dkcode.data.budget import Budget
-from dkcode.data.plan import Demand, make_plan
 from dkcode.estimators.inputs import open_array
+from dkcode.runtime.budget import Budget
+from dkcode.runtime.plan import Demand, make_plan
 
 ROWS = blobs(200_000, 32, dtype=np.float32)
 
@@ -41,7 +41,7 @@ def test_keeping_blocks_does_not_change_the_result(path, monkeypatch):
     kept = KMeans(5, random_state=0).fit(path).components_
     array, reads = counted(path)
     memory = type("Memory", (), {"available": 0})
-    monkeypatch.setattr("dkcode.data.plan.psutil.virtual_memory", memory)
+    monkeypatch.setattr("dkcode.runtime.plan.psutil.virtual_memory", memory)
     assert_array_equal(KMeans(5, random_state=0).fit(array).components_, kept)
     assert min(reads.values()) > 1
 

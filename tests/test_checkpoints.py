@@ -22,8 +22,8 @@ from sklearn.base import clone
 
 import dkcode
 from dkcode import NMF, PCA, DictionaryLearning, KernelCoding, KernelKMeans, KMeans, SparseCoding
-from dkcode.data import tree
-from dkcode.data.journal import KeptJournal
+from dkcode.runtime import tree
+from dkcode.runtime.journal import KeptJournal
 from dkcode.signals import Stopped
 
 ROWS = mixtures(2400, 12, 5, noise=0.3)
@@ -45,10 +45,10 @@ MODELS = [
 
 @pytest.fixture(autouse=True)
 def many_small_steps(monkeypatch):
-    monkeypatch.setattr("dkcode.data.plan.BLOCK_BYTES", 20_000)
-    monkeypatch.setattr("dkcode.data.tree.BLOCKS_A_THREAD", 2)
-    monkeypatch.setattr("dkcode.data.journal.THRIFT", 0)
-    monkeypatch.setattr("dkcode.solvers.sample.FREE_WORK", 2**24)
+    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 20_000)
+    monkeypatch.setattr("dkcode.runtime.tree.BLOCKS_A_THREAD", 2)
+    monkeypatch.setattr("dkcode.runtime.journal.THRIFT", 0)
+    monkeypatch.setattr("dkcode.fitting.training.FREE_WORK", 2**24)
 
 
 @pytest.fixture
@@ -106,9 +106,9 @@ def test_from_a_cluster_to_threads_and_back(model, n_steps, fit_for, two_workers
 
 
 def test_finished_blocks_are_not_read_again(fit_for, tmp_path, monkeypatch):
-    monkeypatch.setattr("dkcode.data.fingerprint._WHOLE_BYTES", 0)
-    monkeypatch.setattr("dkcode.data.fingerprint._STRETCH_ROWS", 4)
-    monkeypatch.setattr("dkcode.data.plan.BLOCK_BYTES", 1)
+    monkeypatch.setattr("dkcode.datasets.fingerprint._WHOLE_BYTES", 0)
+    monkeypatch.setattr("dkcode.datasets.fingerprint._STRETCH_ROWS", 4)
+    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 1)
     array, reads = counted(store(tmp_path / "x", ROWS, chunks=(60, 12)))
     with dask.config.set(num_workers=2):
         fit_for(2 + 7, PCA(2), array, tmp_path / "c")
@@ -155,7 +155,7 @@ def test_another_fit_is_refused(model, data, weights, difference, tmp_path):
 
 
 def test_a_large_store_that_changed_in_the_middle_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("dkcode.data.fingerprint._WHOLE_BYTES", 0)
+    monkeypatch.setattr("dkcode.datasets.fingerprint._WHOLE_BYTES", 0)
     PCA(2).fit(path := store(tmp_path / "x", ROWS, chunks=(100, 12)), checkpoint=tmp_path / "c")
     zarr.open_array(path, mode="r+")[600:650] = 1
     with pytest.raises(ValueError, match="sizes and dates"):
@@ -193,16 +193,16 @@ LARGE = {
 
 @pytest.fixture
 def all_data_is_large(monkeypatch):
-    monkeypatch.setattr("dkcode.data.fingerprint._WHOLE_BYTES", 0)
-    monkeypatch.setattr("dkcode.data.fingerprint._STRETCH_ROWS", 1)
-    monkeypatch.setattr("dkcode.data.plan.BLOCK_BYTES", 100_000)
+    monkeypatch.setattr("dkcode.datasets.fingerprint._WHOLE_BYTES", 0)
+    monkeypatch.setattr("dkcode.datasets.fingerprint._STRETCH_ROWS", 1)
+    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 100_000)
 
 
 @pytest.mark.usefixtures("all_data_is_large", "lazy_memmaps")
 @pytest.mark.parametrize("make", LARGE.values(), ids=list(LARGE))
 def test_any_change_of_large_data_is_refused(make, tmp_path, monkeypatch):
     PCA(2).fit(make(ROWS, tmp_path), checkpoint=tmp_path / "c")
-    monkeypatch.setattr("dkcode.data.plan.BLOCK_BYTES", 70_000)
+    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 70_000)
     PCA(2).fit(make(ROWS, tmp_path), checkpoint=tmp_path / "c")
     with pytest.raises(ValueError, match="the data's version"):
         PCA(2).fit(make(edited(ROWS), tmp_path), checkpoint=tmp_path / "c")

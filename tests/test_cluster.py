@@ -20,7 +20,7 @@ ROWS = blobs(40_000, 8, dtype=np.float32)
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch, lazy_memmaps):
-    monkeypatch.setattr("dkcode.data.plan.BLOCK_BYTES", 200_000)
+    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 200_000)
 
 
 def mapped(folder):
@@ -117,6 +117,6 @@ def test_kept_blocks_survive_their_worker(tmp_path, monkeypatch):
                 restarted.append(max(holders, key=lambda worker: len(holders[worker])))
                 os.kill(client.run(os.getpid)[restarted[0]], signal.SIGKILL)
 
-        monkeypatch.setattr("dkcode.data.progress.Progress.log", restart_a_worker)
+        monkeypatch.setattr("dkcode.runtime.progress.Progress.log", restart_a_worker)
         assert_array_equal(model.fit(path).components_, expected)
     assert restarted

@@ -21,8 +21,8 @@ from dkcode import (
     KMeans,
     SparseCoding,
 )
-from dkcode.data.tasks import BlockJob
-from dkcode.solvers.kmeans_sample import KMeansSampleFit
+from dkcode.fitting.kmeans import KMeansSampleFit
+from dkcode.runtime.tasks import BlockJob
 
 
 def three_classes():
@@ -173,8 +173,8 @@ def short_training(monkeypatch, kind, is_kept):
     """Searches that are free on real data would take most of the time here."""
     if kind == "zarr" and not is_kept:  # these run as shipped
         return
-    monkeypatch.setattr("dkcode.solvers.sample._FAILURES_ALLOWED", 0)
-    monkeypatch.setattr("dkcode.solvers.sample.SampleFit._minibatch_rounds", lambda *_: 8)
+    monkeypatch.setattr("dkcode.fitting.training._FAILURES_ALLOWED", 0)
+    monkeypatch.setattr("dkcode.fitting.training.SampleFit._minibatch_rounds", lambda *_: 8)
     monkeypatch.setattr(KMeansSampleFit, "_minibatch_rounds", lambda *_: 8)
 
 
@@ -243,7 +243,7 @@ def test_it_works_or_is_refused(
 
     if kind == "dask":  # so few rows would otherwise make one block
         monkeypatch.setattr(
-            "dkcode.data.plan._cut", lambda starts, n_rows, *_: [*starts[:2], n_rows]
+            "dkcode.runtime.plan._cut", lambda starts, n_rows, *_: [*starts[:2], n_rows]
         )
     jobs, do_job = [], BlockJob.__call__
     monkeypatch.setattr(BlockJob, "__call__", lambda *given: jobs.append(1) or do_job(*given))

@@ -9,14 +9,15 @@ import pytest
 
 SCRIPT = """
 import numpy as np, sys
-from dkcode.core.nearest import assign
+from dkcode.backends.cpu.nearest import assign
 rows = np.random.default_rng(0).normal(size=(200, 9)).astype(sys.argv[1])
 found = assign(rows, np.ones(200), rows[:37]).labels
 assert (found == ((rows[:, None] - rows[:37]) ** 2).sum(axis=2).argmin(axis=1)).all()
 """
 MACHINE_CODE = """
 import numpy as np
-from dkcode.core import compiled, nearest
+from dkcode.backends.cpu import compiled
+from dkcode.backends.cpu import nearest
 rows, loop = np.eye(9, dtype="f4"), compiled.helper(nearest._assign.__wrapped__)
 loop(rows, np.ones(9), np.full(9, -1, "i4"), *nearest.Matcher(rows)._laid_out().screen)
 print(loop.inspect_asm(loop.signatures[0]))

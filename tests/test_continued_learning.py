@@ -15,7 +15,7 @@ slow = pytest.mark.slow
 
 @pytest.fixture(autouse=True)
 def short_searches(monkeypatch):
-    monkeypatch.setattr("dkcode.solvers.sample.FREE_WORK", 2**28)
+    monkeypatch.setattr("dkcode.fitting.training.FREE_WORK", 2**28)
 
 
 def kind_of_rows(seed, n_rows, n_parts=3, width=16):

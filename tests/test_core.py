@@ -5,12 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
+from dkcode.backends.cpu.nearest import Matcher, assign
 from dkcode.codebooks import OneHot
-from dkcode.core.moments import Moments
-from dkcode.core.moves import move_atoms, propose_splits
-from dkcode.core.nearest import Matcher, assign
-from dkcode.core.operators import FreeAtoms, UnitAtoms
-from dkcode.core.statistics import WorstRows
+from dkcode.maths.moments import Moments
+from dkcode.maths.moves import move_atoms, propose_splits
+from dkcode.maths.operators import FreeAtoms, UnitAtoms
+from dkcode.maths.statistics import WorstRows
 
 seeds = st.integers(0, 2**32)
 dtypes = st.sampled_from([np.float32, np.float64])

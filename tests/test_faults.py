@@ -20,22 +20,22 @@ from numpy.testing import assert_array_equal
 
 import dkcode
 from dkcode.cli.main import main
-from dkcode.data import writing
-from dkcode.data.fingerprint import fingerprint
+from dkcode.datasets import writing
+from dkcode.datasets.fingerprint import fingerprint
 
 ROWS = blobs(30_000, 8, dtype=np.float32)
 FIT = "fit kmeans x.zarr -k 30 --solver full --tol 0 --max-iter 12 -o m.npz"
 # The real command, with small blocks, slow reads and frequent checkpoints.
 SLOWED = """
 import sys, time
-import dkcode.data.plan, dkcode.data.progress, dkcode.data.tasks, dkcode.storage.checkpoint
+import dkcode.runtime.plan, dkcode.runtime.progress, dkcode.runtime.tasks, dkcode.storage.checkpoint
 from dkcode.cli.main import main
-dkcode.data.plan.BLOCK_BYTES = 100_000
-dkcode.data.progress._DELAY_SECONDS = 0
+dkcode.runtime.plan.BLOCK_BYTES = 100_000
+dkcode.runtime.progress._DELAY_SECONDS = 0
 dkcode.storage.checkpoint.PAUSE_SECONDS = float(sys.argv[1])
 dkcode.storage.checkpoint.THRIFT = 2
-call = dkcode.data.tasks.BlockJob.__call__
-dkcode.data.tasks.BlockJob.__call__ = lambda *given: time.sleep(0.03) or call(*given)
+call = dkcode.runtime.tasks.BlockJob.__call__
+dkcode.runtime.tasks.BlockJob.__call__ = lambda *given: time.sleep(0.03) or call(*given)
 sys.exit(main(sys.argv[2:]))
 """
 
@@ -43,7 +43,7 @@ sys.exit(main(sys.argv[2:]))
 @pytest.fixture(autouse=True)
 def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("dkcode.data.plan.BLOCK_BYTES", 100_000)
+    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 100_000)
     store("x.zarr", ROWS, chunks=(3000, 8))
 
 
@@ -111,8 +111,8 @@ def test_encode_resumes_without_redoing_blocks(replaces, monkeypatch, capsys):
         write(store, region, *others)
         written.append(region)
 
-    monkeypatch.setattr("dkcode.data.writing._write", failing)
-    monkeypatch.setattr("dkcode.data.writing.BLOCK_BYTES", 100_000)
+    monkeypatch.setattr("dkcode.datasets.writing._write", failing)
+    monkeypatch.setattr("dkcode.datasets.writing.BLOCK_BYTES", 100_000)
     with dask.config.set(num_workers=1):
         limit = 2
         assert main(line.split()) == 1
@@ -181,7 +181,7 @@ def test_an_interrupted_fit_leaves_no_tasks(cluster, monkeypatch):
     def interrupt(self, text):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("dkcode.data.progress.Progress.log", interrupt)
+    monkeypatch.setattr("dkcode.runtime.progress.Progress.log", interrupt)
     model = dkcode.KMeans(8, verbose=1)
     with pytest.raises(KeyboardInterrupt) as kept:  # as a notebook keeps the traceback
         model.fit(Path("x.zarr"))

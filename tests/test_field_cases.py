@@ -101,7 +101,7 @@ def test_a_flat_spectrum_is_exact(solver):
 @pytest.mark.slow
 def test_chunks_change_nothing(shape, chunks, joined, monkeypatch):
     if not joined:
-        monkeypatch.setattr("dkcode.data.plan.BLOCK_BYTES", 1)
+        monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 1)
     rows = normal(*shape)
     assert_same_models(da.from_array(rows, chunks), rows, 5)
 

@@ -29,8 +29,8 @@ SOLVERS = ["exact", "nystroem", "minibatch", "full"]
 @pytest.fixture
 def bands(monkeypatch):
     def use(count):
-        monkeypatch.setattr("dkcode.solvers.gram.count_bands", lambda n_rows: count)
-        monkeypatch.setattr("dkcode.solvers.gram._PARCEL_BYTES", 2000)
+        monkeypatch.setattr("dkcode.fitting.kernel.gram.count_bands", lambda n_rows: count)
+        monkeypatch.setattr("dkcode.fitting.kernel.gram._PARCEL_BYTES", 2000)
 
     return use
 
@@ -67,7 +67,7 @@ def true_distances(model, rows):
 )
 def test_every_iteration_equals_brute_force(kernel, n_bands, chunks, bands, tmp_path, monkeypatch):
     bands(n_bands)
-    monkeypatch.setattr("dkcode.data.plan.BLOCK_BYTES", 200_000)
+    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 200_000)
     metric = "rbf" if kernel in ("own", "precomputed") else kernel
     gram = pairwise_kernels(ROWS, metric=metric, filter_params=True, gamma=0.2)
     rows = gram if kernel == "precomputed" else ROWS
@@ -123,7 +123,7 @@ def test_entries_are_computed_once_in_small_tiles_and_then_only_for_moved_rows(b
 
 
 def test_tasks_do_not_grow_with_the_square_of_the_blocks(monkeypatch):
-    monkeypatch.setattr("dkcode.data.plan.BLOCK_BYTES", 500)
+    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 500)
     data, tasks = da.from_array(blobs(3000, 2), 10), []
     with Callback(pretask=lambda key, *_: tasks.append(key)):
         KernelKMeans(3, init=np.arange(3000) % 3, max_iter=3).fit(data)
@@ -385,7 +385,7 @@ def test_workers_give_the_same_bits_and_the_sums_outlive_one(bands, tmp_path, mo
                 assert sums[worker]
                 os.kill(client.run(os.getpid)[worker], signal.SIGKILL)
 
-        monkeypatch.setattr("dkcode.data.progress.Progress.log", kill_a_holder)
+        monkeypatch.setattr("dkcode.runtime.progress.Progress.log", kill_a_holder)
         for model, history in zip((exact, spanned), expected, strict=True):
             assert_array_equal(model.fit(path).history_, history)
     assert held

@@ -9,9 +9,9 @@ from numpy.testing import assert_allclose
 from scipy.spatial.distance import cdist
 from sklearn.metrics.pairwise import pairwise_kernels, rbf_kernel
 
-from dkcode.core.kernels import gram_sums
-from dkcode.core.kernels.features import choose_landmarks
-from dkcode.core.kernels.functions import KERNELS, Gaussian, Linear
+from dkcode.maths.kernels import gram_sums
+from dkcode.maths.kernels.features import choose_landmarks
+from dkcode.maths.kernels.functions import KERNELS, Gaussian, Linear
 
 seeds = st.integers(0, 2**32)
 

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.sparse import csr_array
 
 from dkcode import PCA, open_data, write_zarr
-from dkcode.data import stores
+from dkcode.io import stores
 
 ROWS = blobs(40, 3)
 

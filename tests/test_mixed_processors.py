@@ -17,7 +17,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import dkcode
 from dkcode.cli.main import main
 
-WIDTH = "dkcode.core.simd:PANEL_BYTES"
+WIDTH = "dkcode.backends.cpu.simd:PANEL_BYTES"
 
 
 def test_a_lazy_result_carries_the_centres_and_nothing_laid_out(tmp_path):

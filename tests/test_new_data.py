@@ -30,7 +30,7 @@ ERRORS = ((ROWS - ORACLE.inverse_transform(ORACLE.transform(ROWS))) ** 2).sum(ax
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch, tmp_path):
-    monkeypatch.setattr("dkcode.data.plan.BLOCK_BYTES", 3000)
+    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 3000)
     monkeypatch.chdir(tmp_path)
 
 

@@ -21,7 +21,7 @@ ROWS = blobs(40_000, 16, 20, dtype=np.float32)
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr("dkcode.data.plan.BLOCK_BYTES", 200_000)
+    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 200_000)
 
 
 def ended(work):
@@ -51,7 +51,7 @@ def minibatch():
 def after_the_first_pass(monkeypatch, action):
     done = []
     monkeypatch.setattr(
-        "dkcode.data.progress.Progress.log", lambda *_: done or done.append(action())
+        "dkcode.runtime.progress.Progress.log", lambda *_: done or done.append(action())
     )
     return done
 
@@ -94,7 +94,9 @@ def test_a_shuffle_is_done_once_for_all_steps(cluster, tmp_path, monkeypatch):
             file.write(".")
         return chunk
 
-    monkeypatch.setattr("dkcode.data.plan.Demand.rereads", property(lambda _: False, lambda *_: 0))
+    monkeypatch.setattr(
+        "dkcode.runtime.plan.Demand.rereads", property(lambda _: False, lambda *_: 0)
+    )
     columns = da.from_array(ROWS, (-1, 4)).map_blocks(noting, meta=ROWS[:0])
     ended(lambda: minibatch().fit(columns.rechunk((1000, -1), method="p2p")))
     assert (tmp_path / "reads").read_text() == "." * 4

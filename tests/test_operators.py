@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dkcode import operators
-from dkcode.core.statistics import Statistics, WorstRows
+from dkcode.maths.statistics import Statistics, WorstRows
 
 
 class Box(operators.OperatorClass):

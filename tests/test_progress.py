@@ -18,8 +18,8 @@ class Terminal(io.StringIO):
 )
 def test_a_bar_shows_only_for_long_work_in_a_terminal(stream, delay, shown, monkeypatch):
     monkeypatch.setattr("sys.stderr", stderr := stream())
-    monkeypatch.setattr("dkcode.data.progress._DELAY_SECONDS", delay)
-    monkeypatch.setattr("dkcode.data.progress._REDRAW_SECONDS", 0)
+    monkeypatch.setattr("dkcode.runtime.progress._DELAY_SECONDS", delay)
+    monkeypatch.setattr("dkcode.runtime.progress._REDRAW_SECONDS", 0)
     KMeans(50, solver="full", max_iter=3).fit(blobs(300_000))
     text = stderr.getvalue()
     assert (

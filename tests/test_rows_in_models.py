@@ -32,7 +32,7 @@ MODELS = [
 
 @pytest.fixture(autouse=True)
 def short_searches(monkeypatch):
-    monkeypatch.setattr("dkcode.solvers.sample.FREE_WORK", 2**24)
+    monkeypatch.setattr("dkcode.fitting.training.FREE_WORK", 2**24)
 
 
 def n_rows_in(stored, rows=ROWS):

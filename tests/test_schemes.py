@@ -89,7 +89,7 @@ def test_given_atoms_encode_without_training(model):
 
 @each_scheme
 def test_a_store_gives_lazy_results_equal_to_those_in_memory(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("dkcode.data.plan.BLOCK_BYTES", 10_000)
+    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 10_000)
     rows = ROWS.astype(np.float32)
     array, reads = counted(store(tmp_path / "x", rows, chunks=(70, 8)))
     model = adjusted(model, solver="full", init=rows[:3], max_iter=3)
@@ -125,7 +125,7 @@ def test_a_sorted_store_beyond_the_budget_fits_as_well_as_rows_in_memory(model, 
     ids=repr,
 )
 def test_workers_give_the_bits_that_threads_give(model, cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr("dkcode.data.plan.BLOCK_BYTES", 10_000)
+    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 10_000)
     path = store(tmp_path / "x", ROWS, chunks=(100, 8))
     model = adjusted(model, solver="full", max_iter=3)
     with dask.config.set(scheduler="threads"):

@@ -61,7 +61,7 @@ def test_workers_as_jobs_with_one_cancelled(config, tmp_path, monkeypatch):
         for pid in (os.getpid(), *client.run(os.getpid).values()):
             open_ports = [c for c in psutil.Process(pid).net_connections() if c.status == "LISTEN"]
             assert {port.laddr.ip for port in open_ports} == {"127.0.0.1"}
-        monkeypatch.setattr("dkcode.data.progress.Progress.log", cancel_a_job)
+        monkeypatch.setattr("dkcode.runtime.progress.Progress.log", cancel_a_job)
         assert_same_model(model.fit("x.zarr"), expected)
     wait_until(lambda: not slurm("squeue", "-h"))
     assert not list(tmp_path.glob(".dkcode-*"))
@@ -79,7 +79,7 @@ def test_workers_that_slurm_ends_are_replaced(config, tmp_path, monkeypatch):
     path = config("slurm.yaml", f"shared_directory: {tmp_path}\nwait: 3m")
     with dkcode.connect(path) as client:
         client.wait_for_workers(2, timeout=120)
-        monkeypatch.setattr("dkcode.data.progress.Progress.log", end_every_job)
+        monkeypatch.setattr("dkcode.runtime.progress.Progress.log", end_every_job)
         with pytest.warns(UserWarning, match="no workers"):
             assert_same_model(model.fit("x.zarr"), expected)
         client.wait_for_workers(2, timeout=120)

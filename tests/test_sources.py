@@ -13,12 +13,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 from threadpoolctl import threadpool_info
 
 from dkcode import PCA, KMeans
-from dkcode.data.blocks import Blocks
-from dkcode.data.journal import Journal
-from dkcode.data.plan import Plan
-from dkcode.data.progress import Progress
-from dkcode.data.scheduler import LocalScheduler
 from dkcode.estimators.inputs import open_array
+from dkcode.runtime.blocks import Blocks
+from dkcode.runtime.executor import LocalScheduler
+from dkcode.runtime.journal import Journal
+from dkcode.runtime.plan import Plan
+from dkcode.runtime.progress import Progress
 
 ROWS = blobs(60, 7, dtype=np.float32)
 pytestmark = pytest.mark.usefixtures("lazy_memmaps")
@@ -142,7 +142,7 @@ def test_encoding_reads_nothing_until_it_is_computed(tmp_path):
 
 @pytest.mark.parametrize("wrap", [lambda array: array, da.from_zarr])
 def test_one_task_reads_and_summarises_each_block(wrap, tmp_path, monkeypatch):
-    monkeypatch.setattr("dkcode.data.plan.BLOCK_BYTES", 1)
+    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 1)
     array, reads = counted(store(tmp_path / "x", ROWS, chunks=(4, 7)))
     results = []
     with dask.callbacks.Callback(posttask=lambda key, result, *_: results.append(result)):

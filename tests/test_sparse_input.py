@@ -13,8 +13,8 @@ from sklearn.base import clone
 
 import dkcode
 from dkcode import NMF, PCA, KMeans, SparseCoding
-from dkcode.core.moves import propose_splits
-from dkcode.core.nearest import assign
+from dkcode.backends.cpu.nearest import assign
+from dkcode.maths.moves import propose_splits
 
 ROWS = mixtures(300, 12) * (np.random.default_rng(0).random((300, 12)) < 0.4)
 ROWS[:, 0] += 2
@@ -34,7 +34,7 @@ MODELS = [
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch, request):
     if "wide" not in request.node.name:
-        monkeypatch.setattr("dkcode.data.plan.BLOCK_BYTES", 10_000)
+        monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 10_000)
 
 
 def lazy(rows, chunks=(70, -1), kind=sp.csr_matrix):
@@ -142,7 +142,7 @@ def test_integer_counts_give_float_codes(model, tmp_path):
 
 @pytest.mark.parametrize("wrap", [sp.csr_array, lambda rows: lazy(rows, (200, -1))])
 def test_sparse_rows_are_written_whole(wrap, tmp_path, monkeypatch):
-    monkeypatch.setattr("dkcode.data.writing.BLOCK_BYTES", 5000)
+    monkeypatch.setattr("dkcode.datasets.writing.BLOCK_BYTES", 5000)
     assert_array_equal(dkcode.write_zarr(wrap(ROWS), tmp_path / "x")[:], ROWS)
 
 

@@ -32,10 +32,10 @@ from sklearn.exceptions import NotFittedError
 
 import dkcode
 from dkcode import NMF, PCA, KernelCoding, KernelKMeans, KMeans
-from dkcode.data.blocks import Blocks
-from dkcode.data.plan import Demand
-from dkcode.data.progress import Progress
 from dkcode.estimators.inputs import open_array
+from dkcode.runtime.blocks import Blocks
+from dkcode.runtime.plan import Demand
+from dkcode.runtime.progress import Progress
 
 
 def in_classes(n_rows=12_000, n_classes=6, width=10, seed=0):
@@ -57,7 +57,7 @@ STREAMERS = [
 
 @pytest.fixture(autouse=True)
 def short_searches(monkeypatch):
-    monkeypatch.setattr("dkcode.solvers.sample.FREE_WORK", 2**29)
+    monkeypatch.setattr("dkcode.fitting.training.FREE_WORK", 2**29)
 
 
 def seeded(model, **changes):
@@ -76,11 +76,11 @@ def in_batches(model, rows, size):
 
 @pytest.mark.parametrize("model", [STREAMERS[0], STREAMERS[2], STREAMERS[4]], ids=repr)
 def test_a_sorted_store_beyond_the_budget(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("dkcode.solvers.fit._SAMPLE_ROWS", 2000)
-    monkeypatch.setattr("dkcode.solvers.fit._SAMPLE_ROWS_AN_ATOM", 100)
-    monkeypatch.setattr("dkcode.data.plan.BLOCK_BYTES", 30_000)
+    monkeypatch.setattr("dkcode.fitting.specs._SAMPLE_ROWS", 2000)
+    monkeypatch.setattr("dkcode.fitting.specs._SAMPLE_ROWS_AN_ATOM", 100)
+    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 30_000)
     monkeypatch.setattr(
-        "dkcode.data.plan.psutil.virtual_memory", lambda: type("", (), {"available": 0})
+        "dkcode.runtime.plan.psutil.virtual_memory", lambda: type("", (), {"available": 0})
     )
     losses = []
     for name, rows in (("sorted", ROWS), ("shuffled", np.random.default_rng(0).permutation(ROWS))):
@@ -95,7 +95,7 @@ def test_a_sorted_store_beyond_the_budget(model, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("model", [KMeans(6), NMF(4), PCA(3), STREAMERS[6]], ids=repr)
 def test_a_fraction_of_a_pass(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("dkcode.data.plan.BLOCK_BYTES", 30_000)
+    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 30_000)
     array, reads = counted(store(tmp_path / "x", ROWS, chunks=(250, 10)))
     fitted = seeded(model, solver="minibatch", max_iter=0.25).fit(array)
     assert sum(reads.values()) == 12 + 12  # for training, and others for the loss
@@ -143,8 +143,8 @@ def test_a_budget_in_seconds_gives_the_model_so_far(model):
 @pytest.mark.parametrize("model", [KMeans(6), NMF(4), STREAMERS[6]], ids=repr)
 @pytest.mark.slow
 def test_on_a_cluster_only_statistics_reach_the_client(model, two_workers, tmp_path, monkeypatch):
-    monkeypatch.setattr("dkcode.data.plan.BLOCK_BYTES", 400_000)
-    monkeypatch.setattr("dkcode.solvers.sample.TASK_WORK", 2**18)
+    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 400_000)
+    monkeypatch.setattr("dkcode.fitting.training.TASK_WORK", 2**18)
     rows = in_classes(30_000)
     path, model = store(tmp_path / "x", rows, chunks=(2500, 10)), seeded(model, solver="minibatch")
     model.set_params(max_iter=1, batch_size=3000)
@@ -166,7 +166,7 @@ def test_on_a_cluster_only_statistics_reach_the_client(model, two_workers, tmp_p
 
 
 def test_the_next_block_is_read_during_work_on_this_one(tmp_path, monkeypatch):
-    monkeypatch.setattr("dkcode.data.plan.BLOCK_BYTES", 1)
+    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 1)
     array, reads = counted(store(tmp_path / "x", ROWS, chunks=(750, 10)))
     threads = set()
 

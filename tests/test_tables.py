@@ -44,15 +44,15 @@ NAN = np.nan
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch, tmp_path):
-    monkeypatch.setattr("dkcode.data.plan.BLOCK_BYTES", 1500)
+    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 1500)
     monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture
 def small_pieces(monkeypatch):
     """Some hundred lines then take the path of a large file."""
-    monkeypatch.setattr("dkcode.data.formats.text.file.PIECE_BYTES", 500)
-    monkeypatch.setattr("dkcode.data.formats.text.file._CHUNK_BYTES", 500)
+    monkeypatch.setattr("dkcode.io.formats.text.file.PIECE_BYTES", 500)
+    monkeypatch.setattr("dkcode.io.formats.text.file._CHUNK_BYTES", 500)
 
 
 def text_file(content, name="x.csv"):
@@ -213,7 +213,7 @@ def test_the_folder_of_a_csv_file_is_no_column():
 
 @pytest.mark.slow
 def test_a_wide_csv_file(monkeypatch):
-    monkeypatch.setattr("dkcode.data.plan.BLOCK_BYTES", 2**25)
+    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 2**25)
     rows = np.random.default_rng(0).integers(0, 255, (3, 20_000))
     np.savetxt("x.csv", rows, "%d", ",")
     assert_array_equal(open_data("x.csv").compute(), rows)
@@ -405,7 +405,7 @@ def test_parquet_of_every_kind_of_number():
 
 @pytest.mark.slow
 def test_wide_parquet(monkeypatch):
-    monkeypatch.setattr("dkcode.data.plan.BLOCK_BYTES", 2**25)
+    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 2**25)
     rows = np.random.default_rng(0).random((3, 10_000))
     pq.write_table(pa.table(list(rows.T), names=list(map(str, range(10_000)))), "x.pq")
     assert_array_equal(open_data("x.pq").compute(), rows)

@@ -15,8 +15,8 @@ from loopback import s3_bucket
 from numpy.testing import assert_array_equal
 
 from dkcode import write_zarr
-from dkcode.data.folders import Folder
-from dkcode.data.writing import write_store
+from dkcode.datasets.writing import write_store
+from dkcode.io.folders import Folder
 
 OLD, FIRST, SECOND = (np.full((4, 2), value) for value in (1.0, 2.0, 3.0))
 STEPS = [(Folder, name) for name in ("create", "write", "move", "copy_from", "remove")]

@@ -7,11 +7,11 @@ from typing import Any
 from dkcode.cli.job import describe_table, resources
 from dkcode.cli.starting import open_for_fit
 from dkcode.cluster.config import read_config
-from dkcode.data.budget import Budget
-from dkcode.data.journal import Journal
-from dkcode.data.plan import Demand, Plan
-from dkcode.data.sources import Source
 from dkcode.estimators.inputs import open_weights
+from dkcode.io.sources import Source
+from dkcode.runtime.budget import Budget
+from dkcode.runtime.journal import Journal
+from dkcode.runtime.plan import Demand, Plan
 
 
 class _Planned(Exception):

@@ -10,9 +10,9 @@ from sklearn.base import is_clusterer
 from dkcode import places
 from dkcode.cli.job import describe_table, open_table, resources, show
 from dkcode.cli.output import checked_store
-from dkcode.data.fingerprint import fingerprint
-from dkcode.data.table import Table
-from dkcode.data.writing import write_store
+from dkcode.datasets.fingerprint import fingerprint
+from dkcode.datasets.table import Table
+from dkcode.datasets.writing import write_store
 from dkcode.estimators.loading import load
 
 _FIRST_FACTS = (

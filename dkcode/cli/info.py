@@ -6,12 +6,12 @@ from typing import Any
 import dkcode
 from dkcode import places
 from dkcode.cli.job import READING, describe_table, open_table, show
-from dkcode.data.cleaning import Cleaning
-from dkcode.data.formats import Reading, is_data, open_any
-from dkcode.data.sources.chunked import has_regular_chunks, largest_chunk
-from dkcode.data.stores import arrays_behind
-from dkcode.data.table import Table
+from dkcode.datasets.cleaning import Cleaning
+from dkcode.datasets.table import Table
 from dkcode.estimators.summary import describe_model
+from dkcode.io.formats import Reading, is_data, open_any
+from dkcode.io.sources.chunked import has_regular_chunks, largest_chunk
+from dkcode.io.stores import arrays_behind
 
 
 def run(options: Namespace) -> None:

@@ -13,10 +13,10 @@ import dask
 
 import dkcode
 from dkcode import facts, places
-from dkcode.data.budget import format_size
-from dkcode.data.table import Table
+from dkcode.datasets.table import Table
 from dkcode.estimators.inputs import open_as_trained
 from dkcode.estimators.summary import describe_model
+from dkcode.runtime.budget import format_size
 
 READING = ("key", "columns", "sample_dims", "header", "decimal")
 

@@ -3,10 +3,10 @@
 from argparse import Namespace
 
 from dkcode import places
-from dkcode.data.destinations import destination, is_linked_from, lies_in
-from dkcode.data.folders import Folder
-from dkcode.data.formats import is_data
-from dkcode.data.nodes import node_at
+from dkcode.io.destinations import destination, is_linked_from, lies_in
+from dkcode.io.folders import Folder
+from dkcode.io.formats import is_data
+from dkcode.io.nodes import node_at
 from dkcode.storage.atomic import NewFile, require_file_destination
 
 

@@ -8,12 +8,12 @@ import numpy as np
 import dkcode
 from dkcode import places
 from dkcode.cli.job import open_table
-from dkcode.data.cleaning import Cleaning
-from dkcode.data.formats import Reading, is_data
-from dkcode.data.formats.layout import listed, table_of
-from dkcode.data.sources import in_memory
-from dkcode.data.table import Table, open_matrix
+from dkcode.datasets.cleaning import Cleaning
+from dkcode.datasets.table import Table, open_matrix
 from dkcode.estimators.columns import in_order_of
+from dkcode.io.formats import Reading, is_data
+from dkcode.io.formats.layout import listed, table_of
+from dkcode.io.sources import in_memory
 
 
 def model_to_start_from(options: Namespace) -> Any:

@@ -12,7 +12,7 @@ from dkcode.cli.job import (
     show_fit,
 )
 from dkcode.cli.output import checked_output
-from dkcode.data.table import Table
+from dkcode.datasets.table import Table
 
 
 def run(options: Namespace) -> None:

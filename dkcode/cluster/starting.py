@@ -19,8 +19,8 @@ from distributed import Client, LocalCluster, Security
 
 from dkcode import places
 from dkcode.cluster.config import Config, plain_word, read_config
-from dkcode.data.budget import machine_memory
 from dkcode.extras import require
+from dkcode.runtime.budget import machine_memory
 from dkcode.signals import stopping_on_signals
 
 # dask's dashboards and workers' web servers have no login, and listen everywhere by default.

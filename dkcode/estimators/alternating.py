@@ -9,20 +9,20 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_array
 
 from dkcode import caller, parameters
-from dkcode.core.seeding import SEEDINGS
-from dkcode.core.stand_ins import stand_ins
-from dkcode.core.statistics import Anchor, Points
-from dkcode.data.blas import one_blas_thread
-from dkcode.data.blocks import Blocks
-from dkcode.data.plan import Demand
-from dkcode.data.sources import Source
+from dkcode.backends.cpu.blas import one_blas_thread
 from dkcode.estimators.base import CodingEstimator, Job
 from dkcode.estimators.streaming import going_on
+from dkcode.fitting.online import Online, without_rows
+from dkcode.fitting.pipeline import fit_together
+from dkcode.fitting.specs import Fit, Score, Settings
+from dkcode.fitting.stream import Stream, no_rows, reservoir_size
+from dkcode.io.sources import Source
+from dkcode.maths.seeding import SEEDINGS
+from dkcode.maths.stand_ins import stand_ins
+from dkcode.maths.statistics import Anchor, Points
 from dkcode.matrices import dense
-from dkcode.solvers.fit import Fit, Score, Settings
-from dkcode.solvers.online import Online, without_rows
-from dkcode.solvers.stream import Stream, no_rows, reservoir_size
-from dkcode.solvers.together import fit_together
+from dkcode.runtime.blocks import Blocks
+from dkcode.runtime.plan import Demand
 
 
 class AlternatingEstimator(CodingEstimator):

@@ -11,16 +11,16 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags
 
 from dkcode import facts, parameters, places
-from dkcode.core.codebooks.one_hot import OneHot
-from dkcode.data.blocks import Block, Blocks
-from dkcode.data.cleaning import Cleaning
-from dkcode.data.plan import Demand
-from dkcode.data.progress import Progress
-from dkcode.data.sources import Source
+from dkcode.datasets.cleaning import Cleaning
 from dkcode.estimators import inputs
 from dkcode.estimators.summary import describe_model
 from dkcode.estimators.training import Data, Job, Report, Trainable
+from dkcode.io.sources import Source
+from dkcode.maths.codebooks.one_hot import OneHot
 from dkcode.matrices import Rows, dense
+from dkcode.runtime.blocks import Block, Blocks
+from dkcode.runtime.plan import Demand
+from dkcode.runtime.progress import Progress
 from dkcode.storage.model_file import ModelRecord, write_model
 
 __all__ = ["CodingEstimator", "Data", "Job", "Report", "Result"]

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from dkcode.core.codebooks.base import Codebook
-from dkcode.core.codebooks.named import Linear
-from dkcode.core.operators import BoundedAtoms, OperatorClass
-from dkcode.data.sources import Source
 from dkcode.estimators.base import Data
 from dkcode.estimators.parts import AbsentPart, describe_part
 from dkcode.estimators.scheme_base import SchemeEstimator
-from dkcode.solvers.alternation import Scheme
+from dkcode.fitting.step import Scheme
+from dkcode.io.sources import Source
+from dkcode.maths.codebooks.base import Codebook
+from dkcode.maths.codebooks.named import Linear
+from dkcode.maths.operators import BoundedAtoms, OperatorClass
 
 
 class CodingScheme(SchemeEstimator):

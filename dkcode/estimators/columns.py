@@ -7,13 +7,13 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import validate_data
 
-from dkcode.data.cleaning import Cleaning
-from dkcode.data.formats import Opened, Reading
-from dkcode.data.formats.layout import listed
-from dkcode.data.grid import Grid
-from dkcode.data.sources import shaped
-from dkcode.data.sources.derived import MappedSource
-from dkcode.data.table import Recipe, Table, open_matrix
+from dkcode.datasets.cleaning import Cleaning
+from dkcode.datasets.table import Recipe, Table, open_matrix
+from dkcode.io.formats import Opened, Reading
+from dkcode.io.formats.layout import listed
+from dkcode.io.grid import Grid
+from dkcode.io.sources import shaped
+from dkcode.io.sources.derived import MappedSource
 from dkcode.matrices import Rows
 
 

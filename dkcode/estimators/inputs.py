@@ -7,15 +7,15 @@ import dask.array as da
 import numpy as np
 from scipy.sparse import issparse
 
-from dkcode.data.cleaning import Cleaning
-from dkcode.data.clock import Clock
-from dkcode.data.formats import Reading
-from dkcode.data.grid import Grid
-from dkcode.data.sources import Source
-from dkcode.data.sources.derived import Constant
-from dkcode.data.table import SCALED_ROWS, Recipe, Table, open_matrix, open_watched
+from dkcode.datasets.cleaning import Cleaning
+from dkcode.datasets.table import SCALED_ROWS, Recipe, Table, open_matrix, open_watched
 from dkcode.estimators.columns import in_order_of, match_columns
+from dkcode.io.formats import Reading
+from dkcode.io.grid import Grid
+from dkcode.io.sources import Source
+from dkcode.io.sources.derived import Constant
 from dkcode.matrices import entries, stack
+from dkcode.runtime.clock import Clock
 
 # An iterator's small arrays are joined up to this size.
 _BATCH_BYTES = 2**24

@@ -12,24 +12,24 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags
 
 from dkcode import caller, parameters
-from dkcode.core.kernels.features import Features
-from dkcode.core.kernels.functions import KERNELS, Kernel, OwnKernel, Polynomial
-from dkcode.core.kernels.span import SpanPoints
-from dkcode.core.statistics import Statistics, WorstRows
-from dkcode.data.blas import one_blas_thread
-from dkcode.data.blocks import Block, Blocks
-from dkcode.data.checks import refuse_negative
-from dkcode.data.journal import Journal
-from dkcode.data.plan import Demand
-from dkcode.data.sampling import Weighted
-from dkcode.data.sources import Source, in_memory
+from dkcode.backends.cpu.blas import one_blas_thread
 from dkcode.estimators.base import CodingEstimator, Data, Job
 from dkcode.estimators.inputs import as_table
 from dkcode.estimators.parts import AbsentPart, code_checksum, describe_part
 from dkcode.estimators.streaming import going_on
-from dkcode.solvers.kernel_stream import Reduction, in_span, known_rows, new_features, without_rows
-from dkcode.solvers.landmarks import KernelSettings, Pilot
-from dkcode.solvers.stream import Stream, reservoir_size
+from dkcode.fitting.kernel.landmarks import KernelSettings, Pilot
+from dkcode.fitting.kernel.stream import Reduction, in_span, known_rows, new_features, without_rows
+from dkcode.fitting.stream import Stream, reservoir_size
+from dkcode.io.checks import refuse_negative
+from dkcode.io.sources import Source, in_memory
+from dkcode.maths.kernels.features import Features
+from dkcode.maths.kernels.functions import KERNELS, Kernel, OwnKernel, Polynomial
+from dkcode.maths.kernels.span import SpanPoints
+from dkcode.maths.statistics import Statistics, WorstRows
+from dkcode.runtime.blocks import Block, Blocks
+from dkcode.runtime.journal import Journal
+from dkcode.runtime.plan import Demand
+from dkcode.runtime.sample import Weighted
 
 _LANDMARKS = 512
 

@@ -9,26 +9,26 @@ import numpy as np
 from sklearn import config_context
 from sklearn.base import clone
 
-from dkcode.core.kernels.calibration import in_float64
-from dkcode.core.kernels.features import Features
-from dkcode.core.numbering import like_old_atoms
-from dkcode.core.operators import NonNegativeAtoms
-from dkcode.core.stand_ins import stand_ins, with_same_moments
-from dkcode.core.statistics import Anchor, Points
-from dkcode.data.blas import one_blas_thread
-from dkcode.data.blocks import Block, Blocks
-from dkcode.data.plan import Demand
-from dkcode.data.sampling import Weighted, draw_sample
-from dkcode.data.sources import Source
-from dkcode.data.sources.derived import MappedSource
-from dkcode.data.tasks import BlockJob
+from dkcode.backends.cpu.blas import one_blas_thread
 from dkcode.estimators.base import Data, Job, Result
 from dkcode.estimators.inputs import as_table
 from dkcode.estimators.kernel_base import KernelEstimator
 from dkcode.estimators.pca import PCA
 from dkcode.estimators.scheme_base import SchemeEstimator
-from dkcode.solvers.kernel_stream import Reduction
-from dkcode.solvers.landmarks import KernelSettings
+from dkcode.fitting.kernel.landmarks import KernelSettings
+from dkcode.fitting.kernel.stream import Reduction
+from dkcode.io.sources import Source
+from dkcode.io.sources.derived import MappedSource
+from dkcode.maths.kernels.calibration import in_float64
+from dkcode.maths.kernels.features import Features
+from dkcode.maths.numbering import like_old_atoms
+from dkcode.maths.operators import NonNegativeAtoms
+from dkcode.maths.stand_ins import stand_ins, with_same_moments
+from dkcode.maths.statistics import Anchor, Points
+from dkcode.runtime.blocks import Block, Blocks
+from dkcode.runtime.plan import Demand
+from dkcode.runtime.sample import Weighted, draw_sample
+from dkcode.runtime.tasks import BlockJob
 
 # Kernel PCA's sums keep this many directions beyond 2 K, as later rows may bring them forward.
 _SPARE_DIRECTIONS = 32

@@ -9,29 +9,34 @@ import numpy as np
 from sklearn.base import ClusterMixin
 
 from dkcode import parameters
-from dkcode.core.groups import group_means
-from dkcode.core.kernels.calibration import in_float64
-from dkcode.core.kernels.centres import Centres
-from dkcode.core.kernels.features import Features, choose_landmarks
-from dkcode.core.kernels.gram_sums import membership
-from dkcode.core.numbering import order_by_rows
-from dkcode.data.blas import one_blas_thread
-from dkcode.data.blocks import Block, Blocks
-from dkcode.data.plan import BudgetError, Demand
-from dkcode.data.sampling import Weighted
-from dkcode.data.sources import Source
+from dkcode.backends.cpu.blas import one_blas_thread
 from dkcode.estimators.alternating import AlternatingEstimator
 from dkcode.estimators.base import Data, Job, Report, Result
 from dkcode.estimators.kernel_base import KernelEstimator
 from dkcode.estimators.kmeans import KMeans
+from dkcode.fitting.kernel.exact import CHEAP_WORK, exact_demand, fit_exactly, warn_if_long
+from dkcode.fitting.kernel.gram import ComputedGram, Gram, StoredGram
+from dkcode.fitting.kernel.landmarks import KernelSettings
+from dkcode.fitting.kernel.nystroem import (
+    NystroemSolver,
+    first_labels,
+    nystroem_demand,
+    score_centres,
+)
+from dkcode.fitting.kernel.stream import Reduction
+from dkcode.fitting.pipeline import fit_together
+from dkcode.fitting.specs import Fit, Settings
+from dkcode.io.sources import Source
+from dkcode.maths.groups import group_means
+from dkcode.maths.kernels.calibration import in_float64
+from dkcode.maths.kernels.centres import Centres
+from dkcode.maths.kernels.features import Features, choose_landmarks
+from dkcode.maths.kernels.gram_sums import membership
+from dkcode.maths.numbering import order_by_rows
 from dkcode.matrices import dense
-from dkcode.solvers.exact import CHEAP_WORK, exact_demand, fit_exactly, warn_if_long
-from dkcode.solvers.fit import Fit, Settings
-from dkcode.solvers.gram import ComputedGram, Gram, StoredGram
-from dkcode.solvers.kernel_stream import Reduction
-from dkcode.solvers.landmarks import KernelSettings
-from dkcode.solvers.nystroem import NystroemSolver, first_labels, nystroem_demand, score_centres
-from dkcode.solvers.together import fit_together
+from dkcode.runtime.blocks import Block, Blocks
+from dkcode.runtime.plan import BudgetError, Demand
+from dkcode.runtime.sample import Weighted
 
 _SOLVERS = ("auto", "exact", "nystroem", "minibatch", "full")
 _EXACT_ITERATIONS = 300

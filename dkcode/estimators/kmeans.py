@@ -9,22 +9,22 @@ from sklearn.base import ClusterMixin
 from sklearn.utils import Tags
 
 from dkcode import parameters
-from dkcode.core.codebooks.one_hot import OneHot
-from dkcode.core.nearest import Matcher
-from dkcode.core.operators import FreeAtoms, UnitAtoms
-from dkcode.core.products import product
-from dkcode.data.blocks import Block
-from dkcode.data.sources import Source
-from dkcode.data.sources.derived import MappedSource
-from dkcode.data.table import require_matrix
+from dkcode.backends.cpu.nearest import Matcher
+from dkcode.backends.cpu.products import product
+from dkcode.datasets.table import require_matrix
 from dkcode.estimators import inputs
 from dkcode.estimators.alternating import AlternatingEstimator
 from dkcode.estimators.base import Data, Job, Result
-from dkcode.estimators.baseline import why_worse_than_mean
+from dkcode.fitting.doubts import why_worse_than_mean
+from dkcode.fitting.scoring import KMeansSolver, on_sphere
+from dkcode.fitting.specs import Fit
+from dkcode.fitting.step import Scheme
+from dkcode.io.sources import Source
+from dkcode.io.sources.derived import MappedSource
+from dkcode.maths.codebooks.one_hot import OneHot
+from dkcode.maths.operators import FreeAtoms, UnitAtoms
 from dkcode.matrices import dense, recentred, squared_lengths
-from dkcode.solvers.alternation import Scheme
-from dkcode.solvers.fit import Fit
-from dkcode.solvers.kmeans import KMeansSolver, on_sphere
+from dkcode.runtime.blocks import Block
 
 OnMatches = Callable[[Matcher, Block], Any]
 

@@ -6,8 +6,6 @@ from typing import Any
 import numpy as np
 
 from dkcode import places
-from dkcode.core.codebooks.base import Codebook
-from dkcode.core.operators import OperatorClass
 from dkcode.estimators.coding_scheme import CodingScheme
 from dkcode.estimators.kernel_coding import KernelCoding
 from dkcode.estimators.kernel_kmeans import KernelKMeans
@@ -17,6 +15,8 @@ from dkcode.estimators.nmf import NMF
 from dkcode.estimators.parts import restore_part
 from dkcode.estimators.pca import PCA
 from dkcode.estimators.sparse_coding import DictionaryLearning, SparseCoding
+from dkcode.maths.codebooks.base import Codebook
+from dkcode.maths.operators import OperatorClass
 from dkcode.storage.model_file import ModelRecord, read_model
 
 _ESTIMATORS: dict[str, Any] = {

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from dkcode.core.statistics import Anchor, Points
-from dkcode.data.sampling import Weighted
+from dkcode.fitting.stream import Stream
+from dkcode.maths.statistics import Anchor, Points
 from dkcode.matrices import dense
-from dkcode.solvers.stream import Stream
+from dkcode.runtime.sample import Weighted
 
 
 def current_stream(stream: Any) -> Any:

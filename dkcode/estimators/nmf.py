@@ -7,13 +7,13 @@ import numpy as np
 from sklearn.utils import Tags
 
 from dkcode import parameters
-from dkcode.core.codebooks.named import NonNegative
-from dkcode.core.operators import AcuteAtoms, NonNegativeAtoms
-from dkcode.data.blocks import Block
-from dkcode.data.checks import refuse_negative
 from dkcode.estimators.scheme_base import SchemeEstimator
-from dkcode.solvers.alternation import Scheme
-from dkcode.solvers.fit import Fit
+from dkcode.fitting.specs import Fit
+from dkcode.fitting.step import Scheme
+from dkcode.io.checks import refuse_negative
+from dkcode.maths.codebooks.named import NonNegative
+from dkcode.maths.operators import AcuteAtoms, NonNegativeAtoms
+from dkcode.runtime.blocks import Block
 
 _OPERATORS = {"nonnegative": NonNegativeAtoms(), "acute": AcuteAtoms()}
 

@@ -8,8 +8,8 @@ from zlib import crc32
 import numpy as np
 
 from dkcode import codebooks, operators
-from dkcode.core.codebooks.base import Codebook
-from dkcode.core.operators import OperatorClass
+from dkcode.maths.codebooks.base import Codebook
+from dkcode.maths.operators import OperatorClass
 
 _OWN = "own:"
 _BUILT_IN: dict[str, dict[str, Any]] = {

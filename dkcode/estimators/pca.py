@@ -9,14 +9,14 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from dkcode import caller, parameters
-from dkcode.core.spectrum import Spectrum
-from dkcode.core.subspace import Subspace, fix_signs
-from dkcode.data.blocks import Block, Blocks
-from dkcode.data.sources import Source
 from dkcode.estimators import inputs
 from dkcode.estimators.base import CodingEstimator, Data, Job, Result
-from dkcode.estimators.baseline import why_subspace_worse_than_mean
-from dkcode.solvers.spectral import NARROW, SpectralSolver, moments_of
+from dkcode.fitting.doubts import why_subspace_worse_than_mean
+from dkcode.fitting.pca.solver import NARROW, SpectralSolver, moments_of
+from dkcode.io.sources import Source
+from dkcode.maths.spectrum import Spectrum
+from dkcode.models.subspace import Subspace, fix_signs
+from dkcode.runtime.blocks import Block, Blocks
 
 OnRows = Callable[[np.ndarray], np.ndarray]
 

@@ -10,20 +10,20 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from dkcode import parameters
-from dkcode.core.codebooks.base import Codebook
-from dkcode.core.codebooks.one_hot import OneHot
-from dkcode.core.products import compress
-from dkcode.data.blocks import Block
-from dkcode.data.plan import Demand
-from dkcode.data.sources import Source
+from dkcode.backends.cpu.products import compress
 from dkcode.estimators import inputs
 from dkcode.estimators.alternating import AlternatingEstimator
 from dkcode.estimators.base import Data, Job, Result
-from dkcode.estimators.baseline import why_blind_to_columns, why_worse_than_mean
+from dkcode.fitting.doubts import why_blind_to_columns, why_worse_than_mean
+from dkcode.fitting.scoring import KMeansSolver
+from dkcode.fitting.specs import Fit, SchemeSolver, Score, mean_totals
+from dkcode.fitting.step import Scheme
+from dkcode.io.sources import Source
+from dkcode.maths.codebooks.base import Codebook
+from dkcode.maths.codebooks.one_hot import OneHot
 from dkcode.matrices import Rows, stack
-from dkcode.solvers.alternation import Scheme
-from dkcode.solvers.fit import Fit, SchemeSolver, Score, mean_totals
-from dkcode.solvers.kmeans import KMeansSolver
+from dkcode.runtime.blocks import Block
+from dkcode.runtime.plan import Demand
 
 # The first few rows of a stream lie close to their own mean, whatever follows.
 _LEAST_JUDGED_ROWS = 32

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from dkcode.core.codebooks.named import OMP, Lasso, LpBall
-from dkcode.core.operators import BoundedAtoms, UnitAtoms
-from dkcode.data.blocks import Block, Blocks
 from dkcode.estimators.scheme_base import SchemeEstimator
+from dkcode.fitting.reading_budget import share_to_read
+from dkcode.fitting.step import Scheme
+from dkcode.maths.codebooks.named import OMP, Lasso, LpBall
+from dkcode.maths.operators import BoundedAtoms, UnitAtoms
 from dkcode.matrices import squared_lengths
-from dkcode.solvers.alternation import Scheme
-from dkcode.solvers.rationing import share_to_read
+from dkcode.runtime.blocks import Block, Blocks
 
 
 class SparseCoding(SchemeEstimator):

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from dkcode import parameters
-from dkcode.data.blocks import Block, Blocks
-from dkcode.data.plan import Demand
-from dkcode.data.progress import Progress
-from dkcode.data.sampling import luck_of
 from dkcode.estimators.base import Data
 from dkcode.estimators.inputs import as_table
 from dkcode.matrices import Rows
+from dkcode.runtime.blocks import Block, Blocks
+from dkcode.runtime.plan import Demand
+from dkcode.runtime.progress import Progress
+from dkcode.runtime.sample import luck_of
 
 
 def split(X: Data, held_out: float = 0.2, seed: int = 0) -> tuple[Any, Any]:

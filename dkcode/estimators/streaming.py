@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from dkcode.data.sampling import Weighted
 from dkcode.estimators.training import Job
+from dkcode.fitting.stream import Stream, no_rows
 from dkcode.matrices import dense
-from dkcode.solvers.stream import Stream, no_rows
+from dkcode.runtime.sample import Weighted
 
 
 def going_on(stream: Stream | None, job: Job, ageing: float) -> tuple[Stream, Job]:

@@ -14,19 +14,19 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from dkcode import parameters, places
-from dkcode.data import ending
-from dkcode.data.checks import NothingToFit
-from dkcode.data.cleaning import complete_rows
-from dkcode.data.clock import Clock
-from dkcode.data.fingerprint import facts_of_cleaning, fingerprint
-from dkcode.data.journal import Journal
-from dkcode.data.progress import Progress
-from dkcode.data.sources import Source
-from dkcode.data.sources.derived import Tail, aged
-from dkcode.data.table import Recipe, Table
+from dkcode.datasets import ending
+from dkcode.datasets.cleaning import complete_rows
+from dkcode.datasets.fingerprint import facts_of_cleaning, fingerprint
+from dkcode.datasets.table import Recipe, Table
 from dkcode.estimators import inputs
 from dkcode.estimators.columns import match_columns, require_matching_init
-from dkcode.solvers.loop import Report
+from dkcode.fitting.loop import Report
+from dkcode.io.checks import NothingToFit
+from dkcode.io.sources import Source
+from dkcode.io.sources.derived import Tail, aged
+from dkcode.runtime.clock import Clock
+from dkcode.runtime.journal import Journal
+from dkcode.runtime.progress import Progress
 from dkcode.storage.checkpoint import checkpointing
 
 #: Anything that `open_data` takes or returns.

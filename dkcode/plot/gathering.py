@@ -10,11 +10,11 @@ import numpy as np
 from sklearn import config_context
 from sklearn.base import is_clusterer
 
-from dkcode.data.blocks import Block, Blocks
-from dkcode.data.progress import Progress
-from dkcode.data.sampling import drawn, shuffled
-from dkcode.data.sources import Source
+from dkcode.io.sources import Source
 from dkcode.matrices import Rows, dense
+from dkcode.runtime.blocks import Block, Blocks
+from dkcode.runtime.progress import Progress
+from dkcode.runtime.sample import drawn, shuffled
 from dkcode.theory.measuring import open_blocks
 
 _SAMPLED_BLOCKS = 16

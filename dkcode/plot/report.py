@@ -11,7 +11,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from dkcode import facts, places
-from dkcode.data.table import Table
+from dkcode.datasets.table import Table
 from dkcode.estimators.summary import describe_model
 from dkcode.plot import of_data, of_model
 from dkcode.plot.gathering import worst_of

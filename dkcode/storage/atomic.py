@@ -11,7 +11,7 @@ from typing import BinaryIO
 from uuid import uuid4
 
 from dkcode import places
-from dkcode.data.destinations import already_exists, destination, refuse_part_of_store
+from dkcode.io.destinations import already_exists, destination, refuse_part_of_store
 
 
 class NewFile(str):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dkcode import places, records
-from dkcode.data.journal import THRIFT, Entry, KeptJournal
+from dkcode.runtime.journal import THRIFT, Entry, KeptJournal
 from dkcode.signals import stopping_on_signals
 from dkcode.storage.archive import Format
 from dkcode.storage.atomic import remove_leftovers, require_file_destination

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from dkcode import bounds, parameters
-from dkcode.data.cleaning import complete_rows
-from dkcode.data.progress import Progress
-from dkcode.data.sources import Source
+from dkcode.datasets.cleaning import complete_rows
 from dkcode.estimators.base import Data
+from dkcode.io.sources import Source
+from dkcode.runtime.progress import Progress
 from dkcode.theory.certificate import Certificate
 from dkcode.theory.geometry import SLACK, Geometry, geometry_of
 from dkcode.theory.measuring import Pilot, Tally, draw_pilot, open_blocks, tallier

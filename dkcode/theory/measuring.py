@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from dkcode.core.kernels.functions import Kernel
-from dkcode.data.blocks import Block, Blocks
-from dkcode.data.plan import Demand
-from dkcode.data.progress import Progress
-from dkcode.data.sources import Source
+from dkcode.io.sources import Source
+from dkcode.maths.kernels.functions import Kernel
 from dkcode.matrices import squared_lengths
+from dkcode.runtime.blocks import Block, Blocks
+from dkcode.runtime.plan import Demand
+from dkcode.runtime.progress import Progress
 
 _PILOT_ROWS = 64
 

@@ -8,11 +8,11 @@ import numpy as np
 from sklearn.base import clone
 
 from dkcode import parameters
-from dkcode.data.cleaning import complete_rows
-from dkcode.data.journal import Journal
+from dkcode.datasets.cleaning import complete_rows
 from dkcode.estimators.base import CodingEstimator, Data
 from dkcode.estimators.inputs import as_table
 from dkcode.estimators.splitting import split
+from dkcode.runtime.journal import Journal
 from dkcode.theory.certificate import Certificate, rounded_down, rounded_up
 from dkcode.theory.certifying import on_held_out, refuse_precomputed
 

@@ -1,0 +1,132 @@
+"""Rule most atoms out from a few coordinates, for wide rows.
+
+Split a row x and an atom t into their parts inside and outside a small subspace that holds most
+of the atoms. Then ‖x − t‖² ≥ ‖x_in − t_in‖² + (‖x_out‖ − ‖t_out‖)², so only the atoms whose bound
+is under the best distance so far need measuring. The nearest atom is never ruled out.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import qr
+
+from dkcode.backends.cpu.compiled import compiled, helper
+from dkcode.backends.cpu.simd import (
+    GROUP_ROWS,
+    PANEL_BYTES,
+    lowest_column,
+    multiply_panel,
+    pack_panels,
+    prefetch,
+)
+from dkcode.matrices import squared_lengths
+
+#: The label of a row that is left to the full product.
+UNDECIDED = -1
+_MOST_DIRECTIONS = 128
+_LEAST_INSIDE = 0.6
+
+
+class Bounds(NamedTuple):
+    """All in the rows' type, for atoms that are centred and scaled."""
+
+    offsets: np.ndarray  # ‖t‖², and infinity to the end of the last panel
+    atoms: np.ndarray  # (K, d)
+    directions: np.ndarray  # the subspace's basis, in panels
+    inside: np.ndarray  # −2 × the atoms' coordinates, in panels
+    outside: np.ndarray  # (K,) 2‖t_out‖
+
+
+def find_bounds(atoms: np.ndarray, origin: np.ndarray, scale: float) -> Bounds | None:
+    """Return None where pruning would not pay."""
+    n_atoms, width = atoms.shape
+    # The two small products may take a fifth of the time of the full one.
+    size = min(n_atoms * width // (n_atoms + width) // 5, _MOST_DIRECTIONS)
+    size -= size % max(PANEL_BYTES // atoms.itemsize, 16)
+    if size < 32:
+        return None
+    atoms = (atoms - origin) * atoms.dtype.type(scale)
+    basis = atoms[np.arange(size) * n_atoms // size].T
+    for _ in range(2):
+        basis = qr(atoms.T @ (atoms @ basis), mode="economic", check_finite=False)[0]
+    inside = atoms @ basis
+    if not np.vdot(inside, inside) > _LEAST_INSIDE * np.vdot(atoms, atoms):
+        return None
+    rest = atoms - inside @ basis.T
+    outside = np.sqrt(np.einsum("ij,ij->i", rest, rest))
+    panels = pack_panels(-2 * inside)
+    offsets = np.full(len(panels) * panels.shape[2], np.inf, atoms.dtype)
+    offsets[:n_atoms] = squared_lengths(atoms)
+    return Bounds(offsets, atoms, pack_panels(basis.T), panels, 2 * outside)
+
+
+@helper
+def _gap(tile: np.ndarray, i: int, atoms: np.ndarray, atom: int) -> float:
+    total = tile.dtype.type(0)
+    for column in range(tile.shape[1]):
+        difference = tile[i, column] - atoms[atom, column]
+        total += difference * difference
+    return total
+
+
+@compiled
+def label_by_bounds(
+    rows: np.ndarray,
+    origin: np.ndarray,
+    scale: float,
+    offsets: np.ndarray,
+    atoms: np.ndarray,
+    directions: np.ndarray,
+    inside: np.ndarray,
+    outside: np.ndarray,
+) -> np.ndarray:
+    """Label each row, unless the bounds leave too many atoms or rounding could mislead them."""
+    (n_rows, width), n_atoms, lanes = rows.shape, len(atoms), directions.shape[2]
+    real, size = rows.dtype.type, len(directions) * lanes
+    rounding = np.finfo(rows.dtype).eps * 4 * (4 + np.sqrt(width))
+    labels, zeros = np.full(n_rows, UNDECIDED, np.int32), np.zeros(size, rows.dtype)
+    tile, lengths = np.zeros((GROUP_ROWS, width), rows.dtype), np.empty(GROUP_ROWS)
+    coordinates = np.empty((GROUP_ROWS, size), rows.dtype)
+    scores = np.empty((GROUP_ROWS, len(offsets)), rows.dtype)
+
+    for start in range(0, n_rows, GROUP_ROWS):
+        count = min(GROUP_ROWS, n_rows - start)
+        for i in range(count):
+            total = real(0)
+            for column in range(width):
+                value = (rows[start + i, column] - origin[column]) * real(scale)
+                tile[i, column] = value
+                total += value * value
+            lengths[i] = total
+        for first in range(0, size, lanes):
+            multiply_panel(tile, 0, directions, zeros, first, coordinates)
+        for first in range(0, n_atoms, lanes):
+            multiply_panel(coordinates, 0, inside, offsets, first, scores)
+        for i in range(count):
+            prefetch(rows, start + i + GROUP_ROWS)
+            label = min(lowest_column(scores, i), n_atoms - 1)
+            best, rest = _gap(tile, i, atoms, label), lengths[i]
+            noise = rounding * (lengths[i] + offsets[label])
+            if not 1e-20 < 100 * noise < best:
+                continue
+            for k in range(size):
+                rest -= coordinates[i, k] ** 2
+            reach, allowance = real(np.sqrt(max(rest, 0) + noise)), 4 * noise - lengths[i]
+            scores[i, label], limit, n_left = np.inf, real(best + allowance), 0
+            for atom in range(n_atoms):
+                scores[i, atom] -= reach * outside[atom]
+                n_left += scores[i, atom] <= limit
+            if 4 * n_left > n_atoms:
+                continue
+            second = np.inf
+            for _ in range(n_left):
+                atom = lowest_column(scores, i)
+                if not scores[i, atom] <= limit:
+                    break
+                gap, scores[i, atom] = _gap(tile, i, atoms, atom), np.inf
+                second = min(second, max(gap, best))
+                if gap < best:
+                    label, best, limit = atom, gap, real(gap + allowance)
+            if second > best + noise:
+                labels[start + i] = label
+    return labels

@@ -1,1 +1,0 @@
-"""The mathematics of one in-memory block of rows."""

@@ -1,1 +1,0 @@
-"""Sources as row blocks: passes, lazy maps, memory budgets and safe writes."""

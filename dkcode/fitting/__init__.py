@@ -1,0 +1,1 @@
+"""From checked parameters and rows to a fitted model. Start at `pipeline.py`."""

@@ -1,0 +1,1 @@
+"""Fits in a kernel's Hilbert space."""

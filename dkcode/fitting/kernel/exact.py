@@ -1,0 +1,174 @@
+"""Exact kernel k-means: Lloyd's algorithm with the labels as its state (Bauckhage, 2015)."""
+
+import time
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dkcode import caller
+from dkcode.fitting.kernel.gram import Gram, count_bands
+from dkcode.fitting.kernel.landmarks import KernelSettings, Pilot
+from dkcode.fitting.loop import Report, iterate
+from dkcode.io.sources import Source
+from dkcode.maths.kernels.features import as_squared_distances
+from dkcode.runtime.blocks import Blocks
+from dkcode.runtime.plan import Demand
+from dkcode.runtime.shelf import Kept
+
+#: Multiply-adds for the whole Gram matrix up to which an exact fit takes a few seconds.
+CHEAP_WORK = 2**38
+_LONG_SECONDS = 1800
+
+
+@dataclass(frozen=True)
+class Partition:
+    """Labels, and what follows from the centres that they define."""
+
+    labels: np.ndarray
+    sums: list[Kept]
+    counts: np.ndarray  # (K,) the clusters' weights
+    norms: np.ndarray  # (K,) the centres' squared lengths; infinite for an empty cluster
+    objective: float
+    nearest: np.ndarray  # each row's nearest centre; of tied ones, its own
+    errors: np.ndarray  # its squared distance to that centre
+    #: The objective before each iteration, as a mean.
+    history: tuple[float, ...] = ()
+    converged: bool = False
+
+
+def exact_demand(start: Demand, space: KernelSettings, n_clusters: int, rows: Source) -> Demand:
+    """Add to the demand of the Nyström start. The model keeps every row, so the client must."""
+    n_rows, width = rows.shape
+    sums, start = 8 * n_clusters * n_rows, replace(start, solver="exact")
+    if space.is_stored:
+        client = start.client_bytes + 100 * n_rows + 2 * sums
+        row_bytes = start.row_bytes + 16 * width
+        return replace(start, row_bytes=row_bytes, client_bytes=client, kept_bytes=2 * sums)
+    data, n_bands = n_rows * rows.bytes_a_row(rows.dtype.itemsize), count_bands(n_rows)
+    band = rows.read_bytes(-(-n_rows // n_bands)) + (3 * data + 5 * sums) // n_bands
+    return replace(
+        start,
+        task_bytes=start.task_bytes + band + 8 * 4096 * 2 * width,
+        client_bytes=start.client_bytes + 100 * n_rows + 2 * data,
+        kept_bytes=data + 4 * sums,
+        rereads=False,
+    )
+
+
+def warn_if_long(pilot: Pilot, blocks: Blocks) -> None:
+    """Time one tile. Half of the Gram matrix and the moved rows come to about all of it."""
+    kernel, rows = pilot.kernel, pilot.common.rows[:1024]
+    if pilot.numbers is not None or blocks.n_rows**2 * kernel.entry_work(blocks.width) < CHEAP_WORK:
+        return
+    tiler = kernel.against(rows)
+    tiler(rows[:1])  # compiles
+    rows = np.resize(rows, (512, blocks.width))
+    start = time.perf_counter()
+    n_entries = tiler(rows).size
+    seconds = (time.perf_counter() - start) * blocks.n_rows**2 / n_entries
+    n_threads = min(blocks.n_threads(), count_bands(blocks.n_rows))
+    if (seconds := 1.5 * seconds / n_threads) > _LONG_SECONDS:
+        caller.warn(
+            f"An exact fit of {blocks.n_rows:,} rows will take about {seconds / 3600:,.1f} hours "
+            f'on {n_threads} thread(s). solver="nystroem" takes a few passes instead.'
+        )
+
+
+def fit_exactly(
+    gram: Gram,
+    labels: np.ndarray,
+    max_iter: int,
+    tol: float,
+    report: Report,
+    may_end_early: bool,
+) -> Partition:
+    total, journal = gram.weights.sum(), gram.blocks.journal
+
+    def step(old: Partition) -> Partition:
+        labels, history = _repaired(gram, old), (*old.history, old.objective / total)
+        gram.blocks.progress.begin(f"iteration {len(history)}", 1)
+        if not gram.weights[labels != old.labels].any():
+            return replace(old, labels=labels, history=history, converged=True)
+        new = _evaluate(gram, labels, gram.update(old.sums, old.labels, labels))
+        gram.blocks.progress.advance()
+        has_levelled = tol > 0 and old.objective - new.objective <= tol * new.objective
+        return replace(new, history=history, converged=has_levelled)
+
+    def stop(partition: Partition) -> bool:
+        return partition.converged or len(partition.history) >= max_iter
+
+    def offer(partition: Partition) -> None:
+        journal.clock.so_far = (lambda: partition) if may_end_early else None
+
+    def observe(partition: Partition) -> None:
+        report(len(partition.history), partition.history[-1])
+
+    def gather(partition: Partition) -> tuple[Any, ...]:
+        return partition.labels, gram.gather(partition.sums), partition.history, partition.converged
+
+    # The sums depend on the order of past moves, so a new sweep would not give the same bits.
+    saved, record = journal.resume_gathered("partition", gather)
+    if saved:
+        first = _evaluate(gram, saved[0], gram.shelf.put("sums", saved[1]))
+        first = replace(first, history=saved[2], converged=saved[3])
+    else:
+        record(first := _evaluate(gram, labels, gram.sweep(labels, journal)))
+    offer(first)
+    return journal.clock.best_effort(lambda: iterate(step, first, stop, [record, offer, observe]))
+
+
+def _evaluate(gram: Gram, labels: np.ndarray, sums: list[Kept]) -> Partition:
+    calls = [(part, labels[band]) for part, band in zip(sums, gram.bands, strict=True)]
+    own = np.concatenate(gram.shelf.fetch("sizes", _own_sums, calls))
+    counts = np.bincount(labels, gram.weights, gram.n_clusters)
+    inverses = 1 / np.where(counts > 0, counts, np.inf)
+    lengths = np.bincount(labels, gram.weights * inverses[labels] * own, gram.n_clusters) * inverses
+    norms = np.where(counts > 0, lengths, np.inf)
+    rounding = _rounding(gram, lengths[labels])
+    with_rounding = [(*call, rounding[band]) for call, band in zip(calls, gram.bands, strict=True)]
+    found = gram.shelf.fetch("assign", partial(_nearest, norms, inverses), with_rounding)
+    nearest, scores = map(np.concatenate, zip(*found, strict=True))
+    errors = as_squared_distances(gram.diagonal + scores, gram.diagonal)
+    # Summed row by row, the rounding of one far row cannot swamp the rest.
+    to_own = gram.diagonal - 2 * own * inverses[labels] + lengths[labels]
+    objective = float(gram.weights @ as_squared_distances(to_own, gram.diagonal))
+    return Partition(labels, sums, counts, norms, objective, nearest, errors)
+
+
+def _rounding(gram: Gram, norms: np.ndarray) -> np.ndarray:
+    """About the error of each row's squared distance to a centre of that squared length."""
+    units = 0.5 if gram.kernel.origin.itemsize == 4 else 32
+    return units * np.finfo(gram.kernel.origin.dtype).eps * np.abs(gram.diagonal + norms)
+
+
+def _repaired(gram: Gram, partition: Partition) -> np.ndarray:
+    """Give each empty cluster one of the worst-fitted rows, which cannot raise the objective."""
+    labels = partition.nearest.copy()
+    empty = np.flatnonzero(np.bincount(labels, gram.weights, gram.n_clusters) == 0)
+    if len(empty):
+        # Copies of one row have one error, and must not each start a cluster.
+        counts = (gram.weights > 0) & (partition.errors > 100 * _rounding(gram, gram.diagonal))
+        errors, rows = np.unique(partition.errors * counts, return_index=True)
+        worst = rows[errors > 0][::-1][: len(empty)]
+        labels[worst] = empty[: len(worst)]
+    return labels
+
+
+def _own_sums(sums: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    return sums[labels, np.arange(len(labels))]
+
+
+def _nearest(
+    norms: np.ndarray,
+    inverses: np.ndarray,
+    sums: np.ndarray,
+    labels: np.ndarray,
+    rounding: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    scores = norms[:, None] - 2 * inverses[:, None] * sums
+    lowest = scores.min(axis=0)
+    moves, nearest = np.flatnonzero(lowest + rounding < _own_sums(scores, labels)), labels.copy()
+    nearest[moves] = scores[:, moves].argmin(axis=0)
+    return nearest, lowest

@@ -1,0 +1,1 @@
+"""PCA, which diagonalises moments and does not alternate."""

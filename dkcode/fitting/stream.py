@@ -1,0 +1,192 @@
+"""What a model keeps of the rows that have gone by, whatever their number and order.
+
+A reservoir of weighted rows stands for all of them. Each batch takes one ordinary step. When the
+stream has grown or changed, the model is reviewed: trained again on the reservoir. Rows that were
+never in the reservoir, or that were dropped for a file, count through sums: the anchor.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Self
+
+import numpy as np
+from scipy.sparse import csr_array, issparse
+
+from dkcode.io.sources import Source
+from dkcode.maths.kernels.span import SpanPoints
+from dkcode.maths.statistics import Anchor, Points, Statistics
+from dkcode.matrices import Rows, stack
+from dkcode.records import recorded
+from dkcode.runtime.blocks import Block, Blocks, Several
+from dkcode.runtime.sample import Weighted, chances_for, drawn
+
+_ROWS_AN_ATOM = 256
+_RESERVOIR_BYTES = 2**26
+# A review is due when the weight has grown by this share, or the mean loss by that one.
+_GROWTH, _SURPRISE = 0.5, 0.03
+# Or when the mean loss has fallen by this share: shorter rows shrink an automatic radius.
+_RELIEF = 0.15
+# A weight under this is forgotten, before it can underflow.
+_LEAST_WEIGHT = 1e-100
+
+Errors = Callable[[Block], np.ndarray]
+
+
+def reservoir_size(n_atoms: int, rows: Source) -> int:
+    wanted = max(_ROWS_AN_ATOM * n_atoms, 8192)
+    return max(min(wanted, _RESERVOIR_BYTES // rows.bytes_a_row(rows.dtype.itemsize)), 16 * n_atoms)
+
+
+@recorded
+@dataclass(frozen=True)
+class Stream:
+    reservoir: Weighted
+    #: Whether the reservoir still holds every row that the anchor does not stand for.
+    is_whole: bool
+    seed: int
+    #: Sums over all rows. Each row's loss is as it was met, or as the last review found it.
+    weight: float = 0.0
+    loss: float = 0.0
+    #: The weight and the loss at the last review.
+    reviewed: tuple[float, float] = (0.0, 0.0)
+    #: The statistics of all rows, for the present atoms.
+    memory: Statistics | None = None
+    #: For rows that are gone. A scheme that mixes atoms has an `Anchor`, from which the next
+    #: batch makes `Points`. k-means has those from the start, and a kernel model `SpanPoints`.
+    anchor: Anchor | Points | SpanPoints | None = None
+    n_batches: int = 0
+
+    @classmethod
+    def after_fit(cls, kept: Weighted, weight: float, loss: float) -> Self:
+        return cls(kept, False, 0, weight, loss, (weight, loss))
+
+    def anchored(self, anchor: Anchor | Points | SpanPoints) -> Self:
+        """Drop the reservoir. `anchor` must stand for every row so far."""
+        rows, weights = self.reservoir
+        none = Weighted(rows[:0].copy(), weights[:0].copy())  # a view would keep the rows alive
+        return replace(self, reservoir=none, is_whole=True, anchor=anchor)
+
+    def aged(self, factor: float) -> Self:
+        if factor == 1:
+            return self
+        rows, weights = self.reservoir
+        counts = factor * weights > _LEAST_WEIGHT
+        anchor = self.anchor and self.anchor.scaled(factor)
+        return replace(
+            self,
+            reservoir=Weighted(rows if counts.all() else rows[counts], factor * weights[counts]),
+            weight=factor * self.weight,
+            loss=factor * self.loss,
+            reviewed=(factor * self.reviewed[0], factor * self.reviewed[1]),
+            memory=self.memory and self.memory.scaled(factor),
+            anchor=anchor if anchor and anchor.weight > _LEAST_WEIGHT else None,
+        )
+
+    @property
+    def needs_review(self) -> bool:
+        return self.weight >= (1 + _GROWTH) * self.reviewed[0] or self.has_changed
+
+    @property
+    def has_changed(self) -> bool:
+        """Whether the mean loss has moved since the last review."""
+        weight, loss = self.reviewed
+        then, now = loss / (weight or np.inf), self.loss / self.weight
+        return not (1 - _RELIEF) * then <= now <= (1 + _SURPRISE) * then
+
+    def as_reviewed(self, loss: float) -> Self:
+        return replace(self, loss=loss, reviewed=(self.weight, loss))
+
+    def with_points(self) -> Weighted:
+        """The reservoir's rows, and after them any points that stand for other rows."""
+        if not isinstance(self.anchor, Points):
+            return self.reservoir
+        rows, weights = self.reservoir
+        points = self.anchor.points.astype(rows.dtype, copy=False)
+        joined = stack([rows, csr_array(points) if issparse(rows) else points])
+        return Weighted(joined, np.append(weights, self.anchor.weights))
+
+    def absorb(
+        self,
+        blocks: Blocks,
+        size: int,
+        summarise: Callable[[Block], Statistics] | None,
+        errors: Errors | None,
+        rng: np.random.Generator,
+    ) -> tuple[Self, Statistics | None]:
+        """Read a batch once. Return the stream with it, and its statistics if there is a model."""
+        weight = self.weight + blocks.total_weight
+        anchored = self.anchor.weight if self.anchor else 0
+        wanted = 2 * size * blocks.total_weight / max(weight - anchored, blocks.total_weight)
+        if self.is_whole and len(self.reservoir.weights) + blocks.n_weighted <= size:
+            wanted = blocks.n_weighted
+        seed, blocks.stage = int(rng.integers(2**63)), "stream"
+        draw = _Draw(chances_for(wanted, blocks), summarise, errors, size, self.loss, len(blocks))
+        pieces, counted, *fresh = blocks.reduce(partial(draw, seed)).summaries
+        joined = map(stack, zip(self.reservoir, *pieces, strict=True))
+        return replace(
+            self,
+            reservoir=Weighted(*joined),
+            is_whole=self.is_whole and wanted >= blocks.n_weighted,
+            weight=self.weight + float(counted),  # preparing a block may take rows' weights away
+            n_batches=self.n_batches + 1,
+            loss=self.loss + sum(statistics.loss for statistics in fresh),
+        ), next(iter(fresh), None)
+
+    def thinned(
+        self,
+        size: int,
+        judges: Callable[[], tuple[Errors, Errors | None]],
+        rng: np.random.Generator,
+    ) -> Self:
+        """Bring the reservoir well under `size`, sparing badly fitted rows and small clusters."""
+        rows, weights = self.reservoir
+        if len(weights) <= size:
+            return self
+        block, (errors, groups) = Block(rows, weights, 0), judges()
+        labels = groups(block) if groups else np.zeros(len(weights), np.intp)
+        terms = weights, weights * errors(block), weights / np.bincount(labels, weights)[labels]
+        chances = _chances_for(
+            3 * size // 4, np.sum([term / (term.sum() or 1) for term in terms], axis=0)
+        )
+        # Even steps through the chances, cluster by cluster, keep each cluster's weight.
+        order = np.lexsort((rng.random(len(labels)), labels))
+        steps = np.floor(np.append(0, np.cumsum(chances[order])) + rng.random())
+        kept = np.sort(order[np.diff(steps) > 0])
+        reservoir = Weighted(rows[kept], weights[kept] / chances[kept])
+        return replace(self, reservoir=reservoir, is_whole=False)
+
+
+@dataclass(frozen=True)
+class _Draw:
+    chances: Callable[[Block], np.ndarray]
+    summarise: Callable[[Block], Statistics] | None
+    errors: Errors | None
+    size: int
+    earlier_loss: float
+    n_blocks: int
+
+    def __call__(self, seed: int, block: Block) -> Several:
+        chances = self.chances(block)
+        if not (self.summarise and self.errors):
+            return Several(((drawn(block, chances, seed),), block.weights.sum()))
+        fresh = self.summarise(block)
+        # Rows of a new kind must get in at once, however long the stream is.
+        per_error = self.size / (self.earlier_loss + self.n_blocks * fresh.loss or 1)
+        worst = per_error * fresh.worst.weights[:1] @ fresh.worst.errors[:1]
+        if chances.min() < 1 and worst > 4 * chances.mean():
+            chances = chances + per_error * block.weights * self.errors(block)
+        return Several(((drawn(block, chances, seed),), block.weights.sum(), fresh))
+
+
+def no_rows(rows: Source) -> Weighted:
+    empty: Rows = rows.like(np.empty((0, rows.shape[1]), rows.dtype))
+    return Weighted(empty, np.empty(0))
+
+
+def _chances_for(count: int, importance: np.ndarray) -> np.ndarray:
+    """Chances in proportion to the importance, but at most 1, that add up to `count`."""
+    ordered = np.sort(importance)[::-1]
+    rests = np.cumsum(ordered[::-1])[::-1][:count]
+    scales = (count - np.arange(count)) / rests
+    return np.minimum(importance * scales[np.argmax(scales * ordered[:count] <= 1)], 1)

@@ -1,0 +1,1 @@
+"""Files and arrays as sources of rows, and safe stores. Nothing of scheduling."""

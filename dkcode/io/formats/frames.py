@@ -1,0 +1,118 @@
+"""pandas and dask data frames and series."""
+
+from typing import Any
+
+import numpy as np
+
+from dkcode.io.formats.arrays import dask_source, open_dask, open_in_memory
+from dkcode.io.formats.columns import choose_columns
+from dkcode.io.formats.layout import Opened, Reading, table_of
+from dkcode.io.formats.lists import NO_LIST, rows_of_lists
+from dkcode.io.sources import in_memory
+
+_NUMBERS = ("integer", "floating", "mixed-integer-float", "boolean", "decimal")
+# Of a lazy column of objects, this many are looked at.
+_EXAMINED_CELLS = 100
+
+
+def open_frame(frame: Any, reading: Reading) -> Opened:
+    if frame.ndim == 1:
+        return _open_series(frame, reading)
+    labels = list(map(str, frame.columns))
+    wanted = set(labels if reading.columns is None else map(str, reading.columns))
+    kinds = [
+        # Looking into a lazy column has a cost, which one that is not wanted need not pay.
+        _kind(frame.iloc[:, place]) if dtype.kind == "O" and label in wanted else _named(dtype)
+        for place, (label, dtype) in enumerate(zip(labels, frame.dtypes, strict=True))
+    ]
+    places = choose_columns("The data frame", labels, kinds, reading.columns)
+    if [kinds[place] for place in places] == ["list"]:
+        return table_of(_lists(frame.iloc[:, places[0]]), columns=reading.columns)
+    if reading.columns is not None:
+        frame = frame.iloc[:, places]
+    names = list(frame.columns) if all(isinstance(name, str) for name in frame.columns) else None
+    if _is_lazy(frame):
+        is_single = all(map(_is_single, frame.dtypes))
+        return table_of(dask_source(_floats(frame, is_single)), names, columns=reading.columns)
+    return table_of(open_in_memory(frame, Reading()).source, names, columns=reading.columns)
+
+
+def _open_series(series: Any, reading: Reading) -> Opened:
+    """Lists make a matrix, and numbers a vector."""
+    kind = _kind(series) if series.dtype.kind == "O" else _named(series.dtype)
+    if kind == "list":
+        return table_of(_lists(series))
+    if not _is_lazy(series):
+        return open_in_memory(series, reading)
+    choose_columns("The series", [str(series.name)], [kind], None)
+    return open_dask(_floats(series, _is_single(series.dtype)), reading)
+
+
+def _is_lazy(data: Any) -> bool:
+    return hasattr(data, "__dask_graph__")
+
+
+def _is_single(dtype: Any) -> bool:
+    return dtype.kind == "f" and dtype.itemsize == 4
+
+
+def _floats(lazy: Any, is_single: bool) -> Any:
+    return lazy.astype(np.float32 if is_single else np.float64).to_dask_array()
+
+
+def _named(dtype: Any) -> str:
+    return "number" if dtype.kind in "biuf" else "text" if dtype.kind in "OU" else str(dtype)
+
+
+def _kind(column: Any) -> str:
+    """For a column of objects."""
+    from pandas import CategoricalDtype
+    from pandas.api.types import infer_dtype
+
+    if isinstance(column.dtype, CategoricalDtype):
+        return "text"
+    cells = _known_cells(column)
+    if len(cells) and all(isinstance(cell, list | tuple | np.ndarray) for cell in cells):
+        first = np.asarray(cells.iloc[0])
+        is_flat = first.ndim == 1 and (first.dtype.kind in "biuf" or infer_dtype(first) in _NUMBERS)
+        return "list" if is_flat else "lists of other things"
+    if infer_dtype(cells) in _NUMBERS:
+        return "number"
+    if _is_lazy(column) and len(cells) and str(cells.iloc[0]).startswith("["):
+        return "lists as text, which dask makes of them unless dataframe.convert-string is False"
+    return "text"
+
+
+def _known_cells(column: Any) -> Any:
+    """The cells that are not missing; of a lazy column, only the first few."""
+    if not _is_lazy(column):
+        return column.dropna()
+    for part in column.dropna().partitions:
+        if len(cells := part.map_partitions(_first_cells, meta=part._meta).compute()):
+            break
+    return cells
+
+
+def _first_cells(column: Any) -> Any:
+    return column.iloc[:_EXAMINED_CELLS]
+
+
+def _lists(column: Any) -> Any:
+    first = np.asarray(_known_cells(column).iloc[0])
+    if arrow := getattr(column.dtype, "pyarrow_dtype", None):  # its cells come as Python's lists
+        first = np.empty(len(first), arrow.value_type.to_pandas_dtype())
+    dtype = np.float32 if _is_single(first.dtype) else np.float64
+    facts = len(first), dtype, "the series" if column.name is None else str(column.name)
+    if not _is_lazy(column):
+        return in_memory(_stacked(column, *facts, first_row=0))
+    return dask_source(column.map_partitions(_stacked, *facts, meta=np.empty((0, facts[0]), dtype)))
+
+
+def _stacked(
+    column: Any, width: int, dtype: Any, name: str, first_row: int | None = None
+) -> np.ndarray:
+    lists = [np.asarray(cell, dtype).ravel() for cell in column.dropna()]
+    lengths = np.full(len(column), NO_LIST)
+    lengths[column.notna().to_numpy()] = list(map(len, lists))
+    values = np.concatenate([np.empty(0, dtype), *lists])
+    return rows_of_lists(values, lengths, width, name, first_row)

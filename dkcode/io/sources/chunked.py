@@ -1,0 +1,167 @@
+"""Rows from arrays of any number of dimensions that are stored in chunks."""
+
+import warnings
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate, product
+from math import prod
+from typing import Any
+
+import numpy as np
+import zarr
+
+from dkcode.io import stores
+from dkcode.io.sources.base import shaped
+from dkcode.io.sources.packing import Packing
+from dkcode.io.sources.stored import StoredSource
+
+
+class ChunkedSource(StoredSource):
+    """`stored` has a shape and a type, and gives a NumPy array for a tuple of slices.
+
+    `axes` orders its axes: the first `n_sample_axes` count rows, and the others columns.
+    """
+
+    def __init__(
+        self,
+        stored: Any,
+        name: str,
+        chunks: Sequence[int] | None,
+        packing: Packing,
+        axes: Sequence[int],
+        n_sample_axes: int,
+    ) -> None:
+        if not axes:
+            raise ValueError(f"{name} holds a single value, and no rows.")
+        sizes = [stored.shape[axis] for axis in axes]
+        widths = [prod(sizes[n_sample_axes:])] * (len(sizes) > 1)
+        stored_type = np.dtype(stored.dtype)
+        super().__init__(shaped((prod(sizes[:n_sample_axes]), *widths), packing.dtype(stored_type)))
+        self.name, self._stored, self._packing, self._axes = name, stored, packing, list(axes)
+        #: The rows for each step along the leading axis.
+        self._stride = prod(sizes[1:n_sample_axes])
+        self._chunks = [
+            max(min(chunks[axis] if chunks else 1 if axis == axes[0] else size, size), 1)
+            for axis, size in enumerate(stored.shape)
+        ]
+        self._tallest = max(self._chunks[axes[0]] * self._stride, 1)
+        self._chunk_bytes = prod(self._chunks) * stored_type.itemsize
+        self._is_plain = packing == Packing() and self._axes == sorted(axes)
+
+    @property
+    def boundaries(self) -> Sequence[int]:
+        return range(0, self.shape[0], self._tallest)
+
+    @property
+    def least_rows(self) -> int:
+        # A chunk is decoded whole, so a block smaller than one chunk saves little memory.
+        chunk_rows = prod(self._chunks) // prod(self.shape[1:])
+        return min(max(chunk_rows, super().least_rows), max(self._tallest, super().least_rows))
+
+    def warn_of_waste(self, n_rows: int) -> None:
+        if (repeats := -(-self._tallest // n_rows)) > 2:
+            warnings.warn(
+                f"The chunks of {self.name} are too tall for the memory limit, so each is decoded "
+                f"{repeats} times a pass. dkcode convert writes a store that is read once.",
+                stacklevel=1,
+            )
+
+    def slowness(self) -> str | None:
+        if self._tallest * self.row_bytes > 2**28:
+            return "Its chunks are tall, so a block of rows takes much memory, or repeated reads."
+        if self.shape[0] * self.row_bytes / self._chunk_bytes > 2**12 and (
+            self._tallest > 1 and self._chunk_bytes < 2**17
+        ):
+            return "It has many small chunks, each of which is a separate read."
+        return None
+
+    def read_bytes(self, n_rows: int) -> int:
+        # The rows, and the chunks on their way in, both compressed and not.
+        block = (n_rows + 2 * (self._stride - 1)) * self.row_bytes
+        return block * (1 if self._is_plain else 2) + 2 * max(block, self._chunk_bytes)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        first, last = start // self._stride, -(-stop // self._stride)
+        values = self._slab(first, last).transpose(self._axes).reshape(-1, *self.shape[1:])
+        skipped = start - first * self._stride
+        return self._packing.decode(values[skipped : skipped + stop - start])
+
+    def _slab(self, first: int, last: int) -> np.ndarray:
+        lead, shape = self._axes[0], list(self._stored.shape)
+        index = [slice(first, last) if axis == lead else slice(None) for axis in range(len(shape))]
+        cut = [axis for axis in self._axes[1:] if self._chunks[axis] < shape[axis]]
+        if last - first >= self._chunks[lead] or not cut:
+            return np.asarray(self._stored[tuple(index)])
+        # The chunks are taller than the block, so decode only a block's worth at a time.
+        shape[lead], across = last - first, cut[0]
+        slab = np.empty(shape, self._stored.dtype)
+        step = self._chunks[across] * max(
+            (last - first) * shape[across] // (self._chunks[lead] * self._chunks[across]), 1
+        )
+        for column in range(0, shape[across], step):
+            index[across] = part = slice(column, column + step)
+            slab[(*[slice(None)] * across, part)] = self._stored[tuple(index)]
+        return slab
+
+
+class ZarrSource(ChunkedSource):
+    """Shards are read by their inner chunks."""
+
+    def __init__(self, array: zarr.Array, axes: Sequence[int], n_sample_axes: int) -> None:
+        name, packing = stores.describe(array), packing_of(array)
+        self._is_regular = has_regular_chunks(array)
+        super().__init__(array, name, largest_chunk(array), packing, axes, n_sample_axes)
+        self.files = stores.files_of([array])
+
+    @property
+    def boundaries(self) -> Sequence[int]:
+        if self._is_regular:
+            return super().boundaries
+        sizes = self._stored.read_chunk_sizes[self._axes[0]]
+        return [0, *accumulate(size * self._stride for size in sizes[:-1])]
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        if not self._is_regular:
+            allow_rectilinear_chunks()  # here, as this may be a worker
+        rows = super().read(start, stop)
+        stores.require_visible(self._stored)
+        return rows
+
+    def fault_in(self, start: int, stop: int) -> str:
+        array, lead = self._stored, self._axes[0]
+        if self._is_regular:
+            sizes = zip(array.shape, array.shards or array.chunks, strict=True)
+            starts: list[Sequence[int]] = [range(0, total, size) for total, size in sizes]
+        else:
+            starts = [[0, *accumulate(sizes[:-1])] for sizes in array.write_chunk_sizes]
+        grid = [range(len(along)) for along in starts]
+        first, last = start // self._stride, (stop - 1) // self._stride
+        grid[lead] = range(bisect_right(starts[lead], first) - 1, bisect_right(starts[lead], last))
+        for place in product(*grid):
+            try:
+                array.blocks[place]
+            except Exception:
+                return f"the chunk {array.metadata.encode_chunk_key(place)} may be damaged"
+        return super().fault_in(start, stop)
+
+
+def packing_of(array: zarr.Array) -> Packing:
+    return Packing.of(array.attrs, array.dtype, array.metadata.fill_value)
+
+
+def has_regular_chunks(array: zarr.Array) -> bool:
+    try:
+        return bool(array.shards or array.chunks or not array.ndim)
+    except NotImplementedError:  # rectilinear chunks or shards have no one shape
+        return False
+
+
+def largest_chunk(array: Any) -> tuple[int, ...]:
+    if has_regular_chunks(array):
+        return array.chunks
+    return tuple(max(sizes, default=1) for sizes in array.read_chunk_sizes)
+
+
+def allow_rectilinear_chunks() -> None:
+    """zarr opens such a store only with this setting, which holds for the whole process."""
+    zarr.config.set({"array.rectilinear_chunks": True})

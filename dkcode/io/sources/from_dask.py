@@ -1,0 +1,132 @@
+"""Rows from dask arrays."""
+
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import zarr
+from dask.task_spec import Alias, DataNode, List, Task, TaskRef
+from scipy.sparse import csr_array, hstack, issparse
+
+from dkcode.io import stores
+from dkcode.io.sources.base import Reads, Source, unmasked
+from dkcode.matrices import Rows, stack
+
+
+class DaskSource(Source):
+    """A dask array. The last task of each chunk runs inside the task that uses it."""
+
+    def __init__(self, array: da.Array, sparse_entries: float | None = None) -> None:
+        if not (isinstance(array._meta, np.ndarray) or issparse(array._meta)):
+            raise TypeError(
+                "The chunks of a dask array must be NumPy arrays or SciPy sparse matrices, "
+                f"not {type(array._meta).__name__}."
+            )
+        array = stores.with_opened_stores(array)
+        self._stores = list(stores.arrays_behind(array.dask))
+        self.files = stores.files_of(self._stores)
+        for store in self._stores:
+            stores.require_complete(store)
+        if np.isnan(array.shape).any():
+            array = array.copy().compute_chunk_sizes()
+            self.passes_spent = 1
+        if issparse(array._meta) and sparse_entries is None:
+            sparse_entries = _entries_a_row(array)
+        super().__init__(array, sparse_entries)
+        self._starts = [0, *accumulate(array.chunks[0])]
+        self._tallest = max(array.chunks[0])
+
+    @property
+    def boundaries(self) -> Sequence[int]:
+        return self._starts[:-1]
+
+    def read_bytes(self, n_rows: int) -> int:
+        # The chunks, a temporary copy in making them, and the joined rows. Sparse rows vary.
+        return (2 * max(n_rows, self._tallest) + n_rows) * self.row_bytes * (1 + self.is_sparse)
+
+    def reads(self, edges: Sequence[int]) -> Reads:
+        keys = self.array.__dask_keys__()
+        graph = dict(self.array.__dask_optimize__(self.array.__dask_graph__(), keys))
+        starts = self._starts
+        spans = [
+            range(bisect_right(starts, a) - 1, bisect_left(starts, b)) for a, b in pairwise(edges)
+        ]
+        uses = Counter(band for span in spans for band in span)
+
+        def chunk(key: Any, band: int) -> Any:
+            node = graph.get(key)  # a persisted chunk is only on the cluster
+            while isinstance(node, Alias) and node.target != key and node.target in graph:
+                key, node = node.target, graph[node.target]
+            if uses[band] > 1 or not isinstance(node, Task | DataNode):
+                return TaskRef(key)
+            # An output of a shuffle lies on one worker, so it must be a task of its own.
+            return TaskRef(key) if has_shuffle(node.dependencies) else node
+
+        nodes, to_confirm = [], stores.shares_to_confirm(self._stores)
+        for (start, stop), span in zip(pairwise(edges), spans, strict=True):
+            bands = [
+                Task(
+                    None,
+                    _join_columns,
+                    self.is_sparse,
+                    slice(max(start - starts[band], 0), stop - starts[band]),
+                    (starts[band + 1] - starts[band], *self.shape[1:]),
+                    *(
+                        chunk(key, band)
+                        for key in (keys[band] if len(self.shape) > 1 else [keys[band]])
+                    ),
+                )
+                for band in span
+                if starts[band + 1] > starts[band]
+            ]
+            nodes.append(Task(None, _join_rows, List(*bands), next(to_confirm)))
+        return Reads(nodes, graph)
+
+
+def has_shuffle(keys: Iterable[Hashable]) -> bool:
+    """Whether a P2P rechunk or shuffle is among these tasks. Any part of one costs the whole."""
+    return any(isinstance(key, str) and key.startswith("shuffle-barrier-") for key in keys)
+
+
+def _entries_a_row(array: da.Array) -> float:
+    """Judge a sparse array by the fullest of its first, middle and last rows of chunks."""
+    bands = np.flatnonzero(array.chunks[0])
+    if not len(bands):
+        return 0
+    bands = np.unique(bands[[0, len(bands) // 2, -1]])
+    counts = [
+        array.blocks[band].map_blocks(_count, chunks=(1, 1), meta=np.empty((0, 0))).sum()
+        / array.chunks[0][band]
+        for band in bands.tolist()
+    ]
+    # One at a time, as nothing is known yet of the memory that each takes.
+    return max(float(count.compute()) for count in counts)
+
+
+def _count(chunk: Any) -> np.ndarray:
+    return np.full((1, 1), float(chunk.size))
+
+
+def _join_columns(is_sparse: bool, rows: slice, shape: tuple[int, ...], *chunks: Any) -> Rows:
+    found = (chunks[0].shape[0], *([sum(c.shape[-1] for c in chunks)] * (chunks[0].ndim - 1)))
+    if found != shape:
+        raise ValueError(f"The dask array declares a chunk of shape {shape}, but gave {found}.")
+    if is_sparse:
+        return hstack([csr_array(chunk)[rows] for chunk in chunks], format="csr")
+    if any(map(issparse, chunks)):
+        raise ValueError(
+            "The dask array declares dense chunks, but gave a sparse one. "
+            "Build it with meta=scipy.sparse.csr_array((0, 0), dtype=...)."
+        )
+    parts = [unmasked(chunk[rows]) for chunk in chunks]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+
+
+def _join_rows(bands: list[Rows], read_from: list[zarr.Array]) -> Rows:
+    for store in read_from:
+        stores.require_visible(store)
+    return stack(bands)

@@ -1,0 +1,68 @@
+"""Rows that a task reads from storage, trying again after a passing fault."""
+
+import time
+from abc import abstractmethod
+from collections.abc import Sequence
+from itertools import pairwise
+
+from dask.task_spec import DataNode, Task, TaskRef
+
+from dkcode import places
+from dkcode.io.causes import cause_of
+from dkcode.io.keys import unique_name
+from dkcode.io.sources.base import Reads, Source, shaped
+from dkcode.matrices import Rows
+
+#: Seconds to wait before each new try.
+PAUSES = (0.1, 0.5, 2.0)
+
+
+class StoredSource(Source):
+    """It travels to the workers, so it holds no rows and no open file."""
+
+    #: As messages give it.
+    name: str
+
+    def reads(self, edges: Sequence[int]) -> Reads:
+        key = unique_name("store")
+        nodes = [Task(None, _read, TaskRef(key), a, b) for a, b in pairwise(edges)]
+        return Reads(nodes, {key: DataNode(key, self)})
+
+    @abstractmethod
+    def read(self, start: int, stop: int) -> Rows:
+        """Read a range of rows."""
+
+    def fault_in(self, start: int, stop: int) -> str:
+        """Say where a read that failed went wrong."""
+        return "it may be damaged or cut short"
+
+    def __getstate__(self) -> dict[str, object]:
+        # Pickled, the stand-in for the array would be filled in.
+        return vars(self) | {"array": self.array.dtype}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self.array = shaped(self.shape, state["array"])
+
+
+class BadRows(ValueError):
+    """The rows were read, but are not a matrix. Trying again would not help."""
+
+
+def _read(source: StoredSource, start: int, stop: int) -> Rows:
+    for pause in (*PAUSES, 0):
+        try:
+            return source.read(start, stop)
+        except (BadRows, MemoryError):
+            raise
+        except Exception as error:  # codecs and network clients raise their own kinds
+            is_missing, cause = isinstance(error, FileNotFoundError), cause_of(error)
+            detail = places.shown(str(error) or repr(error))
+            time.sleep(pause)
+    # Not chained: not every library's errors survive the trip from a worker.
+    if is_missing:
+        raise places.unseen_by_worker(source.name)
+    raise OSError(
+        f"Cannot read rows {start} to {stop - 1} of {source.name}; "
+        f"{cause.text if cause else source.fault_in(start, stop)}: {detail}"
+    )

@@ -1,0 +1,154 @@
+"""Open zarr arrays, and refuse those that would read as wrong numbers without an error."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import cycle
+from pathlib import Path
+from types import CellType, FunctionType
+from typing import Any
+
+import dask.array as da
+import zarr
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from fsspec.config import apply_config
+from zarr.errors import BaseZarrError
+from zarr.storage import FsspecStore, LocalStore, MemoryStore, StorePath, ZipStore
+
+from dkcode import places
+from dkcode.io import lost_chunks
+from dkcode.io.lost_chunks import COMPLETE, inner_store, local_folder
+
+#: The attribute in which `dkcode convert` keeps the names of the columns.
+FEATURE_NAMES = "feature_names"
+#: The files that make a folder a store.
+MARKS = ("zarr.json", ".zarray", ".zgroup")
+
+_CONFIRMED_BY_A_TASK = 8
+_GRAPH_MODULES = ("dask.", "dkcode.", "functools", "toolz.", "xarray.")
+
+
+def open_store(array: zarr.Array) -> zarr.Array:
+    """Open for reading, by an absolute path: workers may run in other folders.
+
+    Reading a chunk that the array has lost is an error.
+    """
+    if isinstance(array.store, LocalStore) and not array.store.root.is_absolute():
+        array = zarr.open_array(array.store.root.absolute(), path=array.path, mode="r")
+    _require_finished(array)
+    return lost_chunks.checked(array, describe(array))
+
+
+def require_complete(array: zarr.Array) -> None:
+    """Unless it came from `open_store`, and so checks its own reads, look for all its chunks."""
+    _require_finished(array)
+    lost_chunks.check_all(array, describe(array))
+
+
+def _require_finished(array: zarr.Array) -> None:
+    if array.attrs.get(COMPLETE) is False:
+        raise ValueError(
+            f"{describe(array)} is incomplete: writing it was interrupted, or is still going on. "
+            "Write it again."
+        )
+
+
+def require_visible(array: zarr.Array) -> None:
+    """Check, where a task runs, that the store is there: absent chunks read as the fill value."""
+    seen = None
+    # Suppressed, not chained: zarr's errors do not survive the trip from a worker.
+    with suppress(BaseZarrError, FileNotFoundError):
+        seen = zarr.open_array(array.store_path, zarr_format=array.metadata.zarr_format, mode="r")
+    if seen is None:
+        raise places.unseen_by_worker(describe(array))
+    _require_finished(seen)  # on an object store, its chunks are being replaced one by one
+    if (shape := seen.shape)[1:] != array.shape[1:] or shape[:1] < array.shape[:1]:
+        raise ValueError(f"A worker sees {describe(array)} with shape {shape}, not {array.shape}.")
+
+
+def with_opened_stores(array: da.Array) -> da.Array:
+    """The same array, with what da.from_zarr put in its graph read as `open_store` reads it."""
+    layers = dict(array.dask.layers)
+    for name, layer in array.dask.layers.items():
+        is_whole_array = isinstance(layer, MaterializedLayer) and len(layer) == 1
+        if is_whole_array and isinstance(stored := layer.get(name), zarr.Array):
+            layers[name] = MaterializedLayer({name: _NamedArray(open_store(stored))})
+    graph = HighLevelGraph(layers, array.dask.dependencies)
+    return da.Array(graph, array.name, array.chunks, meta=array._meta)
+
+
+class _NamedArray:
+    """Says which array a failed read was of, as a codec's error does not."""
+
+    def __init__(self, array: zarr.Array) -> None:
+        self._array, self.shape, self.dtype = array, array.shape, array.dtype
+
+    def __getitem__(self, index: Any) -> Any:
+        try:
+            return self._array[index]
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:  # each codec has its own kinds
+            cause = str(error) or repr(error)
+        raise OSError(f"Cannot read a chunk of {describe(self._array)}; it may be damaged: {cause}")
+
+
+def shares_to_confirm(arrays: list[Any]) -> Iterator[list[zarr.Array]]:
+    """Deal out the stores behind a dask array, a few to each task, for `require_visible`."""
+    stored = [a for a in arrays if isinstance(a, zarr.Array) and not _is_in_memory(a)]
+    stride = -(-len(stored) // _CONFIRMED_BY_A_TASK) or 1
+    return cycle(stored[first::stride] for first in range(stride))
+
+
+def _is_in_memory(array: zarr.Array) -> bool:
+    return type(inner_store(array)) is MemoryStore
+
+
+def local_path(array: zarr.Array) -> Path | None:
+    """Where the array lies in the file system, if it does."""
+    store = inner_store(array)
+    return Path(store.path) if isinstance(store, ZipStore) else local_folder(array)
+
+
+def place_of(array: zarr.Array) -> str:
+    """Its path or URL, which may hold a secret."""
+    store, path = inner_store(array), local_path(array)
+    if isinstance(store, FsspecStore) and not path:
+        return store.fs.unstrip_protocol(f"{store.path}/{array.path}".rstrip("/"))
+    return str(path or StorePath(store, array.path))
+
+
+def files_of(arrays: list[zarr.Array]) -> list[str]:
+    """Of those arrays that anyone could open by their place alone."""
+    return [place_of(array) for array in arrays if local_path(array) or _has_plain_url(array)]
+
+
+def _has_plain_url(array: zarr.Array) -> bool:
+    store = inner_store(array)
+    if not isinstance(store, FsspecStore) or describe(array) != place_of(array):
+        return False
+    system = getattr(store.fs, "sync_fs", store.fs)
+    options = {name: v for name, v in system.storage_options.items() if name != "asynchronous"}
+    return not system.storage_args and options == apply_config(type(system), {})
+
+
+def describe(array: zarr.Array) -> str:
+    return places.shown(place_of(array))
+
+
+def arrays_behind(graph: Any, kinds: Any = zarr.Array) -> Iterator[Any]:
+    """Yield the arrays of the given kinds that a dask graph reads."""
+    pending, seen = [graph], set()
+    while pending:
+        item = pending.pop()
+        if id(item) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, kinds):
+            yield item
+        elif isinstance(item, FunctionType):
+            pending.extend(item.__closure__ or ())
+        elif isinstance(item, dict | list | tuple | CellType) or str(
+            type(item).__module__
+        ).startswith(_GRAPH_MODULES):
+            pending.extend(gc.get_referents(item))

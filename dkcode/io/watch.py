@@ -1,0 +1,315 @@
+"""Notice that the files behind a source have changed since it was opened.
+
+Opening lists the files once, and keeps only a digest of their names, sizes and dates. A check
+lists them again. Dates are compared with earlier dates of the same files, never with a clock.
+"""
+
+import os
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from hashlib import blake2b
+from math import prod
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+from zlib import crc32
+
+import numpy as np
+import zarr
+from dask.task_spec import DataNode, Task
+from zarr.storage import FsspecStore
+
+from dkcode import places
+from dkcode.io import stores
+from dkcode.io.keys import Graph
+from dkcode.io.lost_chunks import inner_store
+
+#: Between the checks that must be made, others take this share of the time.
+_SHARE_OF_TIME = 0.01
+#: The most that opening may decode, so that an addition is not taken for a change.
+_CHECKSUM_BYTES = 2**26
+#: What file systems call the facts that change when a file is written.
+_VERSIONS = (
+    *("ETag", "etag", "generation", "md5Hash", "Content-MD5", "Digest", "blob_id"),
+    *("mtime", "LastModified", "Last-Modified", "last_modified", "modified", "updated"),
+)
+_CHUNK_KEY = re.compile(r"(?:/c)?((?:[./]\d+)+)")
+
+
+class _Listing(NamedTuple):
+    """Sums of digests, so that the order of the files does not matter."""
+
+    settled: int
+    #: Of the chunks that an append would fill up.
+    unfilled: int
+    is_dated: bool
+
+
+class Files:
+    """A file or a folder, as it was when this was made."""
+
+    def __init__(self, name: str, system: Any, path: str) -> None:
+        """`system` is fsspec's, or None for a local path."""
+        self.name, self.system, self.path = name, system, path
+        self.before = self._listing()
+
+    @property
+    def is_sure(self) -> bool:
+        """Whether any write would show."""
+        return self.before is not None and self.before.is_dated
+
+    def has_changed(self) -> bool:
+        """Files that cannot be seen are left to the reads, which try again and then say why."""
+        now = self.before and self._listing()
+        return now is not None and now != self.before and not self._has_only_grown(now)
+
+    def _has_only_grown(self, now: _Listing) -> bool:
+        return False
+
+    def _part_of(self, name: str) -> str | None:
+        """Name the sum that a file belongs to, if it has any bearing on the rows."""
+        return "settled"
+
+    def _listing(self) -> _Listing | None:
+        sums, is_dated, is_seen = {"settled": 0, "unfilled": 0}, True, False
+        try:
+            found = _remote(self.system, self.path) if self.system else _local(self.path)
+            for name, size, version in found:
+                is_seen, is_dated = True, is_dated and bool(version)
+                if part := self._part_of(name):
+                    digest = blake2b(f"{name} {size} {version}".encode(errors="replace"))
+                    sums[part] += int.from_bytes(digest.digest()[:8])
+        except Exception:  # network clients raise their own kinds, and may forbid listing
+            return None
+        return _Listing(sums["settled"], sums["unfilled"], is_dated) if is_seen else None
+
+
+class _Chunks(Files):
+    """A zarr array. Appending adds chunks, and rewrites those that the last rows do not fill."""
+
+    def __init__(self, array: zarr.Array, system: Any, path: str) -> None:
+        self._array, self._shape = array if system else None, array.shape
+        self._sizes = array.shards or array.chunks
+        self._first_unfilled = self._shape[0] - self._shape[0] % self._sizes[0]
+        n_values = (self._shape[0] - self._first_unfilled) * prod(self._shape[1:])
+        self.last_rows_bytes = n_values and max(n_values, prod(array.chunks)) * array.dtype.itemsize
+        self._last_rows: int | None = None
+        super().__init__(stores.describe(array), system, path)
+
+    def remember_last_rows(self) -> None:
+        self._last_rows = self._checksum_of_last_rows()
+
+    def _has_only_grown(self, now: _Listing) -> bool:
+        if self.before is None or now.settled != self.before.settled or self._last_rows is None:
+            return False
+        return self._checksum_of_last_rows() == self._last_rows
+
+    def _part_of(self, name: str) -> str | None:
+        if not (key := _CHUNK_KEY.fullmatch(name)):
+            return None  # the source keeps the metadata that it was opened with
+        first_row = int(re.split(r"[./]", key[1])[1]) * self._sizes[0]
+        if first_row >= self._shape[0]:
+            return None
+        return "settled" if first_row < self._first_unfilled else "unfilled"
+
+    def _checksum_of_last_rows(self) -> int | None:
+        def read() -> Any:
+            array = zarr.open_array(self.path, mode="r") if self._array is None else self._array
+            return array[self._first_unfilled : self._shape[0]]
+
+        return _checksum(read)
+
+
+class _Unlisted(Files):
+    """A zarr array on a web server, which lists no chunks. Its metadata shows a rewrite."""
+
+    is_sure = False
+
+    def __init__(self, array: zarr.Array, system: Any, path: str) -> None:
+        mark = ".zarray" if array.metadata.zarr_format == 2 else "zarr.json"
+        super().__init__(stores.describe(array), system, f"{path}/{mark}")
+
+
+class _SharedFile(Files):
+    """A file of several arrays. It may gain others, such as these very results."""
+
+    def __init__(self, file: Files, array: Any) -> None:
+        self.name, self.system, self.path, self.before = file.name, None, file.path, file.before
+        self._array = array
+        self._values = self._checksum_of_values()
+
+    def _has_only_grown(self, now: _Listing) -> bool:
+        return self._values is not None and self._checksum_of_values() == self._values
+
+    def _checksum_of_values(self) -> int | None:
+        return _checksum(lambda: self._array[tuple(map(slice, self._array.shape))])
+
+
+def _checksum(read: Callable[[], np.ndarray]) -> int | None:
+    try:
+        return crc32(np.ascontiguousarray(read()).data)
+    except Exception:  # the read that needs these values reports any damage
+        return None
+
+
+class Watch:
+    """The files that one source was opened from. It travels with lazy results."""
+
+    def __init__(self, parts: Sequence[Files], seconds: float) -> None:
+        """It took `seconds` to list them."""
+        self.parts, self._seconds = parts, seconds
+        self._checked_at = time.monotonic()
+
+    def check(self) -> None:
+        self._checked_at = start = time.monotonic()
+        for part in self.parts:
+            if part.has_changed():
+                raise ValueError(
+                    f"{part.name} has changed since it was opened, so its rows are no longer those "
+                    "that this result is for. Open it again, and repeat the call. To store a "
+                    "result in that same file, compute it first. If workers read copies of it, "
+                    "those must keep its dates (cp -a)."
+                )
+        self._checked_at = time.monotonic()
+        self._seconds = self._checked_at - start
+
+    def check_if_due(self) -> None:
+        if (time.monotonic() - self._checked_at) * _SHARE_OF_TIME >= self._seconds:
+            self.check()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Watch, (self.parts, self._seconds)  # another host has another clock
+
+
+def watches_for(source: Any) -> tuple[Watch, ...]:
+    """Watch a source's files from now on. Lazy results behind it bring their own watches."""
+    behind = list(stores.arrays_behind(source, (zarr.Array, Watch))) if source.lazy else []
+    older = [item for item in behind if isinstance(item, Watch)]
+    for watch in older:
+        watch.check()
+    start = time.monotonic()
+    arrays = [item for item in behind if isinstance(item, zarr.Array)]
+    parts = list(_unwatched(arrays, source.files, [part for old in older for part in old.parts]))
+    seconds, allowance = time.monotonic() - start, _CHECKSUM_BYTES
+    for part in parts:
+        if isinstance(part, _Chunks) and 0 < part.last_rows_bytes <= allowance:
+            part.remember_last_rows()
+            allowance -= part.last_rows_bytes
+    shared = source.in_shared_file
+    is_small = shared is not None and prod(shared.shape) * shared.dtype.itemsize <= allowance
+    if is_small and len(parts) == 1 and not parts[0].system:
+        parts = [_SharedFile(parts[0], shared)]
+    return (*older, Watch(parts, seconds)) if parts else tuple(older)
+
+
+def facts_of_files(system: Any, root: str) -> dict[str, dict[str, Any]]:
+    """Describe a file, or all that a folder holds. A web server can do only the first."""
+    system.invalidate_cache()
+    own = system.info(root)
+    return system.find(root, detail=True) if own["type"] == "directory" else {root: own}
+
+
+def guarding(key: str, job: Callable[..., Any], watches: Sequence[Watch]) -> Task | DataNode:
+    """A node for a lazy result's job. It checks the files whenever the result is computed."""
+    if not watches:
+        return DataNode(key, job)
+    return Task(key, _guarded, DataNode(None, job), DataNode(None, watches))
+
+
+def unguarded(graph: Graph) -> Graph:
+    """For a job that has taken over the watches of a lazy input, and may read it many times."""
+    return graph | {
+        key: DataNode(key, node.args[0].value)
+        for key, node in graph.items()
+        if isinstance(node, Task) and node.func is _guarded
+    }
+
+
+class _Guarded(NamedTuple):
+    job: Callable[..., Any]
+    watches: Sequence[Watch]
+
+    def __call__(self, *arguments: Any) -> Any:
+        for watch in self.watches:
+            watch.check_if_due()
+        return self.job(*arguments)
+
+
+def _guarded(job: Callable[..., Any], watches: Sequence[Watch]) -> _Guarded:
+    for watch in watches:
+        watch.check()
+    return _Guarded(job, watches)
+
+
+def _unwatched(
+    arrays: list[zarr.Array], files: Sequence[str], watched: list[Files]
+) -> Iterator[Files]:
+    by_name = {part.name: part for part in watched}
+    for array in arrays:
+        if stores.describe(array) not in by_name and (part := _files_of(array)):
+            by_name[part.name] = part
+            yield part
+    # The groups around those arrays are left out: they may gain others, such as these very results.
+    paths = [PurePosixPath("/", part.path) for part in by_name.values()]
+    covered = {folder for path in paths for folder in (path, *path.parents)}
+    for place in dict.fromkeys(files):
+        system, path = _system_and_path(place)
+        if PurePosixPath("/", path) not in covered:
+            yield Files(places.shown(place), system, path)
+
+
+def _files_of(array: zarr.Array) -> Files | None:
+    store, system = inner_store(array), None
+    if local := stores.local_path(array):
+        path = places.absolute(local)
+        if local.is_file():  # zipped
+            return Files(stores.describe(array), None, path)
+    elif isinstance(store, FsspecStore) and "zip" not in store.fs.protocol:
+        system, path = _synchronous(store.fs), f"{store.path}/{array.path}".rstrip("/")
+        if places.is_web(stores.describe(array)):
+            return _Unlisted(array, system, path)
+    else:
+        return None
+    with suppress(NotImplementedError, IndexError):  # chunks of several sizes; a scalar
+        return _Chunks(array, system, path)
+    return Files(stores.describe(array), system, path)
+
+
+def _synchronous(system: Any) -> Any:
+    """zarr's file system has the user's credentials, but can be called only from zarr's loop."""
+    if hasattr(system, "sync_fs"):
+        return system.sync_fs
+    return type(system)(*system.storage_args, **system.storage_options | {"asynchronous": False})
+
+
+def _system_and_path(place: str) -> tuple[Any, str]:
+    return places.file_system(place) if places.is_url(place) else (None, places.absolute(place))
+
+
+def _local(root: str) -> Iterator[tuple[str, int, Any]]:
+    """Unlike fsspec, this follows links, and holds no list of all the files."""
+
+    def described(path: str, facts: os.stat_result) -> tuple[str, int, Any]:
+        # Some ways of copying keep dates only to the microsecond.
+        return path.removeprefix(root), facts.st_size, str(facts.st_mtime_ns // 1000)
+
+    def walk(folder: str) -> Iterator[tuple[str, int, Any]]:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                with suppress(FileNotFoundError):  # a writer's temporary file
+                    if entry.is_dir():
+                        yield from walk(entry.path)
+                    else:
+                        yield described(entry.path, entry.stat())
+
+    return walk(root) if Path(root).is_dir() else iter([described(root, Path(root).stat())])
+
+
+def _remote(system: Any, root: str) -> Iterator[tuple[str, Any, Any]]:
+    for name, facts in facts_of_files(system, root).items():
+        # One fact is enough, and a listing may give fewer than a request for one file does.
+        version = next((facts[key] for key in _VERSIONS if facts.get(key)), "")
+        # A date of creation shows a file that was replaced, but not one that was edited.
+        size = facts["size"] if version else (facts["size"], facts.get("created"))
+        yield name.lstrip("/").removeprefix(root.lstrip("/")), size, version

@@ -1,0 +1,1 @@
+"""The mathematics of one block of rows, and of small sums. Nothing of dask."""

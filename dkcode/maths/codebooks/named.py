@@ -1,0 +1,121 @@
+"""The codebooks of PCA, NMF, sparse coding and dictionary learning."""
+
+from dataclasses import dataclass
+from functools import partial
+from numbers import Real
+from typing import Any, ClassVar
+
+import numpy as np
+
+from dkcode import parameters
+from dkcode.backends.cpu.encoders.active_set import bounded_codes, l1_ball_encoder, l1_codes
+from dkcode.backends.cpu.encoders.gradient import ConvexSet, descend
+from dkcode.backends.cpu.encoders.lp_ball import lp_norms, project_on_unit_ball
+from dkcode.backends.cpu.encoders.pursuit import pursuit_encoder
+from dkcode.backends.cpu.encoders.ridge import Ridge
+from dkcode.maths.codebooks.base import Codebook, Encoder
+from dkcode.maths.codebooks.proximal import GRADIENT_EFFORT
+
+
+@dataclass(frozen=True)
+class Linear(Codebook):
+    """Any code."""
+
+    def encode(self, correlations: np.ndarray, gram: np.ndarray) -> np.ndarray:
+        return self.encoder(gram)(correlations)
+
+    def encoder(self, gram: np.ndarray) -> Encoder:
+        # At length one, a short atom is not mistaken for a dependent one.
+        scales = 1 / np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), np.inf))
+        ridge = Ridge(scales[:, None] * gram * scales)
+        return lambda correlations: ridge.codes(correlations * scales) * scales
+
+
+@dataclass(frozen=True)
+class NonNegative(Codebook):
+    """Codes with no negative coefficient."""
+
+    momentum: ClassVar[float] = 0.9
+    traps_atoms: ClassVar[bool] = False
+
+    def encode(self, correlations: np.ndarray, gram: np.ndarray) -> np.ndarray:
+        return bounded_codes(_plain(correlations), _plain(gram), 0, np.inf)
+
+
+@dataclass(frozen=True)
+class LpBall(Codebook):
+    """Codes with ‖y‖ₚ ≤ radius, for 1 ≤ p ≤ inf."""
+
+    p: float = 1
+    radius: float = 1
+
+    def __post_init__(self) -> None:
+        if isinstance(self.p, bool) or not isinstance(self.p, Real) or not self.p >= 1:
+            raise ValueError(
+                f"p must be a number from 1 to inf, not {self.p!r}. Below 1 the ball is not "
+                "convex, so no encoder can promise the best code. For sparser codes than p=1 "
+                "gives, use DictionaryLearning with n_nonzero_coefs."
+            )
+        parameters.non_negative("radius", self.radius)
+
+    def encode(self, correlations: np.ndarray, gram: np.ndarray) -> np.ndarray:
+        return self.encoder(_plain(gram))(_plain(correlations))
+
+    def encoder(self, gram: np.ndarray) -> Encoder:
+        if self.radius == 0:
+            return np.zeros_like
+        if self.p == 1:
+            return l1_ball_encoder(gram, self.radius)
+        if self.p == 2:
+            return partial(Ridge(gram).codes, radius=self.radius)
+        if self.p == np.inf:
+            return partial(bounded_codes, gram=gram, lower=-self.radius, upper=self.radius)
+        ball = ConvexSet(self._project, self.penalty, self._support)
+        return partial(descend, ball, gram, Ridge(gram))
+
+    def row_work(self, n_atoms: int, n_entries: int) -> int:
+        effort = 0 if self.p in (1, 2, np.inf) else 10 * GRADIENT_EFFORT
+        return super().row_work(n_atoms, n_entries) + effort * super().row_work(n_atoms, 0)
+
+    def _project(self, codes: np.ndarray, step: float) -> np.ndarray:
+        return self.radius * project_on_unit_ball(_plain(codes / self.radius), float(self.p))
+
+    def _support(self, directions: np.ndarray) -> np.ndarray:
+        return self.radius * lp_norms(directions, self.p / (self.p - 1))
+
+
+@dataclass(frozen=True)
+class Lasso(Codebook):
+    """Any code, at the penalty alpha·‖y‖₁."""
+
+    alpha: float = 1.0
+
+    def __post_init__(self) -> None:
+        parameters.non_negative("alpha", self.alpha)
+
+    def encode(self, correlations: np.ndarray, gram: np.ndarray) -> np.ndarray:
+        return l1_codes(_plain(correlations), _plain(gram), penalty=self.alpha)
+
+    def penalty(self, codes: np.ndarray) -> np.ndarray:
+        return self.alpha * np.abs(codes).sum(axis=1)
+
+
+@dataclass(frozen=True)
+class OMP(Codebook):
+    """Codes with at most `n_nonzero_coefs` non-zeros, found by orthogonal matching pursuit."""
+
+    n_nonzero_coefs: int
+    is_exact: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        parameters.integer("n_nonzero_coefs", self.n_nonzero_coefs, 1)
+
+    def encode(self, correlations: np.ndarray, gram: np.ndarray) -> np.ndarray:
+        return self.encoder(gram)(_plain(correlations))
+
+    def encoder(self, gram: np.ndarray) -> Encoder:
+        return pursuit_encoder(gram, int(self.n_nonzero_coefs))
+
+
+def _plain(array: Any) -> np.ndarray:
+    return np.ascontiguousarray(array, np.float64)

@@ -1,0 +1,202 @@
+"""Moments of rows in which some columns dwarf the others, in spread or in offset.
+
+Squaring such columns would round the others away. So their share of the scatter matrix stays
+unsquared, as the first rows of a QR factor: C = factorᵀ·factor + scatter.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import scipy.linalg
+from scipy.sparse import issparse
+
+from dkcode.maths.centring import Centred, centred
+from dkcode.maths.moments import Moments, probed
+from dkcode.matrices import Rows, squared_lengths
+from dkcode.records import recorded
+
+#: Squares that differ by more than this factor are kept apart, which leaves ten digits.
+LARGE = 1e6
+#: This many columns may always count as large, and a factor may have this many rows.
+ROOM = 64
+# Where one direction leaves less than this share of the scatter to all others, squares lose those.
+_DWARFED = 1e-9
+# What QR leaves of a column that repeats another, as a share of its length.
+_QR_ROUNDING = 4 * np.finfo(float).eps
+
+
+@recorded
+@dataclass(frozen=True)
+class GradedMoments(Moments):
+    """`scatter` and `trace` leave out the factor's share."""
+
+    factor: np.ndarray  # independent rows, the longest first
+    mean_remainder: np.ndarray  # what rounding took from the mean
+    #: About the scatter of one of the small columns.
+    small: float
+    room: int
+    probe: np.ndarray | None
+
+    @property
+    def total(self) -> float:
+        return self.trace + float(np.vdot(self.factor, self.factor))
+
+    def __add__(self, other: Moments) -> Self:
+        other = other if isinstance(other, GradedMoments) else self._like(other)
+        if not (self.weight and other.weight):
+            return self if self.weight else other  # type: ignore[return-value]
+        weight = self.weight + other.weight
+        share = other.weight / weight
+        gap = (other.mean - self.mean) + (other.mean_remainder - self.mean_remainder)
+        move = self.mean_remainder + share * gap
+        mean, between = self.mean + move, np.sqrt(self.weight * share) * gap
+        small = self.small + other.small
+        if 1 in (self.n_rows, other.n_rows):  # a single row has no scatter of its own to go by
+            small += _small(np.square(between), _most_large(between, self.room))
+        return replace(
+            self,
+            n_rows=self.n_rows + other.n_rows,
+            weight=weight,
+            mean=mean,
+            probed_mean=probed(mean, self.probe),
+            mean_remainder=(self.mean - mean) + move,
+            scatter=self.scatter + other.scatter,
+            trace=self.trace + other.trace,
+            small=small,
+        )._with_factor(self.factor, other.factor, between)
+
+    def __radd__(self, other: Moments) -> Self:
+        return self._like(other) + self
+
+    def scaled(self, factor: float) -> Self:
+        rows = np.sqrt(factor) * self.factor
+        return replace(super().scaled(factor), factor=rows, small=factor * self.small)
+
+    def whole(self) -> Moments:
+        scatter = self.scatter + self.factor.T @ probed(self.factor, self.probe)
+        return Moments(self.n_rows, self.weight, self.mean, self.probed_mean, scatter, self.total)
+
+    def about_zero(self) -> Self:
+        zeros = np.zeros_like(self.mean)
+        moved = replace(
+            self, mean=zeros, mean_remainder=zeros, probed_mean=probed(zeros, self.probe)
+        )
+        return moved._with_factor(self.factor, np.sqrt(self.weight) * self.mean)
+
+    def _like(self, plain: Moments) -> Self:
+        nothing = {
+            "factor": self.factor[:0],
+            "mean_remainder": 0 * self.mean_remainder,
+            "small": 0.0,
+        }
+        return replace(self, **vars(plain), **nothing)
+
+    def _with_factor(self, *parts: np.ndarray) -> Self:
+        """Turn these rows into a factor. What is short enough to be squared joins `scatter`."""
+        rows = np.vstack(parts)
+        # Sorted rows and pivoted columns keep each row's rounding in proportion to that row.
+        rows = rows[np.argsort(-squared_lengths(rows), kind="stable")]
+        upper, order = scipy.linalg.qr(rows, mode="r", pivoting=True)
+        rows = _without_rounding(upper)[:, np.argsort(order)]
+        is_long = squared_lengths(rows) > LARGE * self.small
+        if self.probe is not None:  # memory has no place for d × d numbers
+            is_long[self.room :] = False
+        short = rows[~is_long]
+        scatter = short.T @ probed(short, self.probe)
+        scatter += self.scatter
+        trace = self.trace + np.vdot(short, short)
+        return replace(self, factor=rows[is_long], scatter=scatter, trace=trace)
+
+
+def moments_of_rows(
+    rows: Rows, weights: np.ndarray, probe: np.ndarray | None, room: int
+) -> Moments:
+    """Return plain moments, unless they would lose the small columns."""
+    block = centred(rows, weights)
+    # Large columns are made dense.
+    most_large = room if issparse(rows) else _most_large(block.squares, room)
+    largest = (block.squares + weights.sum() * np.square(block.mean)).max()
+    if largest > LARGE * block.squares.min() and largest > LARGE * _small(
+        block.squares, most_large
+    ):
+        moments: Moments = _graded(block, probe, room, most_large)
+    else:
+        moments = Moments.of_centred(block, probe)
+    may_all_be_large = probe is None and (not issparse(rows) or rows.shape[1] <= room)
+    if may_all_be_large and _has_one_direction(moments):
+        return _graded(centred(rows, weights), probe, room, None)
+    return moments
+
+
+def factor_of(moments: Moments) -> np.ndarray:
+    if isinstance(moments, GradedMoments):
+        return moments.factor
+    return np.empty((0, len(moments.mean)))
+
+
+def are_graded(squares: np.ndarray) -> bool:
+    """Whether any of these columns is large beside any other."""
+    return bool(squares.max() > LARGE * _small(squares, len(squares)))
+
+
+def _has_one_direction(moments: Moments) -> bool:
+    """Whether the columns share something that dwarfs all else, such as a time or a far row."""
+    nearly_all = (1 - _DWARFED) * moments.trace
+    if moments.n_rows <= 2 or moments.scatter.diagonal().max() >= nearly_all:
+        return False
+    # Only at rank one is the length of the matrix as large as its trace.
+    return bool(scipy.linalg.norm(moments.scatter.ravel(), check_finite=False) > nearly_all)
+
+
+def _graded(
+    block: Centred, probe: np.ndarray | None, room: int, most_large: int | None
+) -> GradedMoments:
+    """With no `most_large`, every column that varies counts as large."""
+    mean_remainder = block.refine()
+    small = 0.0 if most_large is None else _small(block.squares, most_large)
+    large = np.flatnonzero(block.squares > LARGE * small)
+    directions, upper = np.linalg.qr(block.columns(large))
+    # The small columns' part along the large ones moves from their scatter into the factor.
+    factor = block.combined(directions)
+    factor[:, large] = 0
+    if probe is None:
+        scatter = block.scatter(None) - factor.T @ factor
+        scatter[:, large] = 0
+    else:
+        of_small = probe.copy()
+        of_small[large] = 0
+        scatter = block.scatter(of_small) - factor.T @ (factor @ of_small)
+    scatter[large] = 0
+    trace = max(np.delete(block.squares, large).sum() - np.vdot(factor, factor), 0.0)
+    factor[:, large] = _without_rounding(upper)
+    moments = GradedMoments(
+        n_rows=int(np.count_nonzero(block.weights)),
+        weight=block.weights.sum(),
+        mean=block.mean,
+        probed_mean=probed(block.mean, probe),
+        scatter=scatter,
+        trace=trace,
+        factor=factor,
+        mean_remainder=mean_remainder,
+        small=small,
+        room=room,
+        probe=probe,
+    )
+    return moments._with_factor(factor) if len(factor) else moments
+
+
+def _most_large(by_column: np.ndarray, room: int) -> int:
+    """Without a limit, one nearly constant column would make all the others large."""
+    return max(room, int(np.count_nonzero(by_column)) // 2)
+
+
+def _small(squares: np.ndarray, most_large: int) -> float:
+    """The largest of the squares after `most_large` others, or the least one above zero."""
+    positive = squares[squares > 0]
+    place = max(len(positive) - 1 - most_large, 0)
+    return float(np.partition(positive, place)[place]) if len(positive) else 0.0
+
+
+def _without_rounding(upper: np.ndarray) -> np.ndarray:
+    return np.where(np.abs(upper) > _QR_ROUNDING * np.linalg.norm(upper, axis=0), upper, 0)

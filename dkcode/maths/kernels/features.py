@@ -1,0 +1,111 @@
+"""Nyström features: coordinates in the span of a few well-chosen rows, the landmarks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import solve_triangular
+
+from dkcode.maths.kernels.calibration import SLACK, in_float64, not_a_kernel
+from dkcode.maths.kernels.functions import Kernel
+from dkcode.matrices import squared_lengths
+
+TILE_ENTRIES = 2**19
+_PROPOSALS = 64
+# By a tile's item size: a row with less than this share outside the span adds only rounding.
+_LEAST_PIVOT = {4: 2e-6, 8: 1e-10}
+
+
+@dataclass(frozen=True)
+class Features:
+    """z(x) = k(x, landmarks)·whitening, so that z(x)·z(y) approximates k(x, y) from below."""
+
+    kernel: Kernel
+    landmarks: np.ndarray
+    whitening: np.ndarray  # (r, r), float64
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        features = np.empty((len(rows), len(self.whitening)), rows.dtype)
+        for part, tile in self._tiles(rows):
+            features[part] = tile
+        return features
+
+    def with_outside(self, rows: np.ndarray, start: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the features, and each row's squared distance to the landmarks' span."""
+        features = np.empty((len(rows), len(self.whitening)), rows.dtype)
+        diagonal, inside = self.kernel.diagonal(rows, start), np.empty(len(rows))
+        for part, tile in self._tiles(rows):
+            # Rounding to the rows' type could change a length by more than lies outside.
+            features[part], inside[part] = tile, squared_lengths(tile)
+        return features, as_squared_distances(diagonal - inside, diagonal)
+
+    def outside(self, rows: np.ndarray, start: int) -> np.ndarray:
+        return self.with_outside(rows, start)[1]
+
+    def _tiles(self, rows: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+        whitening = self.whitening.astype(self.kernel.origin.dtype, copy=False)
+        for part, tile in kernel_tiles(self.kernel, self.landmarks, rows):
+            yield part, tile @ whitening
+
+
+def kernel_tiles(
+    kernel: Kernel, points: np.ndarray, rows: np.ndarray
+) -> Iterator[tuple[slice, np.ndarray]]:
+    tiler, size = kernel.against(points), max(TILE_ENTRIES // len(points) // 48, 1) * 48
+    for start in range(0, len(rows), size):
+        yield (part := slice(start, start + size)), tiler(rows[part])
+
+
+def as_squared_distances(values: np.ndarray, diagonal: np.ndarray) -> np.ndarray:
+    """Clip rounding at zero. Anything further below shows that the kernel is none."""
+    largest = values.max(where=values < np.inf, initial=0)
+    if values.min() < -10 * SLACK * np.abs(diagonal).max() - 1e-6 * largest - 1e-12:
+        raise not_a_kernel(f"it gives a squared distance of {values.min():.3g}")
+    return np.where(values > 1e-13 * np.abs(diagonal), values, 0)
+
+
+def choose_landmarks(
+    kernel: Kernel, rows: np.ndarray, weights: np.ndarray, most: int, rng: np.random.Generator
+) -> Features:
+    """Draw each landmark in proportion to what the earlier ones leave out.
+
+    This is randomly pivoted Cholesky, in blocks by rejection (Epperly, Tropp and Webber, 2024).
+    It stops early when the landmarks span every row.
+    """
+    exact, points = in_float64(kernel), kernel.points(rows)
+    left = exact.diagonal(rows, 0)
+    floor = max(_LEAST_PIVOT[kernel.origin.itemsize], 3 * kernel.noise) * left
+    weights = weights / weights.max()
+    factor, chosen = np.empty((min(most, len(rows)), len(rows))), np.empty(0, np.intp)
+    while len(chosen) < len(factor) and (chances := weights * left * (left > floor)).any():
+        proposed, known = rng.choice(len(rows), _PROPOSALS, p=chances / chances.sum()), len(chosen)
+        overlaps = factor[:known, proposed]
+        gram = exact.against(points[proposed])(rows[proposed]) - overlaps.T @ overlaps
+        bars = np.maximum(rng.random(_PROPOSALS) * left[proposed], floor[proposed])
+        left[proposed] = np.minimum(left[proposed], gram.diagonal())
+        taken, triangle = _accept(gram, bars, len(factor) - known)
+        if not taken:
+            continue
+        columns = exact.against(points[proposed[taken]])(rows).T
+        fresh = solve_triangular(
+            triangle, columns - overlaps[:, taken].T @ factor[:known], lower=True
+        )
+        factor[known : known + len(taken)] = fresh
+        left -= np.square(fresh).sum(axis=0)
+        left[proposed[taken]], chosen = 0, np.append(chosen, proposed[taken])
+    if not len(chosen):  # every row is the origin of the Hilbert space
+        return Features(kernel, points[:1].copy(), np.zeros((1, 1)))
+    whitening = solve_triangular(factor[: len(chosen), chosen], np.eye(len(chosen)))
+    return Features(kernel, points[chosen], np.ascontiguousarray(whitening))
+
+
+def _accept(gram: np.ndarray, bars: np.ndarray, most: int) -> tuple[list[int], np.ndarray]:
+    """Eliminate, in turn, each proposal whose pivot clears its bar. Return those and the factor."""
+    taken: list[int] = []
+    factor = np.zeros_like(gram)
+    for i in range(len(gram)):
+        if gram[i, i] > bars[i] and len(taken) < most:
+            factor[i:, i] = gram[i:, i] / np.sqrt(gram[i, i])
+            gram[i:, i:] -= np.outer(factor[i:, i], factor[i:, i])
+            taken.append(i)
+    return taken, factor[np.ix_(taken, taken)]

@@ -1,0 +1,230 @@
+"""Operator classes: the sets from which the atoms are taken."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import numpy as np
+
+from dkcode.backends.cpu.compiled import compiled, helper
+from dkcode.backends.cpu.encoders.active_set import bounded_codes
+from dkcode.backends.cpu.linear_algebra import subtract_rows
+from dkcode.maths.statistics import Statistics
+from dkcode.matrices import unit_rows
+
+_SWEEPS = 2
+_FREE_SWEEP_WORK = 2**16
+
+
+class OperatorClass(ABC):
+    """A constraint on the atoms. For one that holds atom by atom, define only `project`."""
+
+    @abstractmethod
+    def project(self, atoms: np.ndarray) -> np.ndarray:
+        """Return the nearest allowed atom to each row of `atoms`, without changing them."""
+
+    def adopt(self, rows: np.ndarray) -> np.ndarray:
+        """Return allowed atoms that serve these rows well, as seeds or in place of dead atoms."""
+        return self.project(rows)
+
+    def update(self, atoms: np.ndarray, statistics: Statistics) -> np.ndarray:
+        """Return allowed atoms, in any float type, whose loss on these statistics is no higher."""
+        usage = np.where(statistics.usage > 0, statistics.usage, np.inf)[:, None]
+        if statistics.code_gram.ndim == 1:
+            return self.project(atoms + statistics.residuals / usage)
+        # Atoms that share rows move in turn: moving all and then projecting can raise the loss.
+        moved, shift = atoms.astype(np.float64), np.zeros(atoms.shape)
+        for k in list(range(len(atoms))) * _SWEEPS:
+            pull = statistics.residuals[k] - statistics.code_gram[k] @ shift
+            moved[k] = self._place(k, moved[k] + pull / usage[k], moved)
+            shift[k] = moved[k] - atoms[k]
+        return moved
+
+    def _place(self, k: int, wanted: np.ndarray, atoms: np.ndarray) -> np.ndarray:
+        return self.project(wanted[None])[0]
+
+
+class _Shell(OperatorClass):
+    """Bounds on each atom's length and entries, with a compiled update."""
+
+    _lowest_entry: ClassVar[float] = -np.inf
+    _lengths: ClassVar[tuple[float, float]]
+
+    def project(self, atoms: np.ndarray) -> np.ndarray:
+        wide = np.ascontiguousarray(atoms, np.float64)
+        allowed = _project_all(wide, self._lowest_entry, *self._lengths)
+        return allowed.astype(np.result_type(atoms, np.float32), copy=False)
+
+    def update(self, atoms: np.ndarray, statistics: Statistics) -> np.ndarray:
+        if statistics.code_gram.ndim == 1:
+            return super().update(atoms, statistics)
+        parts = (atoms, statistics.code_gram, statistics.residuals)
+        wide = (np.ascontiguousarray(part, np.float64) for part in parts)
+        # Where sweeps cost nothing beside the rest of a step, more of them save steps.
+        n_sweeps = min(max(_FREE_SWEEP_WORK // (len(atoms) * atoms.size), _SWEEPS), 32)
+        return _sweep(*wide, self._lowest_entry, *self._lengths, n_sweeps)
+
+
+@dataclass(frozen=True)
+class FreeAtoms(_Shell):
+    """Any atoms."""
+
+    _lengths = (0.0, np.inf)
+
+    def project(self, atoms: np.ndarray) -> np.ndarray:
+        return atoms
+
+
+@dataclass(frozen=True)
+class UnitAtoms(_Shell):
+    """Atoms of length one."""
+
+    _lengths = (1.0, 1.0)
+
+
+@dataclass(frozen=True)
+class BoundedAtoms(_Shell):
+    """Atoms of length at most one."""
+
+    _lengths = (0.0, 1.0)
+
+    def adopt(self, rows: np.ndarray) -> np.ndarray:
+        return UnitAtoms().project(rows)
+
+
+@dataclass(frozen=True)
+class NonNegativeAtoms(_Shell):
+    """Atoms of length one with no negative entry."""
+
+    _lowest_entry = 0.0
+    _lengths = (1.0, 1.0)
+
+
+@dataclass(frozen=True)
+class FreeNonNegativeAtoms(NonNegativeAtoms):
+    """Atoms of any length with no negative entry, for codes that cannot scale them."""
+
+    _lengths = (0.0, np.inf)
+
+
+@dataclass(frozen=True)
+class OrthonormalAtoms(OperatorClass):
+    """Atoms of length one at right angles."""
+
+    def project(self, atoms: np.ndarray) -> np.ndarray:
+        if len(atoms) > atoms.shape[1]:
+            raise ValueError(
+                f"{len(atoms)} atoms cannot be orthonormal in n_features={atoms.shape[1]} columns."
+            )
+        return _polar(atoms).astype(np.result_type(atoms, np.float32))
+
+    def update(self, atoms: np.ndarray, statistics: Statistics) -> np.ndarray:
+        sums = statistics.residuals + statistics.absorbed(atoms)
+        # The nudge settles unused atoms, and is itself a step that cannot raise the loss.
+        return _polar(sums + 1e-9 * (np.abs(sums).max() or 1) * atoms.astype(np.float64))
+
+
+@dataclass(frozen=True)
+class AcuteAtoms(OperatorClass):
+    """Atoms of length one with no negative inner product: Maurer and Pontil's class for NMF."""
+
+    def project(self, atoms: np.ndarray) -> np.ndarray:
+        """Move each atom as little as those before it allow."""
+        moved = UnitAtoms().project(atoms.astype(np.float64))
+        for k in range(1, len(moved)):
+            moved[k] = _nearest_acute(moved[k], moved[:k], fallback=moved[0])
+        return moved.astype(np.result_type(atoms, np.float32))
+
+    def update(self, atoms: np.ndarray, statistics: Statistics) -> np.ndarray:
+        live, moved = statistics.usage > 0, atoms.astype(np.float64)
+        if live.any():  # dead atoms must not hold the others back
+            moved[live] = self._update_live(moved[live], statistics.of_atoms(live))
+        for k in np.flatnonzero(~live):
+            if live.any():
+                moved[k] = _nearest_acute(moved[k], moved[live], fallback=moved[live][0])
+            live[k] = True
+        return moved
+
+    def _update_live(self, atoms: np.ndarray, statistics: Statistics) -> np.ndarray:
+        # Atoms at right angles jam when they move in turn. Turned together, they keep their angles.
+        sums = statistics.residuals + statistics.absorbed(atoms)
+        frame, coordinates = np.linalg.qr(atoms.T)
+        target = coordinates @ sums
+        turned = coordinates.T @ _polar(target + 1e-9 * (np.abs(target).max() or 1) * frame.T)
+        statistics = statistics.after(turned - atoms)
+        if statistics.code_gram.ndim == 1:
+            statistics = replace(statistics, code_gram=np.diag(statistics.code_gram))
+        return super().update(turned, statistics)
+
+    def _place(self, k: int, wanted: np.ndarray, atoms: np.ndarray) -> np.ndarray:
+        placed = _nearest_acute(wanted, np.delete(atoms, k, axis=0), fallback=atoms[k])
+        # Rounding in the other atoms can shut this one out of where it already is.
+        return placed if placed @ wanted >= atoms[k] @ wanted else atoms[k]
+
+
+def _polar(matrix: np.ndarray) -> np.ndarray:
+    left, _, right = np.linalg.svd(matrix, full_matrices=False)
+    return left @ right
+
+
+def _nearest_acute(wanted: np.ndarray, others: np.ndarray, fallback: np.ndarray) -> np.ndarray:
+    """Project on the cone that `others` allow and scale to length one, if that leaves anything."""
+    overlaps, nearest = others @ wanted, wanted
+    if (overlaps < 0).any():
+        nearest = wanted + bounded_codes(-overlaps[None], others @ others.T, 0, np.inf)[0] @ others
+    (unit,), _ = unit_rows(nearest[None])
+    is_sound = nearest @ nearest > 1e-12 * (wanted @ wanted) and (others @ unit > -1e-9).all()
+    return unit if is_sound else fallback
+
+
+@helper
+def _project(atom: np.ndarray, lowest_entry: float, shortest: float, longest: float) -> None:
+    square, highest, top = 0.0, 0, -np.inf
+    for column in range(len(atom)):
+        square += max(atom[column], lowest_entry) ** 2
+    if square == 0 and shortest > 0:  # nothing is left to scale, so take the nearest axis
+        for column in range(len(atom)):
+            if atom[column] > top:
+                highest, top = column, atom[column]
+        atom[highest], square = 1.0, 1.0
+    length = np.sqrt(square)
+    factor = min(max(length, shortest), longest) / length if length else 0.0
+    for column in range(len(atom)):
+        atom[column] = max(atom[column], lowest_entry) * factor
+
+
+@compiled
+def _project_all(
+    atoms: np.ndarray, lowest_entry: float, shortest: float, longest: float
+) -> np.ndarray:
+    allowed = atoms.copy()
+    for k in range(len(allowed)):
+        _project(allowed[k], lowest_entry, shortest, longest)
+    return allowed
+
+
+@compiled
+def _sweep(
+    atoms: np.ndarray,
+    code_gram: np.ndarray,
+    residuals: np.ndarray,
+    lowest_entry: float,
+    shortest: float,
+    longest: float,
+    n_sweeps: int,
+) -> np.ndarray:
+    n_atoms, width = atoms.shape
+    moved, shift = atoms.copy(), np.zeros((n_atoms, width))
+    pull, every = np.empty(width), np.arange(n_atoms)
+    for sweep in range(n_sweeps):
+        for k in range(n_atoms):
+            if code_gram[k, k] > 0:
+                for column in range(width):
+                    pull[column] = residuals[k, column]
+                subtract_rows(pull, shift, every, code_gram[k], n_atoms if sweep else k)
+                for column in range(width):
+                    moved[k, column] += pull[column] / code_gram[k, k]
+            _project(moved[k], lowest_entry, shortest, longest)
+            for column in range(width):
+                shift[k, column] = moved[k, column] - atoms[k, column]
+    return moved

@@ -1,0 +1,1 @@
+"""Fitted models: frozen values that encode, decode and measure blocks of rows."""

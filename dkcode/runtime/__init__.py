@@ -1,0 +1,1 @@
+"""Passes over blocks of rows: plans, executors, progress and checkpoints. Nothing of coding."""

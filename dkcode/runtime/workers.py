@@ -1,0 +1,119 @@
+"""Wait for a cluster's workers and results, and say so when nothing can come."""
+
+import time
+import warnings
+from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import Any
+
+import dask
+from dask.utils import format_time, parse_timedelta
+
+from dkcode._version import __version__
+from dkcode.runtime.stranded import move_stranded
+
+_POLL_SECONDS = 0.2
+_ROLL_CALL_SECONDS = 2.0
+# A worker pauses when its memory is nearly full. If spilling has not helped by now, it will not.
+_PAUSE_SECONDS = 60.0
+
+
+class Workers:
+    def __init__(self, client: Any) -> None:
+        self._client, self._empty_since = client, 0.0
+        self._threads: dict[str, int] = {}
+        self._called_at = -_ROLL_CALL_SECONDS
+
+    def threads(self) -> dict[str, int]:
+        """Each worker's thread count, at most a few seconds old."""
+        if time.monotonic() - self._called_at >= _ROLL_CALL_SECONDS:
+            self._call_roll()
+        return self._threads
+
+    def arrived(self) -> dict[str, Any]:
+        """Describe the workers, once there is one."""
+        while not (workers := self._client.scheduler_info(n_workers=-1)["workers"]):
+            # A task, unlike plain waiting, makes an adaptive cluster grow.
+            self.gather([self._client.submit(int, pure=False)], self.threads)
+        self.threads()
+        return workers
+
+    def gather(self, futures: list[Any], poll: Callable[[], object]) -> list[Any]:
+        from distributed import KilledWorker
+
+        self._wait(futures, poll)
+        try:
+            return list(self._client.gather(futures))
+        except KilledWorker as error:  # not retried: after Client.retry, a future can wait for ever
+            raise MemoryError(
+                f"Workers keep dying while they run {error.task}. The usual cause is lack of "
+                "memory: see their logs, and give them more or set a lower --memory-limit. If they "
+                "die for other reasons, raise dask's distributed.scheduler.allowed-failures."
+            ) from error
+
+    def _wait(self, futures: list[Any], poll: Callable[[], object]) -> None:
+        """Return when all have finished, or one has failed."""
+        looked_at = free_at = time.monotonic()
+        for future in futures:
+            while not _ends_soon(future):
+                self.threads()
+                poll()
+                if time.monotonic() - looked_at < _ROLL_CALL_SECONDS:
+                    continue
+                if any(other.status == "error" for other in futures):
+                    return
+                paused = self._client.run_on_scheduler(move_stranded, [f.key for f in futures])
+                looked_at = time.monotonic()
+                if not paused:
+                    free_at = looked_at
+                elif looked_at - free_at > min(_PAUSE_SECONDS, _patience()):
+                    raise MemoryError(
+                        f"The worker at {paused[0]} stays paused, as its memory is nearly full, "
+                        "and no other can do its work. Give the workers more memory, or free some."
+                    )
+
+    def _call_roll(self) -> None:
+        threads = self._client.nthreads()
+        if new := sorted(threads.keys() - self._threads.keys()):
+            self._require_our_version(new)
+        self._threads, self._called_at = threads, time.monotonic()
+        if threads:
+            self._empty_since = 0.0
+            return
+        patience = _patience()
+        if not self._empty_since:
+            self._empty_since = self._called_at
+            warnings.warn(
+                f"The cluster has no workers; waiting up to {format_time(patience)} for one.",
+                stacklevel=1,
+            )
+        if self._called_at - self._empty_since > patience:
+            raise TimeoutError(
+                f"No worker arrived within {format_time(patience)}. See the queue and the workers' "
+                "logs. To wait longer, raise `wait` in the cluster file, or dkcode.worker-timeout."
+            )
+
+    def _require_our_version(self, addresses: list[str]) -> None:
+        # The function is the standard library's, so it runs where dkcode is missing.
+        found = self._client.run(
+            resolve_name, "dkcode:__version__", workers=addresses, on_error="return"
+        )
+        for address, version in found.items():
+            if isinstance(version, ImportError | AttributeError | str) and version != __version__:
+                has = f"has dkcode {version}" if isinstance(version, str) else "lacks dkcode"
+                raise ImportError(
+                    f"The worker at {address} {has}, but this process runs {__version__}. "
+                    "Install the same version on every worker and on the scheduler."
+                )
+
+
+def _patience() -> float:
+    return parse_timedelta(dask.config.get("dkcode.worker-timeout", "1h"))
+
+
+def _ends_soon(future: Any) -> bool:
+    try:
+        future.done() or future.exception(_POLL_SECONDS)  # waits, and fetches no result
+    except TimeoutError:
+        return False
+    return True

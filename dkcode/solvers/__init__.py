@@ -1,1 +1,0 @@
-"""The loop, the step, and the fits built from them."""

@@ -1,0 +1,1 @@
+"""Temporary home of the heuristic numbers of io/; merged into tuning.py."""

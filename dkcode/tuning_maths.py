@@ -1,0 +1,1 @@
+"""Temporary home of the heuristic numbers of maths/; merged into tuning.py."""
