@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 from scipy.spatial.distance import cdist
 from sklearn.metrics.pairwise import pairwise_kernels, rbf_kernel
 
+from dkcode import tuning_maths as tuning
 from dkcode.maths.kernels import gram_sums
 from dkcode.maths.kernels.features import choose_landmarks
 from dkcode.maths.kernels.functions import KERNELS, Gaussian, Linear
@@ -54,8 +55,7 @@ def test_sums_from_tiles_equal_those_of_the_gram_matrix(seed, n_rows, n_others, 
     )
     kernel, gram = Gaussian(0.3), rbf_kernel(rows, others, gamma=0.3)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(gram_sums, "_TILE_ROWS", 12)
-        patch.setattr(gram_sums, "_TILE_COLUMNS", 24)
+        patch.setattr(tuning, "GRAM_TILE_ROWS", 12)
         here, there = gram_sums.mutual_sums(kernel, rows, members, others, theirs)
         within = np.add(*gram_sums.mutual_sums(kernel, rows, members))
         assert_allclose(gram_sums.sums_at(kernel, others, theirs, rows), here)

@@ -1,10 +1,10 @@
-"""A block's rows as √weight · (row − mean): held if they are dense, and implied if sparse."""
+"""A block's rows as √weight · (row − mean): stored if dense, and only implied if sparse."""
 
 import numpy as np
 from scipy.linalg.blas import dger
 from scipy.sparse import csr_array, issparse
 
-from dkcode.backends.cpu.compiled import compiled
+from dkcode.backends.cpu.centring import centre, column_sums
 from dkcode.backends.cpu.products import csr_parts, product, transposed_product
 from dkcode.matrices import Rows, dense, recentred, scaled
 
@@ -30,7 +30,7 @@ class DenseCentred:
         return self._values[:, which]
 
     def combined(self, amounts: np.ndarray) -> np.ndarray:
-        """Return amountsᵀ @ rows."""
+        """Return amountsᵀ @ the centred rows."""
         return amounts.T @ self._values
 
 
@@ -40,7 +40,7 @@ class SparseCentred:
     def __init__(self, rows: csr_array, weights: np.ndarray) -> None:
         self.weights, self._total = weights, weights.sum()
         self._rows, self._pivot = recentred(rows, dense(rows[[np.argmax(weights)]])[0])
-        sums, squares = _column_sums(*csr_parts(self._rows), weights, rows.shape[1])
+        sums, squares = column_sums(csr_parts(self._rows), weights, rows.shape[1])
         self._shift = sums / (self._total or 1)
         self.mean = self._pivot + self._shift
         self.squares = np.maximum(squares - sums * self._shift, 0)
@@ -77,43 +77,3 @@ def centred(rows: Rows, weights: np.ndarray) -> Centred:
 def add_outer(matrix: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.ndarray:
     """Return matrix + left·rightᵀ, in the place of `matrix`."""
     return dger(1.0, right, left, a=matrix.T, overwrite_a=True).T
-
-
-@compiled
-def centre(
-    rows: np.ndarray, weights: np.ndarray, like: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the mean, √weight · (row − mean) in the type of `like`, and its squares by column."""
-    n_rows, width = rows.shape
-    # Summing about a row of the data makes the mean of a constant column exact.
-    pivot = np.argmax(weights)
-    mean, total = np.zeros(width), 0.0
-    for row in range(n_rows):
-        total += weights[row]
-        for column in range(width):
-            difference = np.float64(rows[row, column]) - np.float64(rows[pivot, column])
-            mean[column] += weights[row] * difference
-    for column in range(width):
-        mean[column] = rows[pivot, column] + (mean[column] / total if total > 0 else 0.0)
-    values, squares = np.empty((n_rows, width), like.dtype), np.zeros(width)
-    for row in range(n_rows):
-        root = np.sqrt(weights[row])
-        for column in range(width):
-            value = root * (rows[row, column] - mean[column])
-            values[row, column] = value
-            squares[column] += value * value
-    return mean, values, squares
-
-
-@compiled
-def _column_sums(
-    values: np.ndarray, columns: np.ndarray, starts: np.ndarray, weights: np.ndarray, width: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the weighted sums of each column's entries, and of their squares."""
-    sums, squares = np.zeros(width), np.zeros(width)
-    for row in range(len(weights)):
-        for entry in range(starts[row], starts[row + 1]):
-            value = np.float64(values[entry])
-            sums[columns[entry]] += weights[row] * value
-            squares[columns[entry]] += weights[row] * value * value
-    return sums, squares

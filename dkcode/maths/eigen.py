@@ -6,6 +6,7 @@ import numpy as np
 import scipy.linalg
 from scipy.linalg.lapack import dpstrf
 
+from dkcode import tuning_maths as tuning
 from dkcode.maths.graded import LARGE
 
 # An eigenvalue under this share of the scatter of its own columns is rounding.
@@ -22,9 +23,10 @@ class Eigenpairs(NamedTuple):
 def leading_eigenpairs(matrix: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Each value is right to within the rounding of the largest."""
     size = len(matrix)
-    if 4 * count < size:
+    are_few = count < tuning.EIGEN_SUBSET_SHARE * size
+    if are_few:
         values, vectors = scipy.linalg.eigh(matrix, subset_by_index=(size - count, size - 1))
-    if 4 * count >= size or len(values) < count:  # LAPACK's subsets can miss tied eigenvalues
+    if not are_few or len(values) < count:  # LAPACK's subsets can miss tied eigenvalues
         values, vectors = np.linalg.eigh(matrix)
     return np.maximum(values[::-1][:count], 0), vectors[:, ::-1][:, :count]
 

@@ -20,7 +20,7 @@ from dkcode.records import recorded
 LARGE = 1e6
 #: This many columns may always count as large, and a factor may have this many rows.
 ROOM = 64
-# Where one direction leaves less than this share of the scatter to all others, squares lose those.
+# If all directions but one hold less than this share of the scatter, squaring rounds them away.
 _DWARFED = 1e-9
 # What QR leaves of a column that repeats another, as a share of its length.
 _QR_ROUNDING = 4 * np.finfo(float).eps
@@ -35,7 +35,7 @@ class GradedMoments(Moments):
     mean_remainder: np.ndarray  # what rounding took from the mean
     #: About the scatter of one of the small columns.
     small: float
-    room: int
+    room: int  # as `ROOM`
     probe: np.ndarray | None
 
     @property
@@ -43,7 +43,7 @@ class GradedMoments(Moments):
         return self.trace + float(np.vdot(self.factor, self.factor))
 
     def __add__(self, other: Moments) -> Self:
-        other = other if isinstance(other, GradedMoments) else self._like(other)
+        other = other if isinstance(other, GradedMoments) else self._as_graded(other)
         if not (self.weight and other.weight):
             return self if self.weight else other  # type: ignore[return-value]
         weight = self.weight + other.weight
@@ -53,7 +53,7 @@ class GradedMoments(Moments):
         mean, between = self.mean + move, np.sqrt(self.weight * share) * gap
         small = self.small + other.small
         if 1 in (self.n_rows, other.n_rows):  # a single row has no scatter of its own to go by
-            small += _small(np.square(between), _most_large(between, self.room))
+            small += _small_scatter(np.square(between), _most_large(between, self.room))
         return replace(
             self,
             n_rows=self.n_rows + other.n_rows,
@@ -67,7 +67,7 @@ class GradedMoments(Moments):
         )._with_factor(self.factor, other.factor, between)
 
     def __radd__(self, other: Moments) -> Self:
-        return self._like(other) + self
+        return self._as_graded(other) + self
 
     def scaled(self, factor: float) -> Self:
         rows = np.sqrt(factor) * self.factor
@@ -84,13 +84,10 @@ class GradedMoments(Moments):
         )
         return moved._with_factor(self.factor, np.sqrt(self.weight) * self.mean)
 
-    def _like(self, plain: Moments) -> Self:
-        nothing = {
-            "factor": self.factor[:0],
-            "mean_remainder": 0 * self.mean_remainder,
-            "small": 0.0,
-        }
-        return replace(self, **vars(plain), **nothing)
+    def _as_graded(self, plain: Moments) -> Self:
+        """Plain moments as graded ones, with an empty factor."""
+        no_rows, zeros = self.factor[:0], 0 * self.mean_remainder
+        return replace(self, **vars(plain), factor=no_rows, mean_remainder=zeros, small=0.0)
 
     def _with_factor(self, *parts: np.ndarray) -> Self:
         """Turn these rows into a factor. What is short enough to be squared joins `scatter`."""
@@ -100,7 +97,7 @@ class GradedMoments(Moments):
         upper, order = scipy.linalg.qr(rows, mode="r", pivoting=True)
         rows = _without_rounding(upper)[:, np.argsort(order)]
         is_long = squared_lengths(rows) > LARGE * self.small
-        if self.probe is not None:  # memory has no place for d × d numbers
+        if self.probe is not None:  # a probe is used where d × d numbers are too many
             is_long[self.room :] = False
         short = rows[~is_long]
         scatter = short.T @ probed(short, self.probe)
@@ -114,12 +111,11 @@ def moments_of_rows(
 ) -> Moments:
     """Return plain moments, unless they would lose the small columns."""
     block = centred(rows, weights)
-    # Large columns are made dense.
+    # Large columns are made dense, so sparse rows may have only a few.
     most_large = room if issparse(rows) else _most_large(block.squares, room)
-    largest = (block.squares + weights.sum() * np.square(block.mean)).max()
-    if largest > LARGE * block.squares.min() and largest > LARGE * _small(
-        block.squares, most_large
-    ):
+    squares = block.squares
+    largest = (squares + weights.sum() * np.square(block.mean)).max()
+    if largest > LARGE * squares.min() and largest > LARGE * _small_scatter(squares, most_large):
         moments: Moments = _graded(block, probe, room, most_large)
     else:
         moments = Moments.of_centred(block, probe)
@@ -137,7 +133,7 @@ def factor_of(moments: Moments) -> np.ndarray:
 
 def are_graded(squares: np.ndarray) -> bool:
     """Whether any of these columns is large beside any other."""
-    return bool(squares.max() > LARGE * _small(squares, len(squares)))
+    return bool(squares.max() > LARGE * _small_scatter(squares, len(squares)))
 
 
 def _has_one_direction(moments: Moments) -> bool:
@@ -145,7 +141,7 @@ def _has_one_direction(moments: Moments) -> bool:
     nearly_all = (1 - _DWARFED) * moments.trace
     if moments.n_rows <= 2 or moments.scatter.diagonal().max() >= nearly_all:
         return False
-    # Only at rank one is the length of the matrix as large as its trace.
+    # Only at rank one is the Frobenius norm as large as its trace.
     return bool(scipy.linalg.norm(moments.scatter.ravel(), check_finite=False) > nearly_all)
 
 
@@ -154,7 +150,7 @@ def _graded(
 ) -> GradedMoments:
     """With no `most_large`, every column that varies counts as large."""
     mean_remainder = block.refine()
-    small = 0.0 if most_large is None else _small(block.squares, most_large)
+    small = 0.0 if most_large is None else _small_scatter(block.squares, most_large)
     large = np.flatnonzero(block.squares > LARGE * small)
     directions, upper = np.linalg.qr(block.columns(large))
     # The small columns' part along the large ones moves from their scatter into the factor.
@@ -191,8 +187,8 @@ def _most_large(by_column: np.ndarray, room: int) -> int:
     return max(room, int(np.count_nonzero(by_column)) // 2)
 
 
-def _small(squares: np.ndarray, most_large: int) -> float:
-    """The largest of the squares after `most_large` others, or the least one above zero."""
+def _small_scatter(squares: np.ndarray, most_large: int) -> float:
+    """The largest square once `most_large` are set aside, but at least the least positive one."""
     positive = squares[squares > 0]
     place = max(len(positive) - 1 - most_large, 0)
     return float(np.partition(positive, place)[place]) if len(positive) else 0.0

@@ -3,19 +3,12 @@
 import numpy as np
 from scipy.sparse import issparse
 
+from dkcode import tuning_maths as tuning
 from dkcode.backends.cpu import nearest
 from dkcode.backends.cpu.products import transposed_product
 from dkcode.maths.kernels.gram_sums import membership
 from dkcode.maths.statistics import Points
 from dkcode.matrices import Rows, for_entries, squared_lengths
-
-# A cluster is halved this often, so that later centres can share it out in new ways.
-_MOST_HALVINGS = 3
-# The means must not dwarf a model that is already large.
-_MOST_NUMBERS = 2**21
-# A group is halved only if no row then makes up more than this share of a mean.
-_LARGEST_SHARE = 1 / 8
-_LLOYD_ROUNDS = 3
 
 
 def small_groups(
@@ -26,20 +19,20 @@ def small_groups(
     `is_row` is False for earlier means, which may form groups of their own.
     """
     rng = np.random.default_rng(0)
-    groups = _without_gaps(clusters)
-    # Equal rows would give themselves away together, so each counts with the weight of all.
-    marks = _along(rows, rng.normal(size=(1, rows.shape[1])), 0 * groups)
-    twins = _without_gaps(marks)
-    exposed = np.bincount(twins, weights * is_row)[twins]
-    for _ in range(_MOST_HALVINGS):
-        if 2 * (n_groups := groups.max() + 1) * rows.shape[1] > _MOST_NUMBERS:
+    groups = _renumbered(clusters)
+    # A mean of equal rows would reveal them, so each counts with the weight of them all.
+    hashes = _along(rows, rng.normal(size=(1, rows.shape[1])), np.zeros_like(groups))
+    twins = _renumbered(hashes)
+    weight_of_equals = np.bincount(twins, np.where(is_row, weights, 0))[twins]
+    for _ in range(tuning.GROUP_HALVINGS):
+        if 2 * (n_groups := groups.max() + 1) * rows.shape[1] > tuning.GROUP_MOST_NUMBERS:
             break
         halves = _halves(rows, weights, groups, rng)
         largest = np.zeros(2 * n_groups)
-        np.maximum.at(largest, halves, exposed)
-        is_safe = largest <= _LARGEST_SHARE * np.bincount(halves, weights, 2 * n_groups)
+        np.maximum.at(largest, halves, weight_of_equals)
+        is_safe = largest <= tuning.GROUP_LARGEST_SHARE * np.bincount(halves, weights, 2 * n_groups)
         may_split = is_safe[::2] & is_safe[1::2]
-        groups = _without_gaps(np.where(may_split[groups], halves, 2 * groups))
+        groups = _renumbered(np.where(may_split[groups], halves, 2 * groups))
     return groups
 
 
@@ -59,7 +52,7 @@ def group_means(
     return Points(means, masses, weights @ squared_lengths(rows - means[groups]))
 
 
-def _without_gaps(values: np.ndarray) -> np.ndarray:
+def _renumbered(values: np.ndarray) -> np.ndarray:
     """Number the distinct values from 0."""
     return np.unique(values, return_inverse=True)[1]
 
@@ -71,9 +64,9 @@ def _halves(
     n_groups = groups.max() + 1
     middles = means_of(rows, weights, groups, n_groups)
     normals = rng.normal(size=middles.shape)
-    for _ in range(_LLOYD_ROUNDS + 1):
-        bars = np.einsum("ij,ij->i", middles, normals)
-        halves = 2 * groups + (_along(rows, normals, groups) > bars[groups])
+    for _ in range(tuning.GROUP_LLOYD_ROUNDS + 1):
+        cuts = np.einsum("ij,ij->i", middles, normals)
+        halves = 2 * groups + (_along(rows, normals, groups) > cuts[groups])
         means = means_of(rows, weights, halves, 2 * n_groups)
         middles, normals = (means[1::2] + means[::2]) / 2, means[1::2] - means[::2]
     return halves

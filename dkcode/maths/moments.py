@@ -5,8 +5,8 @@ from typing import Self
 
 import numpy as np
 
-from dkcode.backends.cpu.compiled import compiled
-from dkcode.maths.centring import Centred, add_outer, centre, centred
+from dkcode.backends.cpu.centring import centre, scatter_times
+from dkcode.maths.centring import Centred, add_outer, centred
 from dkcode.matrices import Rows
 from dkcode.records import recorded
 
@@ -14,7 +14,7 @@ from dkcode.records import recorded
 @recorded
 @dataclass(frozen=True)
 class Moments:
-    """With C the scatter matrix about the mean, holds C·P for a probe P, or C itself."""
+    """Holds the scatter matrix C about the mean, or only C·P for a thin matrix P, the probe."""
 
     n_rows: int  # of positive weight
     weight: float
@@ -44,7 +44,7 @@ class Moments:
             scatter = (values.T @ values).astype(np.float64)
         n_rows, trace = int(np.count_nonzero(weights)), float(squares.sum())
         rough = cls(n_rows, weights.sum(), mean, mean, scatter, trace)
-        images = _scatter_times(values, np.ascontiguousarray(probe.T)).T
+        images = scatter_times(values, np.ascontiguousarray(probe.T)).T
         return rough, replace(rough, probed_mean=mean @ probe, scatter=np.ascontiguousarray(images))
 
     @property
@@ -96,16 +96,3 @@ class Moments:
 
 def probed(rows: np.ndarray, probe: np.ndarray | None) -> np.ndarray:
     return rows if probe is None else rows @ probe
-
-
-@compiled
-def _scatter_times(rows: np.ndarray, vectors: np.ndarray) -> np.ndarray:
-    images = np.zeros(vectors.shape)
-    for row in range(len(rows)):
-        for i in range(len(vectors)):
-            along = 0.0
-            for column in range(rows.shape[1]):
-                along += rows[row, column] * vectors[i, column]
-            for column in range(rows.shape[1]):
-                images[i, column] += along * rows[row, column]
-    return images

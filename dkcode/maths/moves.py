@@ -6,15 +6,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csr_array, issparse
 
-from dkcode.backends.cpu.compiled import compiled
+from dkcode import tuning_maths as tuning
 from dkcode.backends.cpu.products import transposed_product
+from dkcode.backends.cpu.splitting import halve
+from dkcode.maths.kernels.gram_sums import membership
 from dkcode.maths.statistics import WorstRows
 from dkcode.matrices import Rows, dense, for_entries, with_entries
-
-_SPLIT_ROUNDS = 4
-_NOISE = 0.2
-_MOST_GAINED = 0.1
-_TILE_ENTRIES = 2**20
 
 
 class Proposals(NamedTuple):
@@ -40,14 +37,15 @@ def propose_splits(
     if issparse(rows):
         counts, halves = _halve_sparse(rows, weights, labels, atoms.astype(float), normals)
     else:
-        counts, halves = _halve(rows, weights, order, starts, atoms.astype(rows.dtype), normals)
+        like_rows, n_rounds = atoms.astype(rows.dtype), tuning.SPLIT_ROUNDS
+        counts, halves = halve(rows, weights, order, starts, like_rows, normals, n_rounds)
     gaps = halves[:, 0] - halves[:, 1]
-    gains = _pooled(counts[:, 0], counts[:, 1]) * np.einsum("ij,ij->i", gaps, gaps)
+    gains = _ward_factor(counts[:, 0], counts[:, 1]) * np.einsum("ij,ij->i", gaps, gaps)
     return Proposals(gains, atoms + halves[:, 1], atoms + halves[:, 0])
 
 
 def propose_outliers(worst: WorstRows) -> Proposals:
-    """Offer the worst rows as atoms, each credited with the worst rows that it serves first."""
+    """Offer the worst rows as atoms, each credited with the error that no earlier one removes."""
     errors = worst.errors.copy()
     gains = np.zeros(len(errors))
     for start, distances in _distance_tiles(worst.rows):
@@ -74,8 +72,8 @@ def move_atoms(
     partners, costs = _merges_with_nearest(atoms, counts)
     gains = proposals.gains
     if rng:
-        costs = costs * rng.lognormal(sigma=_NOISE, size=len(costs))
-        gains, discount = gains * rng.lognormal(sigma=_NOISE, size=len(gains)), 0.0
+        costs = costs * rng.lognormal(sigma=tuning.MOVE_NOISE, size=len(costs))
+        gains, discount = gains * rng.lognormal(sigma=tuning.MOVE_NOISE, size=len(gains)), 0.0
     moved, touched = atoms.copy(), np.zeros(len(atoms), bool)
     gained = np.zeros(len(atoms))  # the weight that each atom has taken over
     merges = iter(np.argsort(costs, kind="stable"))
@@ -83,8 +81,9 @@ def move_atoms(
 
     def may_merge(k: int) -> bool:
         # A large cluster barely moves as it takes in small ones, so it may take several.
-        has_room = 0 < gained[partners[k]] < _MOST_GAINED * counts[partners[k]] - counts[k]
-        return not touched[k] and (has_room or not touched[partners[k]] or not counts[k])
+        into = partners[k]
+        has_room = 0 < gained[into] < tuning.MERGE_MOST_GAINED * counts[into] - counts[k]
+        return not touched[k] and (has_room or not touched[into] or not counts[k])
 
     for proposal in np.argsort(-gains, kind="stable"):
         if proposals.remainders is not None:
@@ -109,8 +108,8 @@ def move_atoms(
     return moved if n_moves else atoms
 
 
-def _pooled(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """Ward's factor: merging clusters of these weights costs this times their squared distance."""
+def _ward_factor(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Merging clusters of these weights costs this times their squared distance."""
     return left * (right / np.maximum(left + right, np.finfo(float).tiny))
 
 
@@ -121,7 +120,7 @@ def _merges_with_nearest(atoms: np.ndarray, counts: np.ndarray) -> tuple[np.ndar
         distances[:, counts == 0] = distances[part - start, part] = np.inf
         partners[part], costs[part] = distances.argmin(axis=1), distances.min(axis=1)
     has_partner = np.isfinite(costs)
-    costs[has_partner] *= _pooled(counts, counts[partners])[has_partner]
+    costs[has_partner] *= _ward_factor(counts, counts[partners])[has_partner]
     return partners, costs
 
 
@@ -129,69 +128,22 @@ def _distance_tiles(points: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     """Yield the squared distances among points, a few rows of the matrix at a time."""
     centred = points - points[:1].astype(np.float64)
     norms = np.einsum("ij,ij->i", centred, centred)
-    size = -(-_TILE_ENTRIES // max(len(points), 1))
+    size = -(-tuning.DISTANCE_TILE_ENTRIES // max(len(points), 1))
     for start in range(0, len(points), size):
         part = slice(start, start + size)
         yield start, np.maximum(norms[part, None] + norms - 2 * centred[part] @ centred.T, 0)
 
 
-@compiled
-def _halve(
-    rows: np.ndarray,
-    weights: np.ndarray,
-    order: np.ndarray,
-    starts: np.ndarray,
-    atoms: np.ndarray,
-    normals: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the weights (K, 2) on each side of the cuts, and the means (K, 2, d) of row − atom.
-
-    One cluster takes all its rounds in turn, while its rows are in the cache.
-    """
-    (n_atoms, width), real = atoms.shape, rows.dtype.type
-    counts, halves = np.zeros((n_atoms, 2)), np.zeros((n_atoms, 2, width))
-    sums, normal = np.empty((2, width), rows.dtype), np.empty(width, rows.dtype)
-    for atom in range(n_atoms):
-        members, total, cut = order[starts[atom] : starts[atom + 1]], 0.0, 0.0
-        for row in members:
-            total += weights[row]
-        for column in range(width):
-            normal[column] = normals[atom, column]
-        for _ in range(_SPLIT_ROUNDS):
-            sums.fill(0)
-            counts[atom, 0] = counts[atom, 1] = 0
-            for row in members:
-                along = real(0)
-                for column in range(width):
-                    along += (rows[row, column] - atoms[atom, column]) * normal[column]
-                side, share = int(along > cut), real(weights[row] / total)
-                counts[atom, side] += weights[row]
-                for column in range(width):
-                    sums[side, column] += share * (rows[row, column] - atoms[atom, column])
-            if not (counts[atom, 0] and counts[atom, 1]):
-                break
-            near_scale, far_scale, cut = total / counts[atom, 0], total / counts[atom, 1], 0.0
-            for column in range(width):
-                near, far = near_scale * sums[0, column], far_scale * sums[1, column]
-                halves[atom, 0, column], halves[atom, 1, column] = near, far
-                normal[column] = far - near
-                cut += (far - near) * (far + near) / 2
-    return counts, halves
-
-
 def _halve_sparse(
     rows: csr_array, weights: np.ndarray, labels: np.ndarray, atoms: np.ndarray, normals: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    normals, cuts, shape = (
-        normals.astype(float),
-        np.zeros(len(atoms)),
-        (len(labels), 2 * len(atoms)),
-    )
-    for _ in range(_SPLIT_ROUNDS):
+    """As `halve`, with all clusters at once."""
+    normals, cuts = normals.astype(float), np.zeros(len(atoms))
+    for _ in range(tuning.SPLIT_ROUNDS):
         terms = with_entries(rows, rows.data * normals[for_entries(rows, labels), rows.indices])
         along = terms.sum(axis=1) - np.einsum("ij,ij->i", atoms, normals)[labels]
         sides = 2 * labels + (along > cuts[labels])
-        members = csr_array((weights, sides, np.arange(len(labels) + 1)), shape=shape)
+        members = membership(sides, weights, 2 * len(atoms))
         counts = members.sum(axis=0).reshape(-1, 2)
         halves = transposed_product(members, rows).reshape(len(atoms), 2, -1)
         halves -= counts[:, :, None] * atoms[:, None]

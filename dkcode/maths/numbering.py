@@ -1,14 +1,14 @@
-"""Orders of new atoms in which those that live on keep their numbers."""
+"""Put refitted atoms in the order of the old ones, so that labels and codes keep their meaning."""
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 from scipy.sparse import csr_array, issparse
 
+from dkcode import tuning_maths as tuning
 from dkcode.maths.codebooks.base import Codebook
 from dkcode.maths.operators import OperatorClass
 from dkcode.matrices import Rows, squared_lengths, stack
 
-_PROBES = 256
 # Iterative encoders and float32 atoms are this inexact.
 _ROUNDING = 1e-3
 
@@ -30,18 +30,18 @@ def like_old_atoms(
     A scheme may tell its atoms apart by sign or by number. So a change is made only if the atoms
     stay allowed, and fit a few of the rows as well as before.
     """
-    atoms, few = new.astype(np.float64), rows[:: -(-rows.shape[0] // _PROBES)]
+    atoms, few = new.astype(np.float64), rows[:: -(-rows.shape[0] // tuning.RENUMBERING_ROWS)]
     few = stack([few, csr_array(atoms) if issparse(few) else atoms])  # so that every atom is used
 
     def loss(atoms: np.ndarray) -> float:
         return codebook.summarise(few, np.ones(few.shape[0]), atoms, 1).loss
 
-    bar = (1 + _ROUNDING) * loss(atoms) + _ROUNDING**2 * squared_lengths(few).sum()
+    most_loss = (1 + _ROUNDING) * loss(atoms) + _ROUNDING**2 * squared_lengths(few).sum()
     for may_flip in (True, False):
         order, signs = _closest_pairs(old, atoms, may_flip)
         moved = atoms[order] * signs[:, None]
         gap = np.abs(operators.project(moved) - moved).max()
-        if gap <= _ROUNDING * np.abs(moved).max() and loss(moved) <= bar:
+        if gap <= _ROUNDING * np.abs(moved).max() and loss(moved) <= most_loss:
             return moved.astype(new.dtype)
     return new
 

@@ -6,14 +6,11 @@ from typing import ClassVar
 
 import numpy as np
 
-from dkcode.backends.cpu.compiled import compiled, helper
+from dkcode import tuning_maths as tuning
+from dkcode.backends.cpu.atom_updates import project_atoms, sweep_atoms
 from dkcode.backends.cpu.encoders.active_set import bounded_codes
-from dkcode.backends.cpu.linear_algebra import subtract_rows
 from dkcode.maths.statistics import Statistics
 from dkcode.matrices import unit_rows
-
-_SWEEPS = 2
-_FREE_SWEEP_WORK = 2**16
 
 
 class OperatorClass(ABC):
@@ -34,25 +31,25 @@ class OperatorClass(ABC):
             return self.project(atoms + statistics.residuals / usage)
         # Atoms that share rows move in turn: moving all and then projecting can raise the loss.
         moved, shift = atoms.astype(np.float64), np.zeros(atoms.shape)
-        for k in list(range(len(atoms))) * _SWEEPS:
+        for k in list(range(len(atoms))) * tuning.ATOM_SWEEPS:
             pull = statistics.residuals[k] - statistics.code_gram[k] @ shift
-            moved[k] = self._place(k, moved[k] + pull / usage[k], moved)
+            moved[k] = self._best_atom(k, moved[k] + pull / usage[k], moved)
             shift[k] = moved[k] - atoms[k]
         return moved
 
-    def _place(self, k: int, wanted: np.ndarray, atoms: np.ndarray) -> np.ndarray:
+    def _best_atom(self, k: int, wanted: np.ndarray, atoms: np.ndarray) -> np.ndarray:
         return self.project(wanted[None])[0]
 
 
-class _Shell(OperatorClass):
+class _LimitedAtoms(OperatorClass):
     """Bounds on each atom's length and entries, with a compiled update."""
 
     _lowest_entry: ClassVar[float] = -np.inf
-    _lengths: ClassVar[tuple[float, float]]
+    _lengths: ClassVar[tuple[float, float]] = (0.0, np.inf)
 
     def project(self, atoms: np.ndarray) -> np.ndarray:
         wide = np.ascontiguousarray(atoms, np.float64)
-        allowed = _project_all(wide, self._lowest_entry, *self._lengths)
+        allowed = project_atoms(wide, (self._lowest_entry, *self._lengths))
         return allowed.astype(np.result_type(atoms, np.float32), copy=False)
 
     def update(self, atoms: np.ndarray, statistics: Statistics) -> np.ndarray:
@@ -60,30 +57,27 @@ class _Shell(OperatorClass):
             return super().update(atoms, statistics)
         parts = (atoms, statistics.code_gram, statistics.residuals)
         wide = (np.ascontiguousarray(part, np.float64) for part in parts)
-        # Where sweeps cost nothing beside the rest of a step, more of them save steps.
-        n_sweeps = min(max(_FREE_SWEEP_WORK // (len(atoms) * atoms.size), _SWEEPS), 32)
-        return _sweep(*wide, self._lowest_entry, *self._lengths, n_sweeps)
+        n_sweeps = tuning.atom_sweeps(len(atoms) * atoms.size)
+        return sweep_atoms(*wide, (self._lowest_entry, *self._lengths), n_sweeps)
 
 
 @dataclass(frozen=True)
-class FreeAtoms(_Shell):
+class FreeAtoms(_LimitedAtoms):
     """Any atoms."""
-
-    _lengths = (0.0, np.inf)
 
     def project(self, atoms: np.ndarray) -> np.ndarray:
         return atoms
 
 
 @dataclass(frozen=True)
-class UnitAtoms(_Shell):
+class UnitAtoms(_LimitedAtoms):
     """Atoms of length one."""
 
     _lengths = (1.0, 1.0)
 
 
 @dataclass(frozen=True)
-class BoundedAtoms(_Shell):
+class BoundedAtoms(_LimitedAtoms):
     """Atoms of length at most one."""
 
     _lengths = (0.0, 1.0)
@@ -93,7 +87,7 @@ class BoundedAtoms(_Shell):
 
 
 @dataclass(frozen=True)
-class NonNegativeAtoms(_Shell):
+class NonNegativeAtoms(_LimitedAtoms):
     """Atoms of length one with no negative entry."""
 
     _lowest_entry = 0.0
@@ -120,8 +114,7 @@ class OrthonormalAtoms(OperatorClass):
 
     def update(self, atoms: np.ndarray, statistics: Statistics) -> np.ndarray:
         sums = statistics.residuals + statistics.absorbed(atoms)
-        # The nudge settles unused atoms, and is itself a step that cannot raise the loss.
-        return _polar(sums + 1e-9 * (np.abs(sums).max() or 1) * atoms.astype(np.float64))
+        return _polar_near(sums, atoms.astype(np.float64))
 
 
 @dataclass(frozen=True)
@@ -146,25 +139,30 @@ class AcuteAtoms(OperatorClass):
         return moved
 
     def _update_live(self, atoms: np.ndarray, statistics: Statistics) -> np.ndarray:
-        # Atoms at right angles jam when they move in turn. Turned together, they keep their angles.
+        # Atoms at right angles block each other if they move in turn, so first rotate them all.
         sums = statistics.residuals + statistics.absorbed(atoms)
         frame, coordinates = np.linalg.qr(atoms.T)
-        target = coordinates @ sums
-        turned = coordinates.T @ _polar(target + 1e-9 * (np.abs(target).max() or 1) * frame.T)
+        turned = coordinates.T @ _polar_near(coordinates @ sums, frame.T)
         statistics = statistics.after(turned - atoms)
         if statistics.code_gram.ndim == 1:
             statistics = replace(statistics, code_gram=np.diag(statistics.code_gram))
         return super().update(turned, statistics)
 
-    def _place(self, k: int, wanted: np.ndarray, atoms: np.ndarray) -> np.ndarray:
+    def _best_atom(self, k: int, wanted: np.ndarray, atoms: np.ndarray) -> np.ndarray:
         placed = _nearest_acute(wanted, np.delete(atoms, k, axis=0), fallback=atoms[k])
         # Rounding in the other atoms can shut this one out of where it already is.
         return placed if placed @ wanted >= atoms[k] @ wanted else atoms[k]
 
 
 def _polar(matrix: np.ndarray) -> np.ndarray:
+    """The nearest matrix with orthonormal rows."""
     left, _, right = np.linalg.svd(matrix, full_matrices=False)
     return left @ right
+
+
+def _polar_near(matrix: np.ndarray, old: np.ndarray) -> np.ndarray:
+    """A trace of the old rows decides what `matrix` leaves open, and cannot raise the loss."""
+    return _polar(matrix + 1e-9 * (np.abs(matrix).max() or 1) * old)
 
 
 def _nearest_acute(wanted: np.ndarray, others: np.ndarray, fallback: np.ndarray) -> np.ndarray:
@@ -175,56 +173,3 @@ def _nearest_acute(wanted: np.ndarray, others: np.ndarray, fallback: np.ndarray)
     (unit,), _ = unit_rows(nearest[None])
     is_sound = nearest @ nearest > 1e-12 * (wanted @ wanted) and (others @ unit > -1e-9).all()
     return unit if is_sound else fallback
-
-
-@helper
-def _project(atom: np.ndarray, lowest_entry: float, shortest: float, longest: float) -> None:
-    square, highest, top = 0.0, 0, -np.inf
-    for column in range(len(atom)):
-        square += max(atom[column], lowest_entry) ** 2
-    if square == 0 and shortest > 0:  # nothing is left to scale, so take the nearest axis
-        for column in range(len(atom)):
-            if atom[column] > top:
-                highest, top = column, atom[column]
-        atom[highest], square = 1.0, 1.0
-    length = np.sqrt(square)
-    factor = min(max(length, shortest), longest) / length if length else 0.0
-    for column in range(len(atom)):
-        atom[column] = max(atom[column], lowest_entry) * factor
-
-
-@compiled
-def _project_all(
-    atoms: np.ndarray, lowest_entry: float, shortest: float, longest: float
-) -> np.ndarray:
-    allowed = atoms.copy()
-    for k in range(len(allowed)):
-        _project(allowed[k], lowest_entry, shortest, longest)
-    return allowed
-
-
-@compiled
-def _sweep(
-    atoms: np.ndarray,
-    code_gram: np.ndarray,
-    residuals: np.ndarray,
-    lowest_entry: float,
-    shortest: float,
-    longest: float,
-    n_sweeps: int,
-) -> np.ndarray:
-    n_atoms, width = atoms.shape
-    moved, shift = atoms.copy(), np.zeros((n_atoms, width))
-    pull, every = np.empty(width), np.arange(n_atoms)
-    for sweep in range(n_sweeps):
-        for k in range(n_atoms):
-            if code_gram[k, k] > 0:
-                for column in range(width):
-                    pull[column] = residuals[k, column]
-                subtract_rows(pull, shift, every, code_gram[k], n_atoms if sweep else k)
-                for column in range(width):
-                    moved[k, column] += pull[column] / code_gram[k, k]
-            _project(moved[k], lowest_entry, shortest, longest)
-            for column in range(width):
-                shift[k, column] = moved[k, column] - atoms[k, column]
-    return moved

@@ -5,12 +5,9 @@ from collections.abc import Callable
 import numpy as np
 from scipy.sparse import issparse
 
+from dkcode import tuning_maths as tuning
 from dkcode.backends.cpu.products import product
 from dkcode.matrices import Rows, dense, recentred, squared_lengths
-
-_MOST_TABLED = 1500
-# Multiply-adds within which more candidates cost nothing.
-_FREE_WORK = 2**22
 
 
 def random_rows(
@@ -28,11 +25,9 @@ def greedy_kmeans_plusplus(
 
     The method is Arthur and Vassilvitskii's (2007).
     """
-    n_candidates = max(2 + int(np.log(n_atoms)), min(_FREE_WORK // (n_atoms * rows.size + 1), 16))
-    distances_from, chosen = (
-        _distances_among(rows, n_atoms * n_candidates),
-        np.empty(n_atoms, np.intp),
-    )
+    n_candidates = tuning.seeding_candidates(n_atoms, n_atoms * rows.size)
+    distances_from = _distances_among(rows, n_atoms * n_candidates)
+    chosen = np.empty(n_atoms, np.intp)
     errors, chances = np.full(len(weights), np.inf), weights
     for atom in range(n_atoms):
         running = np.cumsum(chances if chances.any() else weights)
@@ -63,7 +58,6 @@ def _distances_among(rows: Rows, n_wanted: int) -> Callable[[np.ndarray], np.nda
     def distances(few: np.ndarray) -> np.ndarray:
         return np.hstack([points[few, 1::-1], -2 * points[few, 2:]]) @ points.T
 
-    # One large product is several times faster than the same work in thin ones.
-    if len(rows) <= min(4 * n_wanted, _MOST_TABLED):
+    if len(rows) <= min(tuning.SEEDING_TABLE_SPEED_UP * n_wanted, tuning.SEEDING_TABLE_ROWS):
         return distances(np.arange(len(rows))).__getitem__
     return distances

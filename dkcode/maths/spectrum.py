@@ -65,9 +65,9 @@ class Spectrum:
 
 
 def diagonalise(about_mean: Moments, center: bool, most: int, count: Count) -> Spectrum:
-    """`most` is no less than what `count` will give."""
+    """Return the leading `count` components, of which there are at most `most`."""
     moments = about_mean if center else about_mean.about_zero()
-    spectrum = _plainly(moments.whole(), most, count)
+    spectrum = _ungraded_spectrum(moments.whole(), most, count)
     is_plain = not isinstance(moments, GradedMoments)
     if not spectrum.is_steep or (is_plain and not are_graded(moments.scatter.diagonal())):
         return spectrum
@@ -90,7 +90,7 @@ def trace_beyond(moments: Moments, matrix: np.ndarray) -> float:
     return beyond if beyond > NOISE * moments.trace else 0.0
 
 
-def _plainly(moments: Moments, most: int, count: Count) -> Spectrum:
+def _ungraded_spectrum(moments: Moments, most: int, count: Count) -> Spectrum:
     values, vectors = leading_eigenpairs(moments.scatter, most)
     n_wanted = count(values, moments)
     values, vectors = values[:n_wanted], vectors[:, :n_wanted]

@@ -12,22 +12,23 @@ from filelock import FileLock
 
 # Full fast-math would also assume that no value is infinite.
 _FAST_MATH = {"reassoc", "contract", "arcp", "nsz"}
+_SOURCES = Path(__file__).parents[1]
 
-#: For helpers that only compiled functions call. A call would push seven words for each array.
+#: For functions that only compiled ones call. They are inlined, as passing arrays is costly.
 helper = numba.njit(nogil=True, fastmath=_FAST_MATH, error_model="numpy", forceinline=True)
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile `function` on first use, for C-contiguous arrays and scalars.
+    """Compile `function` on first use, for C-contiguous arrays, scalars and tuples of them.
 
     The function must not write to its arguments. The result is a plain function, so a task
     graph carries only its name and every worker finds the machine code in its own cache.
+    Of dkcode it may use only `backends`, since an edit elsewhere would not renew that cache.
     """
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        kinds = tuple([(array.dtype, array.ndim) for array in map(np.asarray, arguments)])
-        return _compile(function, kinds)(*arguments)
+        return _compile(function, tuple(map(_kind, arguments)))(*arguments)
 
     function.__qualname__ += "_" + _source_digest()
     return call
@@ -36,21 +37,29 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 @functools.cache
 def _source_digest() -> str:
     # Part of each cache entry's name: numba alone misses an edit to a helper in another file.
-    sources = sorted(Path(__file__).parents[2].joinpath("maths").rglob("*.py")) + sorted(
-        Path(__file__).parents[1].rglob("*.py")
-    )
+    sources = sorted(_SOURCES.rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
 
 
+def _kind(argument: Any) -> Any:
+    """What decides an argument's numba type, and is much quicker to find."""
+    if isinstance(argument, np.ndarray):
+        return argument.dtype, argument.ndim
+    return tuple(map(_kind, argument)) if type(argument) is tuple else type(argument)
+
+
+def _numba_type(kind: Any) -> Any:
+    if isinstance(kind, type):
+        return numba.from_dtype(np.dtype(kind))
+    if isinstance(kind[0], np.dtype):
+        # Read-only array types accept writable arrays too, which halves what is compiled.
+        return numba.types.Array(numba.from_dtype(kind[0]), kind[1], "C", readonly=True)
+    return numba.types.Tuple([_numba_type(part) for part in kind])
+
+
 @functools.cache
-def _compile(function: Callable[..., Any], kinds: tuple[tuple[np.dtype, int], ...]) -> Any:
-    # Read-only array types accept writable arrays too, which halves what is compiled.
-    signature = tuple(
-        numba.types.Array(numba.from_dtype(dtype), ndim, "C", readonly=True)
-        if ndim
-        else numba.from_dtype(dtype)
-        for dtype, ndim in kinds
-    )
+def _compile(function: Callable[..., Any], kinds: tuple[Any, ...]) -> Any:
+    signature = tuple(map(_numba_type, kinds))
     dispatcher = helper(function)
     try:
         dispatcher.enable_caching()

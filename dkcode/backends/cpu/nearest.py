@@ -6,16 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.sparse import issparse
 
+from dkcode import tuning_maths as tuning
 from dkcode.backends.cpu.compiled import compiled
-from dkcode.backends.cpu.linear_algebra import subtract_rows
-from dkcode.backends.cpu.products import csr_parts
+from dkcode.backends.cpu.products import TILE_ROWS, Csr, csr_parts, subtract_rows
 from dkcode.backends.cpu.pruning import UNDECIDED, Bounds, find_bounds, label_by_bounds
-from dkcode.backends.cpu.row_loops import add_residual, padded, round_row, squared_distance
-from dkcode.backends.cpu.screening import LANES, ROUNDING, UNIT, pack, screen_panel
+from dkcode.backends.cpu.row_loops import add_residual, round_row, squared_distance
+from dkcode.backends.cpu.screening import LANES, ROUNDING, UNIT, Screen, make_screen, screen_panel
 from dkcode.backends.cpu.simd import GROUP_ROWS, columns_within, lowest_bit, lowest_column, prefetch
 from dkcode.matrices import Rows, recentred
 
-TILE_ROWS = 4 * GROUP_ROWS
 # More than a score can lose by underflow.
 _TINY = np.float32(1e-20)
 
@@ -32,7 +31,7 @@ class Assignment(NamedTuple):
 class _Layout(NamedTuple):
     """Atoms arranged for this processor's vectors. On another, it would give wrong labels."""
 
-    screen: tuple[Any, ...]
+    screen: Screen
     bounds: Bounds | None
 
 
@@ -45,7 +44,7 @@ class Matcher:
     def __init__(self, atoms: np.ndarray) -> None:
         self.atoms = atoms = np.ascontiguousarray(atoms)
         # Scores are taken about a point amid the atoms: a median, which one far atom cannot drag.
-        few = np.sort(atoms[:: -(-len(atoms) // 7)], axis=0)
+        few = np.sort(atoms[:: -(-len(atoms) // tuning.ATOMS_FOR_ORIGIN)], axis=0)
         self._origin = few[len(few) // 2]
         self._layout: _Layout | None = None
         self._lock = threading.Lock()
@@ -56,23 +55,20 @@ class Matcher:
     def __call__(self, rows: Rows, weights: np.ndarray) -> Assignment:
         if issparse(rows):
             rows, taken = recentred(rows, self._origin)
-            return Assignment(*_assign_sparse(*csr_parts(rows), weights, self.atoms - taken))
+            return Assignment(*_assign_sparse(csr_parts(rows), weights, self.atoms - taken))
         screen, bounds = self._laid_out()
         if bounds:
-            known = label_by_bounds(rows, self._origin, screen[-1], *bounds)
+            known = label_by_bounds(rows, self._origin, screen.scale, tuple(bounds))
         else:
             known = np.full(len(rows), UNDECIDED, np.int32)
-        labels, errors, counts, sums = _assign(rows, weights, known, *screen)
+        labels, errors, counts, sums = _assign(rows, weights, known, tuple(screen))
         return Assignment(labels, errors, counts, np.ascontiguousarray(sums[:, : rows.shape[1]]))
 
     def _laid_out(self) -> _Layout:
         with self._lock:
             if self._layout is None:
-                atoms = self.atoms
-                points = padded(atoms, np.float64), padded(self._origin[None], atoms.dtype)
-                panels, terms, scale = pack(*points, atoms.shape[1])
-                bounds = find_bounds(atoms, self._origin, scale)
-                self._layout = _Layout((*points, panels, terms, scale), bounds)
+                screen = make_screen(self.atoms, self._origin)
+                self._layout = _Layout(screen, find_bounds(self.atoms, self._origin, screen.scale))
             return self._layout
 
 
@@ -81,63 +77,57 @@ def assign(rows: Rows, weights: np.ndarray, atoms: np.ndarray) -> Assignment:
 
 
 def row_work(n_atoms: int, n_entries: int) -> int:
-    """The time to match one row, in multiply-adds."""
+    """The time to match one row, in multiply-adds. The constants stand for overheads."""
     return (n_atoms + 32) * (n_entries + 8)
 
 
 @compiled
-def _assign(
-    rows: np.ndarray,
-    weights: np.ndarray,
-    known: np.ndarray,
-    atoms: np.ndarray,
-    origin: np.ndarray,
-    panels: np.ndarray,
-    terms: np.ndarray,
-    scale: float,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Each stage is a loop of its own over a tile, so that the processor overlaps its rows."""
+def _assign(rows: np.ndarray, weights: np.ndarray, known: np.ndarray, screen: tuple) -> tuple:
+    """Label the rows that `known` leaves undecided, and return the fields of an `Assignment`.
+
+    Each stage is a loop of its own over a tile, so that the processor overlaps its rows.
+    """
+    atoms, origin, panels, terms, scale = screen
     n_rows, n_atoms, real, single = len(rows), len(atoms), rows.dtype.type, np.float32
     labels, errors = known.copy(), np.empty(n_rows)
     counts, residuals = np.zeros(n_atoms), np.zeros(atoms.shape)
-    tile, which = np.zeros((TILE_ROWS, atoms.shape[1]), np.int16), np.empty(TILE_ROWS, np.uintp)
+    tile, undecided = np.zeros((TILE_ROWS, atoms.shape[1]), np.int16), np.empty(TILE_ROWS, np.uintp)
     squares, inverses = np.zeros(TILE_ROWS, rows.dtype), np.empty(TILE_ROWS, np.float32)
     scores, limits = np.empty((TILE_ROWS, terms.shape[1]), single), np.empty(TILE_ROWS, single)
+    # What rounding can take from a squared length, and from a 16-bit product.
     shrunk = 1 - ROUNDING * np.sqrt(rows.shape[1])
     slack = np.int32(UNIT * (np.sqrt(rows.shape[1]) + 1) + rows.shape[1])
 
     for start in range(0, n_rows, TILE_ROWS):
-        span, size = range(max(start, 0), min(start + TILE_ROWS, n_rows)), 0
-        for row in span:
-            which[size] = row
+        tile_rows, size = range(max(start, 0), min(start + TILE_ROWS, n_rows)), 0
+        for row in tile_rows:
+            undecided[size] = row
             size += labels[row] == UNDECIDED
         for i in range(size):
-            squares[i] = squared_distance(rows, which[i], origin, 0, scale)
+            squares[i] = squared_distance(rows, undecided[i], origin, 0, scale)
         for i in range(TILE_ROWS):
             inverses[i] = real(1) / np.sqrt(max(squares[i], real(1e-30)))
         for i in range(size):
-            round_row(rows, which[i], origin, scale, inverses[i] * single(UNIT), tile, i)
+            round_row(rows, undecided[i], origin, scale, inverses[i] * single(UNIT), tile, i)
         for first in range(0, n_atoms, LANES):
             for i in range(0, size, GROUP_ROWS):
                 screen_panel(tile, inverses, i, slack, panels, terms, first, scores)
         for i in range(size):
-            labels[which[i]] = min(lowest_column(scores, i), n_atoms - 1)
+            labels[undecided[i]] = min(lowest_column(scores, i), n_atoms - 1)
         for i in range(size):
-            # The most that the favourite's true score can be. A row too long to square has none.
-            label = max(labels[which[i]], 0)
-            doubt = terms[0, label] * inverses[i] * single(3 * ROUNDING) + _TINY
-            doubt -= terms[1, label] * single(2 * slack)
-            limits[i] = scores[i, label] + doubt if inverses[i] > single(1e-30) else single(np.inf)
+            # Bound the best atom's true score from above, unless the row is too long to square.
+            label = max(labels[undecided[i]], 0)
+            margin = terms[0, label] * inverses[i] * single(3 * ROUNDING) + _TINY
+            margin -= terms[1, label] * single(2 * slack)
+            limits[i] = scores[i, label] + margin if inverses[i] > single(1e-30) else single(np.inf)
             scores[i, label] = np.inf
-        for i in range(size):
-            row, limit, least = which[i], limits[i], np.inf
+        for i in range(size):  # measure the atoms that the screen could not rule out
+            row, limit, least = undecided[i], limits[i], np.inf
             for first in range(0, n_atoms, LANES):
                 rivals = columns_within(scores, i, first, limit)
                 while rivals:
-                    rival, rivals = (
-                        min(first + lowest_bit(rivals), n_atoms - 1),
-                        rivals & (rivals - 1),
-                    )
+                    rival = min(first + lowest_bit(rivals), n_atoms - 1)
+                    rivals &= rivals - 1
                     if least == np.inf:
                         least = squared_distance(rows, row, atoms, labels[row], 1.0)
                     measured = (least * scale * scale - shrunk * squares[i]) * inverses[i] + _TINY
@@ -145,7 +135,7 @@ def _assign(
                         error = squared_distance(rows, row, atoms, rival, 1.0)
                         if error < least or (error == least and rival < labels[row]):
                             labels[row], least = rival, error
-        for row in span:
+        for row in tile_rows:
             prefetch(rows, row + 2 * TILE_ROWS)
             label = max(labels[row], 0)
             counts[label] += weights[row]
@@ -154,13 +144,9 @@ def _assign(
 
 
 @compiled
-def _assign_sparse(
-    values: np.ndarray,
-    columns: np.ndarray,
-    starts: np.ndarray,
-    weights: np.ndarray,
-    atoms: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+def _assign_sparse(rows: Csr, weights: np.ndarray, atoms: np.ndarray) -> tuple:
+    """Return the fields of an `Assignment`."""
+    values, columns, starts = rows
     n_rows, (n_atoms, width) = len(weights), atoms.shape
     labels, errors = np.empty(n_rows, np.int32), np.empty(n_rows)
     counts, residuals = np.zeros(n_atoms), np.zeros((n_atoms, width))
@@ -180,7 +166,7 @@ def _assign_sparse(
             length += np.float64(values[entry]) ** 2
             residuals[label, columns[entry]] += weights[row] * values[entry]
         error = length + scores[label]
-        labels[row], errors[row] = label, error if error > 1e-14 * length else 0.0
+        labels[row], errors[row] = label, error if error > 1e-14 * length else 0.0  # else rounding
         counts[label] += weights[row]
     for atom in range(n_atoms):
         for column in range(width):

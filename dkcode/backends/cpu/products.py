@@ -3,8 +3,7 @@
 import numpy as np
 from scipy.sparse import csr_array, issparse
 
-from dkcode.backends.cpu.compiled import compiled
-from dkcode.backends.cpu.linear_algebra import subtract_rows
+from dkcode.backends.cpu.compiled import compiled, helper
 from dkcode.backends.cpu.simd import (
     GROUP_ROWS,
     MASK_BITS,
@@ -17,7 +16,10 @@ from dkcode.backends.cpu.simd import (
 from dkcode.matrices import Rows, squared_lengths
 
 LANES = PANEL_BYTES // 8
-_TILE_ROWS = 4 * GROUP_ROWS
+#: Rows that stay in the cache while every panel passes by.
+TILE_ROWS = 4 * GROUP_ROWS
+#: A CSR array as compiled loops take it: its values, their columns, and where each row starts.
+Csr = tuple[np.ndarray, ...]
 
 
 class Correlator:
@@ -46,21 +48,21 @@ def product(rows: Rows, matrix: np.ndarray) -> np.ndarray:
     """rows @ matrix; in float64 if the rows are sparse."""
     if not issparse(rows):
         return rows @ matrix
-    return _multiply(*csr_parts(rows), np.ascontiguousarray(matrix, np.float64))
+    return _multiply(csr_parts(rows), np.ascontiguousarray(matrix, np.float64))
 
 
 def transposed_product(rows: Rows, matrix: Rows) -> np.ndarray:
     """rowsᵀ @ matrix, dense and in float64."""
     if issparse(rows) and issparse(matrix):
         shape = rows.shape[1], matrix.shape[1]
-        return _multiply_both_sparse(*csr_parts(rows), *csr_parts(matrix), *shape)
+        return _multiply_both_sparse(csr_parts(rows), csr_parts(matrix), shape)
     if issparse(matrix):
         return transposed_product(matrix, rows).T
     if issparse(rows):
-        return _multiply_transposed(*csr_parts(rows), np.ascontiguousarray(matrix), rows.shape[1])
+        return _multiply_transposed(csr_parts(rows), np.ascontiguousarray(matrix), rows.shape[1])
     if matrix.dtype == np.float64:
         return rows.T @ matrix
-    # A tile's product may be in float32 if the data is. Scaled so, it stays in range.
+    # A float32 matrix is multiplied in float32. Scaled by a power of two, the rows stay in range.
     scale = 2.0 ** np.frexp(np.abs(rows).max())[1]
     return scale * ((rows / scale).astype(matrix.dtype, copy=False).T @ matrix).astype(np.float64)
 
@@ -68,26 +70,43 @@ def transposed_product(rows: Rows, matrix: Rows) -> np.ndarray:
 def quadratic_forms(rows: Rows, matrix: np.ndarray) -> np.ndarray:
     """row @ matrix @ row, for each row."""
     if issparse(rows):
-        return _quadratic_forms(*csr_parts(rows), matrix)
+        return _quadratic_forms(csr_parts(rows), matrix)
     return np.einsum("ij,ij->i", rows, rows @ matrix)
 
 
-def csr_parts(rows: csr_array) -> tuple[np.ndarray, ...]:
+def csr_parts(rows: csr_array) -> Csr:
     return tuple(map(np.ascontiguousarray, (rows.data, rows.indices, rows.indptr)))
 
 
 def compress(codes: np.ndarray) -> csr_array:
-    """Several times faster than SciPy's own conversion."""
+    """Make dense codes sparse, several times faster than SciPy's own conversion."""
     return csr_array(_compress(np.ascontiguousarray(codes, np.float64)), shape=codes.shape)
+
+
+@helper
+def subtract_rows(
+    target: np.ndarray, matrix: np.ndarray, which: np.ndarray, amounts: np.ndarray, count: int
+) -> None:
+    """target −= Σ amounts[i]·matrix[which[i]], four rows at a time to save loads and stores."""
+    width, whole = matrix.shape[1], count - count % 4
+    for i in range(0, whole, 4):
+        a, b, c, d = which[i], which[i + 1], which[i + 2], which[i + 3]
+        p, q, r, s = amounts[i], amounts[i + 1], amounts[i + 2], amounts[i + 3]
+        for k in range(width):
+            target[k] -= p * matrix[a, k] + q * matrix[b, k] + r * matrix[c, k] + s * matrix[d, k]
+    for i in range(whole, count):
+        a, p = which[i], amounts[i]
+        for k in range(width):
+            target[k] -= p * matrix[a, k]
 
 
 @compiled
 def _correlate(rows: np.ndarray, panels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     n_rows, width = rows.shape
-    zeros, tile = np.zeros(len(panels) * LANES), np.zeros((_TILE_ROWS, width))
+    zeros, tile = np.zeros(len(panels) * LANES), np.zeros((TILE_ROWS, width))
     correlations, lengths = np.empty((n_rows + GROUP_ROWS, len(zeros))), np.empty(n_rows)
-    for start in range(0, n_rows, _TILE_ROWS):
-        size = min(_TILE_ROWS, n_rows - start)
+    for start in range(0, n_rows, TILE_ROWS):
+        size = min(TILE_ROWS, n_rows - start)
         for i in range(size):
             total = 0.0
             for column in range(width):
@@ -103,9 +122,8 @@ def _correlate(rows: np.ndarray, panels: np.ndarray) -> tuple[np.ndarray, np.nda
 
 
 @compiled
-def _multiply(
-    values: np.ndarray, columns: np.ndarray, starts: np.ndarray, matrix: np.ndarray
-) -> np.ndarray:
+def _multiply(rows: Csr, matrix: np.ndarray) -> np.ndarray:
+    values, columns, starts = rows
     result = np.zeros((len(starts) - 1, matrix.shape[1]))
     for row in range(len(result)):
         first, last = starts[row], starts[row + 1]
@@ -116,9 +134,8 @@ def _multiply(
 
 
 @compiled
-def _multiply_transposed(
-    values: np.ndarray, columns: np.ndarray, starts: np.ndarray, matrix: np.ndarray, width: int
-) -> np.ndarray:
+def _multiply_transposed(rows: Csr, matrix: np.ndarray, width: int) -> np.ndarray:
+    values, columns, starts = rows
     result = np.zeros((width, matrix.shape[1]))
     for row in range(len(matrix)):
         for entry in range(starts[row], starts[row + 1]):
@@ -129,17 +146,9 @@ def _multiply_transposed(
 
 
 @compiled
-def _multiply_both_sparse(
-    values: np.ndarray,
-    columns: np.ndarray,
-    starts: np.ndarray,
-    other_values: np.ndarray,
-    other_columns: np.ndarray,
-    other_starts: np.ndarray,
-    width: int,
-    other_width: int,
-) -> np.ndarray:
-    result = np.zeros((width, other_width))
+def _multiply_both_sparse(rows: Csr, others: Csr, shape: tuple[int, int]) -> np.ndarray:
+    (values, columns, starts), (other_values, other_columns, other_starts) = rows, others
+    result = np.zeros(shape)
     for row in range(len(starts) - 1):
         for entry in range(starts[row], starts[row + 1]):
             column, value = columns[entry], np.float64(values[entry])
@@ -149,9 +158,8 @@ def _multiply_both_sparse(
 
 
 @compiled
-def _quadratic_forms(
-    values: np.ndarray, columns: np.ndarray, starts: np.ndarray, matrix: np.ndarray
-) -> np.ndarray:
+def _quadratic_forms(rows: Csr, matrix: np.ndarray) -> np.ndarray:
+    values, columns, starts = rows
     result = np.zeros(len(starts) - 1)
     for row in range(len(result)):
         for entry in range(starts[row], starts[row + 1]):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import qr
 
+from dkcode import tuning_maths as tuning
 from dkcode.backends.cpu.compiled import compiled, helper
 from dkcode.backends.cpu.simd import (
     GROUP_ROWS,
@@ -17,14 +18,13 @@ from dkcode.backends.cpu.simd import (
     lowest_column,
     multiply_panel,
     pack_panels,
+    padded,
     prefetch,
 )
 from dkcode.matrices import squared_lengths
 
 #: The label of a row that is left to the full product.
 UNDECIDED = -1
-_MOST_DIRECTIONS = 128
-_LEAST_INSIDE = 0.6
 
 
 class Bounds(NamedTuple):
@@ -35,33 +35,35 @@ class Bounds(NamedTuple):
     directions: np.ndarray  # the subspace's basis, in panels
     inside: np.ndarray  # −2 × the atoms' coordinates, in panels
     outside: np.ndarray  # (K,) 2‖t_out‖
+    most_left: int  # a row whose bounds leave more atoms than this stays undecided
 
 
 def find_bounds(atoms: np.ndarray, origin: np.ndarray, scale: float) -> Bounds | None:
     """Return None where pruning would not pay."""
     n_atoms, width = atoms.shape
-    # The two small products may take a fifth of the time of the full one.
-    size = min(n_atoms * width // (n_atoms + width) // 5, _MOST_DIRECTIONS)
-    size -= size % max(PANEL_BYTES // atoms.itemsize, 16)
-    if size < 32:
+    size = n_atoms * width // (n_atoms + width) // tuning.PRUNING_SPEED_UP
+    size = min(size, tuning.PRUNING_MOST_DIRECTIONS)
+    lanes = PANEL_BYTES // atoms.itemsize
+    size -= size % max(lanes, 16)  # whole panels, and alike on most processors
+    if size < tuning.PRUNING_LEAST_DIRECTIONS:
         return None
     atoms = (atoms - origin) * atoms.dtype.type(scale)
     basis = atoms[np.arange(size) * n_atoms // size].T
-    for _ in range(2):
+    for _ in range(tuning.PRUNING_POWER_STEPS):
         basis = qr(atoms.T @ (atoms @ basis), mode="economic", check_finite=False)[0]
     inside = atoms @ basis
-    if not np.vdot(inside, inside) > _LEAST_INSIDE * np.vdot(atoms, atoms):
+    if not np.vdot(inside, inside) > tuning.PRUNING_LEAST_INSIDE * np.vdot(atoms, atoms):
         return None
     rest = atoms - inside @ basis.T
     outside = np.sqrt(np.einsum("ij,ij->i", rest, rest))
-    panels = pack_panels(-2 * inside)
-    offsets = np.full(len(panels) * panels.shape[2], np.inf, atoms.dtype)
-    offsets[:n_atoms] = squared_lengths(atoms)
-    return Bounds(offsets, atoms, pack_panels(basis.T), panels, 2 * outside)
+    offsets = padded(squared_lengths(atoms), atoms.dtype, lanes)
+    offsets[n_atoms:] = np.inf
+    directions, most_left = pack_panels(basis.T), int(tuning.PRUNING_MOST_LEFT * n_atoms)
+    return Bounds(offsets, atoms, directions, pack_panels(-2 * inside), 2 * outside, most_left)
 
 
 @helper
-def _gap(tile: np.ndarray, i: int, atoms: np.ndarray, atom: int) -> float:
+def _squared_distance(tile: np.ndarray, i: int, atoms: np.ndarray, atom: int) -> float:
     total = tile.dtype.type(0)
     for column in range(tile.shape[1]):
         difference = tile[i, column] - atoms[atom, column]
@@ -71,16 +73,10 @@ def _gap(tile: np.ndarray, i: int, atoms: np.ndarray, atom: int) -> float:
 
 @compiled
 def label_by_bounds(
-    rows: np.ndarray,
-    origin: np.ndarray,
-    scale: float,
-    offsets: np.ndarray,
-    atoms: np.ndarray,
-    directions: np.ndarray,
-    inside: np.ndarray,
-    outside: np.ndarray,
+    rows: np.ndarray, origin: np.ndarray, scale: float, bounds: tuple
 ) -> np.ndarray:
     """Label each row, unless the bounds leave too many atoms or rounding could mislead them."""
+    offsets, atoms, directions, inside, outside, most_left = bounds
     (n_rows, width), n_atoms, lanes = rows.shape, len(atoms), directions.shape[2]
     real, size = rows.dtype.type, len(directions) * lanes
     rounding = np.finfo(rows.dtype).eps * 4 * (4 + np.sqrt(width))
@@ -105,25 +101,25 @@ def label_by_bounds(
         for i in range(count):
             prefetch(rows, start + i + GROUP_ROWS)
             label = min(lowest_column(scores, i), n_atoms - 1)
-            best, rest = _gap(tile, i, atoms, label), lengths[i]
+            best, rest = _squared_distance(tile, i, atoms, label), lengths[i]
             noise = rounding * (lengths[i] + offsets[label])
-            if not 1e-20 < 100 * noise < best:
+            if not 1e-20 < 100 * noise < best:  # underflow or rounding would decide
                 continue
             for k in range(size):
                 rest -= coordinates[i, k] ** 2
-            reach, allowance = real(np.sqrt(max(rest, 0) + noise)), 4 * noise - lengths[i]
+            row_outside, allowance = real(np.sqrt(max(rest, 0) + noise)), 4 * noise - lengths[i]
             scores[i, label], limit, n_left = np.inf, real(best + allowance), 0
             for atom in range(n_atoms):
-                scores[i, atom] -= reach * outside[atom]
+                scores[i, atom] -= row_outside * outside[atom]
                 n_left += scores[i, atom] <= limit
-            if 4 * n_left > n_atoms:
+            if n_left > most_left:
                 continue
             second = np.inf
             for _ in range(n_left):
                 atom = lowest_column(scores, i)
                 if not scores[i, atom] <= limit:
                     break
-                gap, scores[i, atom] = _gap(tile, i, atoms, atom), np.inf
+                gap, scores[i, atom] = _squared_distance(tile, i, atoms, atom), np.inf
                 second = min(second, max(gap, best))
                 if gap < best:
                     label, best, limit = atom, gap, real(gap + allowance)

@@ -1,122 +1,82 @@
 """Vector loops over one row. Written out, they run and compile faster than numba's own.
 
-The rows may have any width. Every other array is `padded` with zeros.
+The rows may have any width. Every other array is padded with zeros to a multiple of `ROW_LANES`.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
-from dkcode.backends.cpu.simd import Vectors
+from dkcode.backends.cpu.simd import Array, Vectors, routine
 
-_PART = 8
-
-
-def padded(array: np.ndarray, dtype: Any, part: int = _PART) -> np.ndarray:
-    *others, width = array.shape
-    wider = np.zeros((*others, width + -width % part), dtype)
-    wider[..., :width] = array
-    return wider
+ROW_LANES = 8
 
 
-class _Row(Vectors):
-    """Emits a loop over the parts of a row."""
+def _differences(vectors: Vectors, rows: Array, row: Any, other: Any) -> Iterator[tuple[Any, Any]]:
+    """Yield a column, and a vector of rows[row] − other from there on.
 
-    def __init__(self, context: Any, builder: Any, kinds: Any, values: Any, dtype: Any) -> None:
-        super().__init__(context, builder, dtype, _PART)
-        self._own, self._kinds, self._values = (
-            Vectors(context, builder, kinds[0].dtype, _PART),
-            kinds,
-            values,
-        )
+    It yields twice, so that the caller emits its code in the loop and again for the row's end.
+    """
+    builder, width, start = vectors.builder, rows.width, rows.row(row)
+    own = Vectors(builder, rows.dtype, ROW_LANES)
+    whole = builder.and_(width, width.type(-ROW_LANES))
 
-    def start(self, place: int, row: Any) -> Any:
-        """The address of a row of the argument in that place."""
-        data, width = self.matrix(self._kinds[place], self._values[place])
-        return self.address(data, row, width)
+    def minus_other(values: Any, column: Any) -> Any:
+        return builder.fsub(builder.fpext(values, vectors.type), vectors.load(other, column))
 
-    def minus(self, other: Any, use: Callable[[Any, Any], None]) -> None:
-        """Call `use` with the first column and the values of each part of row − other."""
-        builder, own = self.builder, self._own
-        data, width = self.matrix(self._kinds[0], self._values[0])
-        start, whole = (
-            self.address(data, self._values[1], width),
-            builder.and_(width, width.type(-_PART)),
-        )
-
-        def part(column: Any, values: Any) -> None:
-            values = builder.fpext(values, self.type) if own.bits < self.bits else values
-            use(column, builder.fsub(values, self.load(other, column)))
-
-        with cgutils.for_range_slice(builder, width.type(0), whole, width.type(_PART)) as (at, _):
-            part(at, own.load(start, at))
-        with builder.if_then(builder.icmp_signed("<", whole, width)):
-            part(whole, own.load_first(start, whole, builder.sub(width, whole)))
-
-    def sum_of_squares(self, other: Any, change: Callable[[Any, Any], Any]) -> Any:
-        """Add up the squares of what `change` makes of each part of row − other."""
-        builder = self.builder
-        total = cgutils.alloca_once_value(builder, self.type(None))
-
-        def add(column: Any, values: Any) -> None:
-            values = change(column, values)
-            builder.store(self.multiply_add(values, values, builder.load(total)), total)
-
-        self.minus(other, add)
-        name, real = f"llvm.vector.reduce.fadd.v{_PART}f{self.bits}", self.type.element
-        return self.call(name, real, real(-0.0), builder.load(total), fastmath=("reassoc",))
+    with vectors.loop(whole) as (column, _):
+        yield column, minus_other(own.load(start, column), column)
+    with builder.if_then(builder.icmp_signed("<", whole, width)):
+        yield whole, minus_other(own.load_first(start, whole, builder.sub(width, whole)), whole)
 
 
-@intrinsic
-def squared_distance(typing: Any, rows: Any, row: Any, points: Any, point: Any, scale: Any) -> Any:
-    """Return ‖scale · (rows[row] − points[point])‖², in the type of the points."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        loop = _Row(context, builder, signature.args, values, points.dtype)
-        scales = loop.splat(values[4])
-        return loop.sum_of_squares(loop.start(2, values[3]), lambda _, v: builder.fmul(v, scales))
-
-    return points.dtype(rows, types.intp, points, types.intp, points.dtype), emit
+def _sum_of_squares(vectors: Vectors, parts: Iterable[Any]) -> Any:
+    builder, real = vectors.builder, vectors.type.element
+    total = cgutils.alloca_once_value(builder, vectors.constant(0))
+    for part in parts:
+        builder.store(vectors.multiply_add(part, part, builder.load(total)), total)
+    name = f"llvm.vector.reduce.fadd.{vectors.suffix}"
+    result = vectors.call(name, real, real(-0.0), builder.load(total), fastmath=("reassoc",))
+    return builder.fpext(result, ir.DoubleType())
 
 
-@intrinsic
+@routine(returns=types.float64)
+def squared_distance(
+    builder: Any, rows: Array, row: Any, points: Array, point: Any, scale: Any
+) -> Any:
+    """Return ‖scale · (rows[row] − points[point])‖², summed in the type of the points."""
+    vectors = Vectors(builder, points.dtype, ROW_LANES)
+    scales, gaps = vectors.splat(scale), _differences(vectors, rows, row, points.row(point))
+    return _sum_of_squares(vectors, (builder.fmul(gap, scales) for _, gap in gaps))
+
+
+@routine(returns=types.float64)
 def add_residual(
-    typing: Any, rows: Any, row: Any, atoms: Any, atom: Any, weight: Any, sums: Any
+    builder: Any, rows: Array, row: Any, atoms: Array, atom: Any, weight: Any, sums: Array
 ) -> Any:
     """Add weight · (rows[row] − atoms[atom]) to sums[atom], and return the squared distance."""
+    vectors = Vectors(builder, atoms.dtype, ROW_LANES)
+    weights, target = vectors.splat(weight), sums.row(atom)
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        loop = _Row(context, builder, signature.args, values, atoms.dtype)
-        weights, target = loop.splat(values[4]), loop.start(5, values[3])
+    def added() -> Iterator[Any]:
+        for at, gap in _differences(vectors, rows, row, atoms.row(atom)):
+            vectors.store(vectors.multiply_add(gap, weights, vectors.load(target, at)), target, at)
+            yield gap
 
-        def add(column: Any, gap: Any) -> Any:
-            loop.store(loop.multiply_add(gap, weights, loop.load(target, column)), target, column)
-            return gap
-
-        return loop.sum_of_squares(loop.start(2, values[3]), add)
-
-    return atoms.dtype(rows, types.intp, atoms, types.intp, atoms.dtype, sums), emit
+    return _sum_of_squares(vectors, added())
 
 
-@intrinsic
+@routine()
 def round_row(
-    typing: Any, rows: Any, row: Any, origin: Any, scale: Any, factor: Any, tile: Any, i: Any
-) -> Any:
+    builder: Any, rows: Array, row: Any, origin: Array, scale: Any, factor: Any, tile: Array, i: Any
+) -> None:
     """Set tile[i], of int16, to (rows[row] − origin[0]) · scale · factor, rounded."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        loop = _Row(context, builder, signature.args, values, rows.dtype)
-        shorts, target = Vectors(context, builder, types.int16, _PART), loop.start(5, values[6])
-        scales, factors = loop.splat(values[3]), loop.splat(values[4])
-
-        def store(column: Any, gap: Any) -> None:
-            marked = loop.multiply_add(builder.fmul(gap, scales), factors, loop.marker)
-            shorts.store(builder.trunc(loop.as_integers(marked), shorts.type), target, column)
-
-        loop.minus(loop.start(2, values[1].type(0)), store)
-
-    return types.void(rows, types.intp, origin, rows.dtype, rows.dtype, tile, types.intp), emit
+    vectors, shorts = (Vectors(builder, array.dtype, ROW_LANES) for array in (rows, tile))
+    target, scales, factors = tile.row(i), vectors.splat(scale), vectors.splat(factor)
+    for column, gap in _differences(vectors, rows, row, origin.data):
+        rounded = vectors.multiply_add(builder.fmul(gap, scales), factors, vectors.rounder)
+        whole = builder.bitcast(rounded, vectors.integers)
+        shorts.store(builder.trunc(whole, shorts.type), target, column)

@@ -31,7 +31,7 @@ def check_codebook(codebook: Codebook, n_components: int = 5) -> None:
         raise TypeError(f"Give an instance of a subclass of Codebook, not {codebook!r}.")
     rng = np.random.default_rng(0)
     try:
-        _check_travels(codebook)
+        _check_pickles(codebook)
         if isinstance(codebook, ProximalCodebook):
             for scale in _SCALES:
                 _check_prox(codebook, scale * rng.normal(size=(_N_ROWS, n_components)), rng)
@@ -52,7 +52,7 @@ def _problems(n_atoms: int, rng: np.random.Generator) -> Iterator[tuple[np.ndarr
         yield atoms, rows
 
 
-def _check_travels(codebook: Codebook) -> None:
+def _check_pickles(codebook: Codebook) -> None:
     try:
         cloudpickle.dumps(codebook)
     except Exception as error:
@@ -67,14 +67,14 @@ def _check_prox(codebook: ProximalCodebook, points: np.ndarray, rng: np.random.G
         # The map's own results are allowed codes, so they show whether it leaves those alone.
         both = np.vstack([points, _checked(name, prox, points)])
         codes = _checked(name, prox, both)
-        rivals = _rivals(prox, both, rng)
-        rivals = np.vstack([rivals, codes])
+        rivals = np.vstack([_rivals(prox, both, rng), codes])
         if _is_beaten(codebook, step, both, np.eye(both.shape[1]), codes, rivals):
             raise _Unsound(
                 "project does not return the nearest allowed code."
                 if name == "project" and not codebook.is_penalised
                 else "prox does not minimise ½‖y − z‖² + step·penalty(y). Define both, to match."
             )
+        # The proximal map of anything convex is firmly non-expansive.
         moved, apart = codes[:, None] - codes, both[:, None] - both
         if (np.sum(moved * (moved - apart), axis=2) > _TOLERANCE * np.abs(both).max() ** 2).any():
             raise _Unsound("it is not convex, so gradient steps can miss the best code.")

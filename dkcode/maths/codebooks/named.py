@@ -8,21 +8,24 @@ from typing import Any, ClassVar
 import numpy as np
 
 from dkcode import parameters
+from dkcode import tuning_maths as tuning
 from dkcode.backends.cpu.encoders.active_set import bounded_codes, l1_ball_encoder, l1_codes
-from dkcode.backends.cpu.encoders.gradient import ConvexSet, descend
-from dkcode.backends.cpu.encoders.lp_ball import lp_norms, project_on_unit_ball
+from dkcode.backends.cpu.encoders.lp_ball import project_on_unit_ball
 from dkcode.backends.cpu.encoders.pursuit import pursuit_encoder
-from dkcode.backends.cpu.encoders.ridge import Ridge
 from dkcode.maths.codebooks.base import Codebook, Encoder
-from dkcode.maths.codebooks.proximal import GRADIENT_EFFORT
+from dkcode.maths.encoders import ProximalGradient, Ridge
+
+
+class _Prepared(Codebook):
+    """Defines `encoder`, which does once what all rows share."""
+
+    def encode(self, correlations: np.ndarray, gram: np.ndarray) -> np.ndarray:
+        return self.encoder(_float64(gram))(_float64(correlations))
 
 
 @dataclass(frozen=True)
-class Linear(Codebook):
+class Linear(_Prepared):
     """Any code."""
-
-    def encode(self, correlations: np.ndarray, gram: np.ndarray) -> np.ndarray:
-        return self.encoder(gram)(correlations)
 
     def encoder(self, gram: np.ndarray) -> Encoder:
         # At length one, a short atom is not mistaken for a dependent one.
@@ -39,11 +42,11 @@ class NonNegative(Codebook):
     traps_atoms: ClassVar[bool] = False
 
     def encode(self, correlations: np.ndarray, gram: np.ndarray) -> np.ndarray:
-        return bounded_codes(_plain(correlations), _plain(gram), 0, np.inf)
+        return bounded_codes(_float64(correlations), _float64(gram), 0, np.inf)
 
 
 @dataclass(frozen=True)
-class LpBall(Codebook):
+class LpBall(_Prepared):
     """Codes with ‖y‖ₚ ≤ radius, for 1 ≤ p ≤ inf."""
 
     p: float = 1
@@ -58,9 +61,6 @@ class LpBall(Codebook):
             )
         parameters.non_negative("radius", self.radius)
 
-    def encode(self, correlations: np.ndarray, gram: np.ndarray) -> np.ndarray:
-        return self.encoder(_plain(gram))(_plain(correlations))
-
     def encoder(self, gram: np.ndarray) -> Encoder:
         if self.radius == 0:
             return np.zeros_like
@@ -70,18 +70,20 @@ class LpBall(Codebook):
             return partial(Ridge(gram).codes, radius=self.radius)
         if self.p == np.inf:
             return partial(bounded_codes, gram=gram, lower=-self.radius, upper=self.radius)
-        ball = ConvexSet(self._project, self.penalty, self._support)
-        return partial(descend, ball, gram, Ridge(gram))
+        return ProximalGradient(gram, self._project, self.penalty, self._support)
 
     def row_work(self, n_atoms: int, n_entries: int) -> int:
-        effort = 0 if self.p in (1, 2, np.inf) else 10 * GRADIENT_EFFORT
+        effort = 0 if self.p in (1, 2, np.inf) else tuning.LP_BALL_EFFORT
         return super().row_work(n_atoms, n_entries) + effort * super().row_work(n_atoms, 0)
 
     def _project(self, codes: np.ndarray, step: float) -> np.ndarray:
-        return self.radius * project_on_unit_ball(_plain(codes / self.radius), float(self.p))
+        return self.radius * project_on_unit_ball(_float64(codes / self.radius), float(self.p))
 
     def _support(self, directions: np.ndarray) -> np.ndarray:
-        return self.radius * lp_norms(directions, self.p / (self.p - 1))
+        """The radius times the dual norm, of rows that are scaled so that no power overflows."""
+        largest = np.abs(directions).max(axis=1)
+        scaled = directions / np.where(largest > 0, largest, 1)[:, None]
+        return self.radius * (largest * np.linalg.norm(scaled, self.p / (self.p - 1), axis=1))
 
 
 @dataclass(frozen=True)
@@ -94,14 +96,14 @@ class Lasso(Codebook):
         parameters.non_negative("alpha", self.alpha)
 
     def encode(self, correlations: np.ndarray, gram: np.ndarray) -> np.ndarray:
-        return l1_codes(_plain(correlations), _plain(gram), penalty=self.alpha)
+        return l1_codes(_float64(correlations), _float64(gram), penalty=self.alpha)
 
     def penalty(self, codes: np.ndarray) -> np.ndarray:
         return self.alpha * np.abs(codes).sum(axis=1)
 
 
 @dataclass(frozen=True)
-class OMP(Codebook):
+class OMP(_Prepared):
     """Codes with at most `n_nonzero_coefs` non-zeros, found by orthogonal matching pursuit."""
 
     n_nonzero_coefs: int
@@ -110,12 +112,9 @@ class OMP(Codebook):
     def __post_init__(self) -> None:
         parameters.integer("n_nonzero_coefs", self.n_nonzero_coefs, 1)
 
-    def encode(self, correlations: np.ndarray, gram: np.ndarray) -> np.ndarray:
-        return self.encoder(gram)(_plain(correlations))
-
     def encoder(self, gram: np.ndarray) -> Encoder:
         return pursuit_encoder(gram, int(self.n_nonzero_coefs))
 
 
-def _plain(array: Any) -> np.ndarray:
+def _float64(array: Any) -> np.ndarray:
     return np.ascontiguousarray(array, np.float64)

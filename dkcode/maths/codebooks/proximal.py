@@ -1,15 +1,10 @@
 """Codebooks given by a projection or a proximal map."""
 
-from functools import partial
-
 import numpy as np
 
-from dkcode.backends.cpu.encoders.gradient import ConvexSet, descend
-from dkcode.backends.cpu.encoders.ridge import Ridge
+from dkcode import tuning_maths as tuning
 from dkcode.maths.codebooks.base import Codebook, Encoder
-
-#: How many times longer than an active-set method gradient steps take.
-GRADIENT_EFFORT = 20
+from dkcode.maths.encoders import ProximalGradient
 
 
 class ProximalCodebook(Codebook):
@@ -27,7 +22,8 @@ class ProximalCodebook(Codebook):
         return self.encoder(gram)(correlations)
 
     def encoder(self, gram: np.ndarray) -> Encoder:
-        return partial(descend, ConvexSet(self.prox, self.penalty), gram, Ridge(gram))
+        return ProximalGradient(gram, self.prox, self.penalty)
 
     def row_work(self, n_atoms: int, n_entries: int) -> int:
-        return super().row_work(n_atoms, n_entries) + GRADIENT_EFFORT * super().row_work(n_atoms, 0)
+        steps = tuning.GRADIENT_EFFORT * super().row_work(n_atoms, 0)
+        return super().row_work(n_atoms, n_entries) + steps

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from dkcode import caller
+from dkcode import tuning_maths as tuning
 from dkcode.maths.kernels.functions import Decaying, Gaussian, Kernel, Linear, Precomputed
 from dkcode.maths.resolution import UNRESOLVED, drowned_columns
 from dkcode.matrices import squared_lengths
 
-_EXAMINED_ROWS = 384
 #: A fault under this share of the kernel's values may be rounding.
 SLACK = 1e-3
 
@@ -22,23 +22,25 @@ def calibrated(
         kernel = replace(kernel, origin=np.zeros(1, rows.dtype))
     if not isinstance(kernel, Linear | Decaying):
         return _examined(kernel, rows)
-    middle = np.median(rows[:1024], axis=0).astype(np.float64)
+    middle = np.median(rows[: tuning.KERNEL_SAMPLE_ROWS], axis=0).astype(np.float64)
     gaps = squared_lengths(rows - middle)
-    most_rows = np.quantile(gaps, 0.9, weights=weights / weights.max(), method="inverted_cdf")
-    usual = gaps <= (100 * most_rows or np.inf)  # a few far rows must not set the width
+    quantile, shares = tuning.KERNEL_BULK_SHARE, weights / weights.max()
+    bulk = np.quantile(gaps, quantile, weights=shares, method="inverted_cdf")
+    usual = gaps <= (tuning.KERNEL_FAR_ROW * bulk or np.inf)
     spread = kernel.spread(rows[usual], weights[usual] / weights[usual].sum())
     if kernel.has_width:
         kernel = replace(kernel, gamma=float(gamma or 1 / (spread or 1)))
     if isinstance(kernel, Gaussian) or (may_shift and type(kernel) is Linear):
         kernel = replace(kernel, origin=middle)
     if isinstance(kernel, Linear):
-        _warn_if_blind(rows[np.flatnonzero(usual)[:1024]] - kernel.origin)
+        some = np.flatnonzero(usual)[: tuning.KERNEL_SAMPLE_ROWS]
+        _warn_of_lost_columns(rows[some] - kernel.origin)
     if isinstance(kernel, Decaying) and gamma and spread:
         advice = f"gamma={gamma:.3g} is too {{}}. The default for this data is {1 / spread:.3g}."
         _warn_if_degenerate(kernel, rows, advice)
-    # Rounding grows with the exponents, and swamps a kernel that barely varies.
-    is_moderate = kernel.gamma * most_rows < 50 and kernel.gamma * np.median(gaps) > 0.02
-    if isinstance(kernel, Gaussian) and is_moderate:
+    least, most = tuning.FLOAT32_EXPONENTS
+    is_moderate = kernel.gamma * bulk < most and kernel.gamma * np.median(gaps) > least
+    if isinstance(kernel, Gaussian) and is_moderate:  # tiles may have the rows' own precision
         kernel = replace(kernel, origin=middle.astype(rows.dtype))
     return kernel
 
@@ -56,7 +58,7 @@ def not_a_kernel(evidence: str) -> ValueError:
 
 def _examined(kernel: Kernel, rows: np.ndarray) -> Kernel:
     """Check a user's function or matrix, and measure its rounding."""
-    few = rows[:_EXAMINED_ROWS]
+    few = rows[: tuning.KERNEL_EXAMINED_ROWS]
     gram = kernel.against(kernel.points(few))(few).astype(np.float64)
     scale = np.abs(gram).max() or 1
     if np.abs(gram - gram.T).max() > 2 * SLACK * scale:
@@ -67,7 +69,7 @@ def _examined(kernel: Kernel, rows: np.ndarray) -> Kernel:
     return replace(kernel, noise=max(-lowest, 0) / scale)
 
 
-def _warn_if_blind(rows: np.ndarray) -> None:
+def _warn_of_lost_columns(rows: np.ndarray) -> None:
     squares = squared_lengths(rows.T)
     is_lost = squares[squares > 0] < UNRESOLVED * squares.max()
     if 2 * is_lost.sum() >= len(is_lost) > 0:  # a few may hold nothing but rounding
@@ -76,14 +78,15 @@ def _warn_if_blind(rows: np.ndarray) -> None:
 
 
 def _warn_if_degenerate(kernel: Kernel, rows: np.ndarray, advice: str) -> None:
-    few, others = rows[:64], rows[: 2**14]
+    few, others = (rows[:count] for count in tuning.DEGENERACY_ROWS)
     gram, own = kernel.against(kernel.points(few))(others), kernel.diagonal(few, 0)
     differs = np.array([(others != row).any(axis=1) for row in few]).T
     if not differs.any():
         return
-    if np.ptp(gram) < 1e-8 * np.abs(own).max():
+    is_isolated = np.abs(gram * differs).max(axis=0) < tuning.DEGENERATE_OVERLAP * own
+    if np.ptp(gram) < tuning.DEGENERATE_RANGE * np.abs(own).max():
         fault, size = "the same for all pairs of rows", "small"
-    elif len(rows) > 64 and np.mean(np.abs(gram * differs).max(axis=0) < 1e-4 * own) > 0.5:
+    elif len(rows) > len(few) and is_isolated.mean() > 0.5:
         fault, size = "0 between different rows", "large"
     else:
         return

@@ -33,7 +33,7 @@ class Centres:
         return cls(kernel, rows, np.eye(len(rows)), kernel.diagonal(rows, 0))
 
     def tiles(self, rows: np.ndarray) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
-        """Yield some rows' place, kernel values and scores. The coefficients must be dense."""
+        """Yield each tile's slice, kernel values and scores. The coefficients must be dense."""
         correlate = Correlator(self.coefficients.T, sparse=False)
         for part, tile in kernel_tiles(self.kernel, self.landmarks, rows):
             yield part, tile, self.norms - 2 * correlate(tile)[0]
@@ -77,7 +77,8 @@ def summarise_in_span(
     # No atom can do anything about what lies outside the span.
     inside = features(worst.rows)
     gaps = squared_lengths(inside)[:, None] + centres.norms - 2 * (inside @ atoms.T.astype(float))
-    gaps = gaps.min(axis=1) * (gaps.min(axis=1) > 1e-12 * diagonal.max())
+    gaps = gaps.min(axis=1)
+    gaps[gaps <= 1e-12 * diagonal.max()] = 0  # rounding
     worst = WorstRows.among(inside, worst.weights, gaps, n_worst)
     residuals = sums @ features.whitening - counts[:, None] * atoms
     return Statistics(counts, residuals, weights @ errors, counts.sum(), worst)

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import solve_triangular
 
+from dkcode import tuning_maths as tuning
+from dkcode.backends.cpu.gram_tiles import CACHED_ROWS
 from dkcode.maths.kernels.calibration import SLACK, in_float64, not_a_kernel
-from dkcode.maths.kernels.functions import Kernel
+from dkcode.maths.kernels.functions import Kernel, slices
 from dkcode.matrices import squared_lengths
 
 TILE_ENTRIES = 2**19
-_PROPOSALS = 64
 # By a tile's item size: a row with less than this share outside the span adds only rounding.
 _LEAST_PIVOT = {4: 2e-6, 8: 1e-10}
 
@@ -51,13 +52,12 @@ class Features:
 def kernel_tiles(
     kernel: Kernel, points: np.ndarray, rows: np.ndarray
 ) -> Iterator[tuple[slice, np.ndarray]]:
-    tiler, size = kernel.against(points), max(TILE_ENTRIES // len(points) // 48, 1) * 48
-    for start in range(0, len(rows), size):
-        yield (part := slice(start, start + size)), tiler(rows[part])
+    tiler, size = kernel.against(points), max(TILE_ENTRIES // len(points) // CACHED_ROWS, 1)
+    return ((part, tiler(rows[part])) for part in slices(len(rows), size * CACHED_ROWS))
 
 
 def as_squared_distances(values: np.ndarray, diagonal: np.ndarray) -> np.ndarray:
-    """Clip rounding at zero. Anything further below shows that the kernel is none."""
+    """Clip rounding at zero. Anything further below shows that this is no Mercer kernel."""
     largest = values.max(where=values < np.inf, initial=0)
     if values.min() < -10 * SLACK * np.abs(diagonal).max() - 1e-6 * largest - 1e-12:
         raise not_a_kernel(f"it gives a squared distance of {values.min():.3g}")
@@ -77,19 +77,21 @@ def choose_landmarks(
     floor = max(_LEAST_PIVOT[kernel.origin.itemsize], 3 * kernel.noise) * left
     weights = weights / weights.max()
     factor, chosen = np.empty((min(most, len(rows)), len(rows))), np.empty(0, np.intp)
-    while len(chosen) < len(factor) and (chances := weights * left * (left > floor)).any():
-        proposed, known = rng.choice(len(rows), _PROPOSALS, p=chances / chances.sum()), len(chosen)
+    while (known := len(chosen)) < len(factor):
+        chances = np.where(left > floor, weights * left, 0)
+        if not chances.any():
+            break
+        proposed = rng.choice(len(rows), tuning.LANDMARK_PROPOSALS, p=chances / chances.sum())
         overlaps = factor[:known, proposed]
         gram = exact.against(points[proposed])(rows[proposed]) - overlaps.T @ overlaps
-        bars = np.maximum(rng.random(_PROPOSALS) * left[proposed], floor[proposed])
+        least = np.maximum(rng.random(len(proposed)) * left[proposed], floor[proposed])
         left[proposed] = np.minimum(left[proposed], gram.diagonal())
-        taken, triangle = _accept(gram, bars, len(factor) - known)
+        taken, triangle = _accept(gram, least, len(factor) - known)
         if not taken:
             continue
         columns = exact.against(points[proposed[taken]])(rows).T
-        fresh = solve_triangular(
-            triangle, columns - overlaps[:, taken].T @ factor[:known], lower=True
-        )
+        unexplained = columns - overlaps[:, taken].T @ factor[:known]
+        fresh = solve_triangular(triangle, unexplained, lower=True)
         factor[known : known + len(taken)] = fresh
         left -= np.square(fresh).sum(axis=0)
         left[proposed[taken]], chosen = 0, np.append(chosen, proposed[taken])
@@ -99,12 +101,12 @@ def choose_landmarks(
     return Features(kernel, points[chosen], np.ascontiguousarray(whitening))
 
 
-def _accept(gram: np.ndarray, bars: np.ndarray, most: int) -> tuple[list[int], np.ndarray]:
-    """Eliminate, in turn, each proposal whose pivot clears its bar. Return those and the factor."""
+def _accept(gram: np.ndarray, least: np.ndarray, most: int) -> tuple[list[int], np.ndarray]:
+    """Eliminate, in turn, each proposal whose pivot exceeds `least`. Return those, factored."""
     taken: list[int] = []
     factor = np.zeros_like(gram)
     for i in range(len(gram)):
-        if gram[i, i] > bars[i] and len(taken) < most:
+        if gram[i, i] > least[i] and len(taken) < most:
             factor[i:, i] = gram[i:, i] / np.sqrt(gram[i, i])
             gram[i:, i:] -= np.outer(factor[i:, i], factor[i:, i])
             taken.append(i)

@@ -8,14 +8,12 @@ from typing import ClassVar
 
 import numpy as np
 
-from dkcode.backends.cpu.compiled import compiled
-from dkcode.backends.cpu.simd import GROUP_ROWS, exponentiate_row, multiply_panel, pack_panels
+from dkcode import tuning_maths as tuning
+from dkcode.backends.cpu.gram_tiles import gaussian_tiler, sum_of_gaps
 from dkcode.matrices import squared_lengths, unit_rows
 
 #: From rows (m, d) to a C-contiguous tile (m, n_points).
 Tiler = Callable[[np.ndarray], np.ndarray]
-
-_CACHED_ROWS = 8 * GROUP_ROWS
 
 
 @dataclass(frozen=True)
@@ -47,18 +45,16 @@ class Kernel(ABC):
         return shares @ squared_lengths(rows)
 
     def entry_work(self, width: int) -> int:
-        return self.effort * (width + 32)
+        return self.effort * (width + tuning.GRAM_ENTRY_OVERHEAD)
 
 
 class Linear(Kernel):
     def against(self, points: np.ndarray) -> Tiler:
-        return partial(self._tile, self._mapped(points).T)
+        columns = self._mapped(points).T
+        return lambda rows: self._of_products(self._mapped(rows) @ columns)
 
     def diagonal(self, rows: np.ndarray, start: int) -> np.ndarray:
         return self._of_products(squared_lengths(self._mapped(rows)))
-
-    def _tile(self, columns: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        return self._of_products(self._mapped(rows) @ columns)
 
     def _mapped(self, rows: np.ndarray) -> np.ndarray:
         return np.subtract(rows, self.origin, dtype=np.float64)
@@ -84,7 +80,7 @@ class Polynomial(Linear):
         with np.errstate(over="ignore"):
             for _ in range(self.degree - 1):  # many times faster than pow
                 power *= base
-        if not np.abs(power).max() < 1e280:
+        if not np.abs(power).max() < 1e280:  # leaves room for sums
             raise ValueError("The polynomial kernel overflows. Lower gamma or the degree.")
         return power
 
@@ -102,34 +98,12 @@ class Gaussian(Decaying):
     effort = 1
 
     def against(self, points: np.ndarray) -> Tiler:
-        scale = np.sqrt(self.gamma * np.log2(np.e))
-        scaled = np.subtract(points, self.origin, dtype=np.float64) * scale
-        scaled = np.clip(scaled, -1e15, 1e15, out=scaled).astype(self._dtype)
-        panels = pack_panels(2 * scaled)
-        offsets = np.zeros(len(panels) * panels.shape[2], self._dtype)
-        offsets[: len(points)] = -squared_lengths(scaled)
-        return partial(self._tile, scale, panels, offsets, np.ascontiguousarray(points))
+        return gaussian_tiler(points, self.origin, self.gamma)
 
     def spread(self, rows: np.ndarray, shares: np.ndarray) -> float:
         centred = np.subtract(rows, rows[0], dtype=np.float64)
         centred -= shares @ centred
         return shares @ squared_lengths(centred)
-
-    @property
-    def _dtype(self) -> np.dtype:
-        return self.origin.dtype
-
-    def _tile(
-        self,
-        scale: float,
-        panels: np.ndarray,
-        offsets: np.ndarray,
-        points: np.ndarray,
-        rows: np.ndarray,
-    ) -> np.ndarray:
-        origin = np.broadcast_to(self.origin, rows.shape[1]).copy()
-        tile = _gaussian(np.ascontiguousarray(rows), origin, scale, panels, offsets, points)
-        return np.ascontiguousarray(tile[: len(rows), : len(points)])
 
 
 class Laplacian(Decaying):
@@ -140,12 +114,13 @@ class Laplacian(Decaying):
         return partial(self._tile, np.ascontiguousarray(points.T, np.float64))
 
     def spread(self, rows: np.ndarray, shares: np.ndarray) -> float:
-        few, weights = rows[:512], shares[:512] / shares[:512].sum()
+        few, weights = rows[: tuning.KERNEL_SPREAD_ROWS], shares[: tuning.KERNEL_SPREAD_ROWS]
+        weights = weights / weights.sum()
         columns = np.ascontiguousarray(few.T, np.float64)
         return weights @ self._distances(columns, few) @ weights / 2
 
     def _distances(self, columns: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        return _sum_of_gaps(np.ascontiguousarray(rows, np.float64), columns, self._is_relative)
+        return sum_of_gaps(np.ascontiguousarray(rows, np.float64), columns, self._is_relative)
 
     def _tile(self, columns: np.ndarray, rows: np.ndarray) -> np.ndarray:
         tile = self._distances(columns, rows)
@@ -169,7 +144,7 @@ class OwnKernel(Kernel):
         return partial(self._tile, points)
 
     def diagonal(self, rows: np.ndarray, start: int) -> np.ndarray:
-        parts = (rows[first : first + 128] for first in range(0, len(rows), 128))
+        parts = (rows[part] for part in slices(len(rows), tuning.KERNEL_DIAGONAL_ROWS))
         return np.concatenate([self._tile(part, part).diagonal().copy() for part in parts])
 
     def _tile(self, points: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -198,7 +173,7 @@ class Precomputed(Kernel):
         return np.arange(len(rows))
 
     def entry_work(self, width: int) -> int:
-        return 32
+        return tuning.GRAM_ENTRY_OVERHEAD
 
 
 KERNELS: dict[str, type[Kernel]] = {
@@ -213,57 +188,5 @@ KERNELS: dict[str, type[Kernel]] = {
 }
 
 
-@compiled
-def _gaussian(
-    rows: np.ndarray,
-    origin: np.ndarray,
-    scale: float,
-    panels: np.ndarray,
-    offsets: np.ndarray,
-    points: np.ndarray,
-) -> np.ndarray:
-    n_rows, width = rows.shape
-    farthest = 200.0 if panels.itemsize == 4 else 1e6
-    n_padded = -(-n_rows // GROUP_ROWS) * GROUP_ROWS
-    scaled, lengths = np.zeros((n_padded, width), panels.dtype), np.empty(n_rows, panels.dtype)
-    tile = np.empty((n_padded, len(offsets)), panels.dtype)
-    for start in range(0, n_rows, _CACHED_ROWS):
-        stop = min(start + _CACHED_ROWS, n_rows)
-        for row in range(start, stop):
-            total = 0.0
-            for column in range(width):
-                value = (np.float64(rows[row, column]) - np.float64(origin[column])) * scale
-                scaled[row, column] = value
-                total += value * value
-            lengths[row] = total
-        for first in range(0, len(offsets), panels.shape[2]):
-            for row in range(start, stop, GROUP_ROWS):
-                multiply_panel(scaled, row, panels, offsets, first, tile)
-        for row in range(start, stop):
-            if lengths[row] > farthest:  # products would cancel, so take differences
-                lengths[row] = 0
-                for point in range(len(points)):
-                    total = 0.0
-                    for column in range(width):
-                        value = np.float64(rows[row, column]) - np.float64(points[point, column])
-                        total += value * value
-                    tile[row, point] = -total * scale * scale
-            exponentiate_row(tile, row, lengths[row])
-    return tile
-
-
-@compiled
-def _sum_of_gaps(rows: np.ndarray, columns: np.ndarray, is_relative: bool) -> np.ndarray:
-    """Σ |x − y|, or if relative, Σ (x − y)² / (x + y)."""
-    tile = np.zeros((len(rows), columns.shape[1]))
-    for row in range(len(rows)):
-        for column in range(len(columns)):
-            value = rows[row, column]
-            if is_relative:
-                for point in range(columns.shape[1]):
-                    other = columns[column, point]
-                    tile[row, point] += (value - other) ** 2 / (value + other + 1e-300)
-            else:
-                for point in range(columns.shape[1]):
-                    tile[row, point] += abs(value - columns[column, point])
-    return tile
+def slices(length: int, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, length, size)]

@@ -6,12 +6,10 @@
 import numpy as np
 from scipy.sparse import csr_array
 
-from dkcode.backends.cpu.compiled import compiled
+from dkcode import tuning_maths as tuning
+from dkcode.backends.cpu.gram_tiles import sum_runs
 from dkcode.backends.cpu.products import transposed_product
-from dkcode.maths.kernels.functions import Kernel
-
-_TILE_ROWS = 528
-_TILE_COLUMNS = 2 * _TILE_ROWS
+from dkcode.maths.kernels.functions import Kernel, slices
 
 
 def membership(labels: np.ndarray, weights: np.ndarray, n_clusters: int) -> csr_array:
@@ -24,9 +22,10 @@ def sums_at(
 ) -> np.ndarray:
     """Return membersᵀ·k(sources, rows), shape (K, m)."""
     sums = np.zeros((members.shape[1], len(rows)))
-    parts = [(sources[part], members[part]) for part in _slices(len(sources), _TILE_ROWS)]
-    # Few sources make short tiles, which may then be wide.
-    for columns in _slices(len(rows), _TILE_COLUMNS * min(max(_TILE_ROWS // len(sources), 1), 4)):
+    height = tuning.GRAM_TILE_ROWS
+    width = 2 * height * min(max(height // len(sources), 1), tuning.GRAM_TILE_MOST_WIDENING)
+    parts = [(sources[part], members[part]) for part in slices(len(sources), height)]
+    for columns in slices(len(rows), width):
         tiler = kernel.against(rows[columns])
         for some, their_members in parts:
             sums[:, columns] += transposed_product(their_members, tiler(some))
@@ -40,7 +39,7 @@ def mutual_sums(
     others: np.ndarray | None = None,
     other_members: csr_array | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the sums at `rows` over `others`, and the reverse, from one look at each tile.
+    """Return the sums at `rows` over `others`, and the reverse, computing each tile once.
 
     Without `others`, the two results add up to the sums at `rows` over themselves.
     """
@@ -50,9 +49,10 @@ def mutual_sums(
     # Sorted by cluster, a tile's columns fall into a few runs that are each summed whole.
     order, other_order = (np.argsort(m.indices, kind="stable") for m in (members, other_members))
     labels, weights = other_members.indices[other_order], other_members.data[other_order]
-    parts = [(p, rows[order[p]], members[order[p]]) for p in _slices(len(rows), _TILE_ROWS)]
+    height = tuning.GRAM_TILE_ROWS
+    parts = [(p, rows[order[p]], members[order[p]]) for p in slices(len(rows), height)]
     here, there = (np.zeros((members.shape[1], len(side))) for side in (rows, others))
-    for columns in _slices(len(others), _TILE_COLUMNS):
+    for columns in slices(len(others), 2 * height):  # whole parts, so that none straddles an edge
         tiler = kernel.against(others[other_order[columns]])
         clusters, starts = np.unique(labels[columns], return_index=True)
         for part, some, their_members in parts:
@@ -61,23 +61,5 @@ def mutual_sums(
             tile = tiler(some)
             there[:, columns] += transposed_product(their_members, tile)
             if not is_square or part.stop <= columns.start:
-                here[clusters, part] += _sum_runs(tile, weights[columns], starts)
+                here[clusters, part] += sum_runs(tile, weights[columns], starts)
     return here[:, np.argsort(order)], there[:, np.argsort(other_order)]
-
-
-def _slices(length: int, size: int) -> list[slice]:
-    return [slice(start, start + size) for start in range(0, length, size)]
-
-
-@compiled
-def _sum_runs(tile: np.ndarray, weights: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    sums = np.empty((len(starts), len(tile)))
-    for row in range(len(tile)):
-        for run in range(len(starts)):
-            stop = starts[run + 1] if run + 1 < len(starts) else len(weights)
-            values, factors = tile[row, starts[run] : stop], weights[starts[run] : stop]
-            total = 0.0
-            for i in range(len(values)):
-                total += factors[i] * values[i]
-            sums[run, row] = total
-    return sums

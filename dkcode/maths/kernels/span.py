@@ -1,4 +1,4 @@
-"""What stands for rows that are gone in a kernel's Hilbert space: sums of landmarks."""
+"""Sums of landmarks that stand in for the rows of earlier fits, in a kernel's Hilbert space."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -56,6 +56,7 @@ class SpanPoints:
         return kernel.against(self.landmarks)(self.landmarks)
 
     def _spacing(self, gram: np.ndarray) -> float:
+        """The weighted sum of each landmark's squared distance to its nearest neighbour."""
         gaps = gram.diagonal() + gram.diagonal()[:, None] - 2 * gram
         np.fill_diagonal(gaps, gaps.max())
         return self.masses @ gaps.min(axis=1)

@@ -12,25 +12,27 @@ from functools import partial
 import numpy as np
 from scipy.linalg.lapack import dpotrf, dtrtri
 
+from dkcode import tuning_maths as tuning
 from dkcode.backends.cpu.compiled import compiled, helper
-from dkcode.backends.cpu.linear_algebra import subtract_rows
-from dkcode.backends.cpu.products import LANES
+from dkcode.backends.cpu.products import LANES, subtract_rows
 from dkcode.backends.cpu.simd import lowest_column
 
-_VIOLATION = 1e-14
+_TOLERANCE = 1e-14  # of the optimality conditions, as a share of the correlations
 # An atom in the span of the free ones gets this pivot. The long step that follows runs along
 # the null direction until another atom drops out.
 _LEAST_PIVOT = 1e-14
-_SWEEP_ROWS = 64
-_SWEEPS = 10
+# The least relative pivots for an atom of the first guess to be free, and for a sound inverse.
+_START_PIVOT, _INVERSE_PIVOT = 1e-8, 1e-6
+_SWEEP_ROWS = 64  # a few registers' worth
 
 
 def bounded_codes(
     correlations: np.ndarray, gram: np.ndarray, lower: float, upper: float
 ) -> np.ndarray:
     """Least squares with every coefficient between `lower` ≤ 0 and `upper` ≥ 0."""
-    start = _descend(correlations, gram, float(lower), float(upper), _SWEEPS)
-    return _solve(correlations, gram, start, 0.0, np.inf, float(lower), float(upper))
+    lower, upper = float(lower), float(upper)
+    start = _first_guess(correlations, gram, lower, upper, tuning.ACTIVE_SET_WARM_SWEEPS)
+    return _solve(correlations, gram, start, 0.0, np.inf, lower, upper)
 
 
 def l1_codes(
@@ -44,7 +46,7 @@ def l1_codes(
 def l1_ball_encoder(gram: np.ndarray, radius: float) -> Callable[[np.ndarray], np.ndarray]:
     """Where the ball holds the least-squares code, one product spares freeing every atom."""
     factor, failed = dpotrf(gram)
-    if failed or (factor.diagonal() ** 2 < 1e-6 * gram.diagonal()).any():
+    if failed or (factor.diagonal() ** 2 < _INVERSE_PIVOT * gram.diagonal()).any():
         return partial(l1_codes, gram=gram, radius=radius)
     inverse = dtrtri(factor)[0]
 
@@ -58,7 +60,7 @@ def l1_ball_encoder(gram: np.ndarray, radius: float) -> Callable[[np.ndarray], n
 
 
 @compiled
-def _descend(
+def _first_guess(
     correlations: np.ndarray, gram: np.ndarray, lower: float, upper: float, n_sweeps: int
 ) -> np.ndarray:
     """Guess the free set by coordinate descent, which vectorises across rows."""
@@ -87,10 +89,10 @@ def _descend(
     return codes
 
 
-# With L the Cholesky factor of the free atoms' Gram matrix, these rows of `work` hold, for each
-# free atom: L⁻¹·(residual correlations), L⁻¹·signs, the signs, 1 / L's diagonal, the step, and how
-# far the coefficient has moved since the residual correlations were brought up to date.
-_PULL, _LEAN, _SIGN, _INVERSE, _STEP, _MOVED = range(6)
+# Rows of `work`, with an entry for each free atom. L is the Cholesky factor of their Gram matrix.
+_PULL, _SLOPE = 0, 1  # L⁻¹·(correlations with the residual), and L⁻¹·signs: the slope of ‖y‖₁
+_SIGN, _INVERSE = 2, 3  # the coefficient's sign, and 1 / L's diagonal
+_STEP, _MOVED = 4, 5  # the way to the optimum, and the move that `residual` does not yet reflect
 
 
 @helper
@@ -105,7 +107,7 @@ def _append(
     sign: float,
 ) -> float:
     """Put `atom` in place `size` of the free set. Return its squared sine with the others."""
-    pivot, lean = gram[atom, atom], sign
+    pivot, slope = gram[atom, atom], sign
     for i in range(size):
         value = gram[atom, free[i]]
         for j in range(i):
@@ -114,11 +116,11 @@ def _append(
         factor[size, i] = value
         pivot -= value * value
         pull -= value * work[_PULL, i]
-        lean -= value * work[_LEAN, i]
+        slope -= value * work[_SLOPE, i]
     factor[size, size] = np.sqrt(max(pivot, _LEAST_PIVOT * gram[atom, atom]))
     inverse = 1 / factor[size, size]
     free[size] = atom
-    work[_PULL, size], work[_LEAN, size] = pull * inverse, lean * inverse
+    work[_PULL, size], work[_SLOPE, size] = pull * inverse, slope * inverse
     work[_SIGN, size], work[_INVERSE, size], work[_MOVED, size] = sign, inverse, 0.0
     return pivot / gram[atom, atom]
 
@@ -139,22 +141,22 @@ def _remove(factor: np.ndarray, work: np.ndarray, free: np.ndarray, size: int, p
             left, right = factor[j, i], factor[j, i + 1]
             factor[j, i] = cosine * left + sine * right
             factor[j, i + 1] = cosine * right - sine * left
-        for j in range(_PULL, _LEAN + 1):
+        for j in range(_PULL, _SLOPE + 1):
             left, right = work[j, i], work[j, i + 1]
             work[j, i], work[j, i + 1] = cosine * left + sine * right, cosine * right - sine * left
 
 
 @helper
-def _aim(factor: np.ndarray, work: np.ndarray, size: int, penalty: float, slack: float) -> float:
+def _step(factor: np.ndarray, work: np.ndarray, size: int, penalty: float, slack: float) -> float:
     """Find the step to the free set's optimum. Return the penalty that keeps it in the ball."""
     if slack < np.inf:
         along = square = 0.0
         for i in range(size):
-            along += work[_PULL, i] * work[_LEAN, i]
-            square += work[_LEAN, i] ** 2
+            along += work[_PULL, i] * work[_SLOPE, i]
+            square += work[_SLOPE, i] ** 2
         penalty = max(penalty, (along - slack) / square)
     for i in range(size):
-        work[_STEP, i] = work[_PULL, i] - penalty * work[_LEAN, i]
+        work[_STEP, i] = work[_PULL, i] - penalty * work[_SLOPE, i]
     for i in range(size - 1, -1, -1):
         step = work[_STEP, i] * work[_INVERSE, i]
         work[_STEP, i] = step
@@ -173,6 +175,7 @@ def _solve(
     lower: float,
     upper: float,
 ) -> np.ndarray:
+    """`start` holds a first guess at the codes, or has no rows."""
     n_rows, n_atoms = correlations.shape
     stops_at_zero = least_penalty > 0 or radius < np.inf
     codes = start.copy() if len(start) else np.zeros((n_rows, n_atoms))
@@ -193,7 +196,7 @@ def _solve(
             magnitude += (residual[atom] * scales[atom]) ** 2
             may_rise[atom] = scales[atom] if codes[row, atom] < upper else 0.0
             may_fall[atom] = scales[atom] if codes[row, atom] > lower else 0.0
-        tolerance = _VIOLATION * np.sqrt(magnitude)
+        tolerance = _TOLERANCE * np.sqrt(magnitude)
         if len(start):
             count = 0
             for atom in range(n_atoms):
@@ -203,18 +206,19 @@ def _solve(
             for i in range(count):
                 atom = free[i]
                 if lower < codes[row, atom] < upper and (
-                    _append(factor, work, free, size, gram, atom, residual[atom], 0.0) > 1e-8
+                    _append(factor, work, free, size, gram, atom, residual[atom], 0.0)
+                    > _START_PIVOT
                 ):
                     may_rise[atom] = may_fall[atom] = 0.0
                     size += 1
 
         entered = -1
-        for _ in range(20 * n_atoms + 100):
+        for _ in range(20 * n_atoms + 100):  # far more than is needed, in case rounding cycles
             while size:
                 slack = radius
                 for i in range(size):
                     slack -= abs(codes[row, free[i]])
-                penalty = _aim(factor, work, size, least_penalty, slack)
+                penalty = _step(factor, work, size, least_penalty, slack)
                 share, blocker, rest = 1.0, -1, 0.0
                 for i in range(size):
                     step = work[_STEP, i]
@@ -228,7 +232,7 @@ def _solve(
                     step = share * work[_STEP, i]
                     codes[row, free[i]] = min(max(codes[row, free[i]] + step, lower), upper)
                     moved[i] += step
-                    work[_PULL, i] -= share * (work[_PULL, i] - penalty * work[_LEAN, i])
+                    work[_PULL, i] -= share * (work[_PULL, i] - penalty * work[_SLOPE, i])
                 if blocker < 0:
                     break
                 atom = free[blocker]

@@ -9,11 +9,6 @@ import numpy as np
 from dkcode.backends.cpu.compiled import compiled, helper
 
 
-def lp_norms(rows: np.ndarray, p: float) -> np.ndarray:
-    largest = np.abs(rows).max(axis=1, keepdims=True)
-    return largest[:, 0] * np.linalg.norm(rows / np.where(largest > 0, largest, 1), p, axis=1)
-
-
 @helper
 def _shrink(log_size: float, log_mu: float, p: float, guess: float) -> tuple[float, float]:
     """Return log u, and how fast it falls as log μ rises."""

@@ -4,17 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from dkcode.backends.cpu.compiled import compiled
-from dkcode.backends.cpu.row_loops import padded
-from dkcode.backends.cpu.simd import Vectors, lowest_column
+from dkcode.backends.cpu.simd import Array, Vectors, lowest_column, padded, routine
 
 # An atom with less than this share of its squared length outside the chosen ones' span is in it.
 _INDEPENDENT = 1e-10
-_NEGLIGIBLE_GAIN = 1e-18
+_NEGLIGIBLE_GAIN = 1e-18  # as a share of the error that is already removed
 _LANES = 16
 # Rows of `state`. For each atom: its correlation with the residual, its squared length outside
 # the span, the least of that which counts, and minus the error that choosing it would remove.
@@ -27,46 +24,37 @@ def pursuit_encoder(gram: np.ndarray, n_chosen: int) -> Callable[[np.ndarray], n
     return lambda correlations: _pursue(correlations, wide, min(n_chosen, len(gram)))
 
 
-@intrinsic
+@routine()
 def _extend(
-    typing: Any,
-    state: Any,
-    basis: Any,
+    builder: Any,
+    state: Array,
+    basis: Array,
     size: Any,
-    gram: Any,
+    gram: Array,
     atom: Any,
     inverse: Any,
     coordinate: Any,
-    overlaps: Any,
-) -> Any:
+    overlaps: Array,
+) -> None:
     """In one loop, set basis[size] to the direction that `atom` adds, and update the state."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        vectors = Vectors(context, builder, types.float64, _LANES)
-        (states, width), (bases, _), (grams, _), (overlap_data, _) = (
-            vectors.matrix(signature.args[place], values[place]) for place in (0, 1, 3, 7)
-        )
-        rows = [vectors.address(states, width.type(row), width) for row in range(4)]
-        with cgutils.for_range_slice(builder, width.type(0), width, width.type(_LANES)) as (at, _):
-            own = vectors.load(vectors.address(grams, values[4], width), at)
-            rest = cgutils.alloca_once_value(builder, own)
-            with cgutils.for_range(builder, values[2]) as loop:
-                overlap = vectors.splat(builder.load(builder.gep(overlap_data, [loop.index])))
-                earlier = vectors.load(vectors.address(bases, loop.index, width), at)
-                builder.store(vectors.subtract_product(builder.load(rest), overlap, earlier), rest)
-            new = builder.fmul(builder.load(rest), vectors.splat(values[5]))
-            vectors.store(new, vectors.address(bases, values[2], width), at)
-            residual, outside, least = (vectors.load(row, at) for row in rows[:_SCORE])
-            residual = vectors.subtract_product(residual, vectors.splat(values[6]), new)
-            outside = vectors.subtract_product(outside, new, new)
-            score = builder.fdiv(builder.fmul(builder.fneg(residual), residual), outside)
-            counts = builder.fcmp_ordered(">", outside, least)
-            vectors.store(builder.select(counts, score, vectors.type(None)), rows[_SCORE], at)
-            vectors.store(residual, rows[_RESIDUAL], at)
-            vectors.store(outside, rows[_OUTSIDE], at)
-
-    index, real = types.intp, types.float64
-    return types.void(state, basis, index, gram, index, real, real, overlaps), emit
+    vectors = Vectors(builder, state.dtype, _LANES)
+    rows = [state.row(size.type(row)) for row in range(4)]
+    with vectors.loop(state.width) as (at, _):
+        rest = cgutils.alloca_once_value(builder, vectors.load(gram.row(atom), at))
+        with cgutils.for_range(builder, size) as loop:
+            overlap = vectors.splat_at(overlaps.data, loop.index)
+            earlier = vectors.load(basis.row(loop.index), at)
+            builder.store(vectors.subtract_product(builder.load(rest), overlap, earlier), rest)
+        new = builder.fmul(builder.load(rest), vectors.splat(inverse))
+        vectors.store(new, basis.row(size), at)
+        residual, outside, least = (vectors.load(row, at) for row in rows[:_SCORE])
+        residual = vectors.subtract_product(residual, vectors.splat(coordinate), new)
+        outside = vectors.subtract_product(outside, new, new)
+        score = builder.fdiv(builder.fmul(builder.fneg(residual), residual), outside)
+        is_independent = builder.fcmp_ordered(">", outside, least)
+        vectors.store(builder.select(is_independent, score, vectors.constant(0)), rows[_SCORE], at)
+        vectors.store(residual, rows[_RESIDUAL], at)
+        vectors.store(outside, rows[_OUTSIDE], at)
 
 
 @compiled
