@@ -1,12 +1,21 @@
+import ast
 import os
 import re
 import resource
+import runpy
+import shutil
 import signal
 import subprocess
 import sys
+from functools import cache
+from pathlib import Path
 
 import pytest
 
+import dkcode
+from dkcode.backends.cpu import compiled
+
+PACKAGE = Path(dkcode.__file__).parent
 SCRIPT = """
 import numpy as np, sys
 from dkcode.backends.cpu.nearest import assign
@@ -19,9 +28,103 @@ import numpy as np
 from dkcode.backends.cpu import compiled
 from dkcode.backends.cpu import nearest
 rows, loop = np.eye(9, dtype="f4"), compiled.helper(nearest._assign.__wrapped__)
-loop(rows, np.ones(9), np.full(9, -1, "i4"), *nearest.Matcher(rows)._laid_out().screen)
+loop(rows, np.ones(9), np.full(9, -1, "i4"), tuple(nearest.Matcher(rows)._laid_out().screen))
 print(loop.inspect_asm(loop.signatures[0]))
 """
+
+
+@cache
+def statements(path):
+    return ast.parse(path.read_text(encoding="utf-8")).body
+
+
+def module_file(package, name):
+    stem = package.parent.joinpath(*name.split("."))
+    return next((p for p in (stem.with_suffix(".py"), stem / "__init__.py") if p.exists()), None)
+
+
+def names(node, context):
+    return {n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, context)}
+
+
+def globals_read(node):
+    if not isinstance(node, ast.FunctionDef):
+        return names(node, ast.Load)
+    own = names(node, ast.Store) | {n.arg for n in ast.walk(node) if isinstance(n, ast.arg)}
+    return names(node, ast.Load) - own
+
+
+def origins(package, path, name):
+    """Yield the (file, global) pairs that a global is made from. A whole module is named None."""
+    for node in statements(path):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                if (alias.asname or alias.name.partition(".")[0]) != name:
+                    continue
+                parent = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                if module := module_file(package, parent + alias.name):
+                    yield module, None
+                elif parent and (module := module_file(package, node.module)):
+                    yield module, alias.name
+        elif isinstance(node, ast.FunctionDef | ast.ClassDef):
+            if name in (None, node.name):
+                yield from ((path, used) for used in globals_read(node))
+        elif name is None or name in names(node, ast.Store):
+            yield from ((path, used) for used in globals_read(node))
+
+
+def files_in_machine_code(package):
+    """Follow the globals of every compiled function, through helpers, constants and imports."""
+    found = {
+        (path, node.name)
+        for path in package.rglob("*.py")
+        for statement in statements(path)
+        for node in ast.walk(statement)
+        if any(
+            re.search("compiled|jit", ast.unparse(d)) for d in getattr(node, "decorator_list", ())
+        )
+    }
+    new = found
+    while new := {origin for each in new for origin in origins(package, *each)} - found:
+        found |= new
+    return {path for path, _ in found}
+
+
+def test_the_cache_key_covers_all_that_compiled_functions_use():
+    files = files_in_machine_code(PACKAGE)
+    assert {"nearest.py", "row_loops.py", "simd.py"} <= {path.name for path in files}
+    assert [path for path in files if not path.is_relative_to(compiled._SOURCES)] == []
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "from dkcode.outside import SIZE",
+        "from dkcode import outside\nSIZE = 2 * outside.SIZE",
+        "import dkcode.outside\n@helper\ndef SIZE(): return dkcode.outside.SIZE",
+    ],
+)
+def test_a_number_from_another_file_is_noticed(tmp_path, lines):
+    (package := tmp_path / "dkcode").mkdir()
+    (package / "outside.py").write_text("SIZE = 1")
+    (package / "helpers.py").write_text(lines)
+    (package / "loop.py").write_text("from dkcode.helpers import SIZE\n@compiled\ndef f(): SIZE")
+    assert package / "outside.py" in files_in_machine_code(package)
+
+
+def test_editing_a_helpers_file_changes_the_cache_key(tmp_path):
+    def key():
+        def loop(): ...
+
+        runpy.run_path(str(copy / "cpu/compiled.py"))["compiled"](loop)
+        return loop.__qualname__  # numba names its cache entries after this
+
+    copy = shutil.copytree(PACKAGE / "backends", tmp_path / "backends")
+    before = key()
+    assert key() == before
+    with (copy / "cpu/simd.py").open("a") as file:
+        file.write("GROUP_ROWS = 4\n")
+    assert key() != before
 
 
 def start(dtype, **settings):
