@@ -9,10 +9,9 @@ from urllib.parse import urlsplit
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
-Place = str | os.PathLike[str]
+from dkcode import tuning_io as tuning
 
-#: A web server that sends nothing for this long has failed.
-_SILENT_SECONDS = 300
+Place = str | os.PathLike[str]
 
 
 def is_url(place: Place) -> bool:
@@ -46,18 +45,19 @@ def file_system(place: Place) -> tuple[Any, str]:
     if not is_url(local := absolute(place)):  # fsspec would take a :: in the name for a chain
         return LocalFileSystem(), local
     try:
-        system, path = url_to_fs(absolute(place), **(_patience() if is_web(place) else {}))
+        system, path = url_to_fs(absolute(place), **(_web_options() if is_web(place) else {}))
     except ImportError as error:
         raise ImportError(f"{shown(place)} needs another package: {error}") from error
     system.invalidate_cache()  # listings of object stores go stale
     return system, path
 
 
-def _patience() -> dict[str, Any]:
+def _web_options() -> dict[str, Any]:
     """By default a request may take five minutes in all, which is too little for a large file."""
     from aiohttp import ClientTimeout
 
-    return {"timeout": ClientTimeout(sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS)}
+    seconds = tuning.SILENT_SERVER_SECONDS
+    return {"timeout": ClientTimeout(sock_connect=seconds, sock_read=seconds)}
 
 
 def exists(place: Place) -> bool:

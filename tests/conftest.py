@@ -15,7 +15,7 @@ settings.load_profile("quick")
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
-    monkeypatch.setattr("dkcode.io.sources.stored.PAUSES", (0.001,) * 3)
+    monkeypatch.setattr("dkcode.tuning_io.READ_RETRY_PAUSES", (0.001,) * 3)
 
 
 @pytest.fixture(scope="session")
@@ -36,4 +36,4 @@ def cluster(two_workers):
 @pytest.fixture
 def lazy_memmaps(monkeypatch):
     """Treat small memmaps as large ones are treated."""
-    monkeypatch.setattr("dkcode.io.formats.arrays.SMALL_MEMMAP_BYTES", 0)
+    monkeypatch.setattr("dkcode.tuning_io.SMALL_MEMMAP_BYTES", 0)

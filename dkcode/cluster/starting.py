@@ -18,6 +18,7 @@ import dask
 from distributed import Client, LocalCluster, Security
 
 from dkcode import places
+from dkcode import tuning_io as tuning
 from dkcode.cluster.config import Config, plain_word, read_config
 from dkcode.extras import require
 from dkcode.runtime.budget import machine_memory
@@ -26,9 +27,6 @@ from dkcode.signals import stopping_on_signals
 # dask's dashboards and workers' web servers have no login, and listen everywhere by default.
 _LOOPBACK = "127.0.0.1"
 _QUIET_WORKER = ["--dashboard-address", f"{_LOOPBACK}:0"]
-# A task is blamed for each death of a worker that held it, and batch workers end in bursts.
-# With many more, a task that does kill its worker would go on for long.
-_LEAST_FAILURES = 7
 
 
 @contextmanager
@@ -76,12 +74,12 @@ def _own_settings() -> dict[str, Any]:
     failures = "distributed.scheduler.allowed-failures"
     return {
         "distributed.dashboard.link": f"http://{_LOOPBACK}:{{port}}/status",
-        failures: max(dask.config.get(failures), _LEAST_FAILURES),
+        failures: max(dask.config.get(failures), tuning.LEAST_ALLOWED_FAILURES),
     }
 
 
 def _join(config: Config) -> Client:
-    seconds, security = 30 if config.wait is None else config.wait, None
+    seconds, security = tuning.JOIN_SECONDS if config.wait is None else config.wait, None
     if config.tls_key:
         files = {"tls_client_cert": config.tls_cert, "tls_client_key": config.tls_key}
         security = Security(tls_ca_file=config.tls_ca_file, require_encryption=True, **files)
@@ -89,7 +87,7 @@ def _join(config: Config) -> Client:
     while config.scheduler_file and not Path(config.scheduler_file).exists():
         if time.monotonic() > deadline:  # dask would wait for ever
             raise TimeoutError(f"No scheduler wrote {config.scheduler_file} in {seconds:g} s.")
-        time.sleep(0.1)
+        time.sleep(tuning.CLUSTER_POLL_SECONDS)
     return Client(
         config.address, scheduler_file=config.scheduler_file, security=security, timeout=seconds
     )
@@ -97,8 +95,8 @@ def _join(config: Config) -> Client:
 
 def _local(config: Config, stack: ExitStack) -> Any:
     least, most = config.workers or (None, None)
-    # By default, a worker that takes 15 s to restart is given up, and no other takes its place.
-    stack.enter_context(dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}))
+    setting = {"distributed.deploy.lost-worker-timeout": tuning.LOST_WORKER_TIMEOUT}
+    stack.enter_context(dask.config.set(setting))
     cluster = LocalCluster(
         n_workers=most,
         threads_per_worker=config.threads,
@@ -159,7 +157,8 @@ def _allocation(config: Config, stack: ExitStack) -> Any:
     cpus = int(os.environ.get("SLURM_CPUS_PER_TASK", 1))
     command = ["srun", "--no-kill", "--kill-on-bad-exit=0", f"--cpus-per-task={cpus}"]
     command += [sys.executable, "-m", "distributed.cli.dask_worker", cluster.scheduler_address]
-    command += ["--nthreads", str(config.threads or cpus), "--death-timeout", "60", *_QUIET_WORKER]
+    command += ["--nthreads", str(config.threads or cpus), *_QUIET_WORKER]
+    command += ["--death-timeout", str(tuning.WORKER_JOIN_SECONDS)]
     command += ["--memory-limit", str(config.memory or _memory_of_a_task(cpus))]
     command += ["--interface", config.interface] if config.interface else []
     # Unlike a command line, an environment is hidden from other users.
@@ -176,14 +175,14 @@ def _allocation(config: Config, stack: ExitStack) -> Any:
     while not cluster.scheduler.workers:
         if step.poll() is not None:
             raise OSError(f"srun ended with status {step.returncode} before a worker arrived.")
-        time.sleep(0.1)
+        time.sleep(tuning.CLUSTER_POLL_SECONDS)
     return cluster
 
 
 def _end_step(step: subprocess.Popen[bytes], cluster: Any) -> None:
     cluster.close()  # which tells the workers to leave
     try:
-        step.wait(10)
+        step.wait(tuning.WORKER_EXIT_SECONDS)
     except subprocess.TimeoutExpired:
         step.terminate()
 

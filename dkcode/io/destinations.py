@@ -1,16 +1,13 @@
 """Refuse a destination where a write would harm something else, or would not be seen."""
 
 import os
-from itertools import islice
 from pathlib import Path
 
 from dkcode import places
+from dkcode import tuning_io as tuning
 from dkcode.io.claims import is_scratch
 from dkcode.io.folders import Folder
 from dkcode.io.nodes import METADATA_FILES, Node, node_at, nodes_around
-
-# Every array of an xarray store names its dimensions, so a few members tell.
-_MEMBERS_TO_SEE = 4
 
 
 def destination(place: places.Place) -> str:
@@ -111,7 +108,7 @@ def _why_unseen(group: Folder, node: Node, absent: Folder | None, is_parent: boo
 
 
 def _names_dimensions(group: Folder) -> bool:
-    names = islice((n for n in sorted(group.names()) if n not in METADATA_FILES), _MEMBERS_TO_SEE)
+    names = sorted({*group.names()} - {*METADATA_FILES})[: tuning.EXAMINED_GROUP_MEMBERS]
     members = (node_at(Folder(f"{group.place}/{name}")) for name in names)
     return any(member and member.metadata.get("dimension_names") for member in members)
 

@@ -13,9 +13,7 @@ from pathlib import Path
 from fsspec.implementations.local import LocalFileSystem
 
 from dkcode import places
-
-# Enough to hide the latency of an object store.
-_REQUESTS_AT_ONCE = 32
+from dkcode import tuning_io as tuning
 
 
 class Folder:
@@ -108,8 +106,8 @@ class Folder:
                 action(name)
             return
         remaining = iter(names)
-        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-            while batch := list(islice(remaining, _REQUESTS_AT_ONCE)):
+        with ThreadPoolExecutor(tuning.REQUESTS_AT_ONCE) as pool:
+            while batch := list(islice(remaining, tuning.REQUESTS_AT_ONCE)):
                 list(pool.map(action, batch))
 
     def _path(self, name: str) -> str:

@@ -16,14 +16,13 @@ from zarr.core.sync import sync
 from zarr.errors import BaseZarrError
 from zarr.storage import FsspecStore, LocalStore, MemoryStore, StorePath, WrapperStore
 
+from dkcode import tuning_io as tuning
+
 #: False from the moment dkcode creates an array until its last chunk is written.
 COMPLETE = "dkcode_complete"
 #: The shape that dkcode wrote. Rows that were appended since need not all be stored.
 WRITTEN_SHAPE = "dkcode_shape"
 CODEC = ZstdCodec(level=1, checksum=True)
-
-# Enough to hide the latency of an object store.
-_REQUESTS_AT_ONCE = 32
 
 
 class Expectation(NamedTuple):
@@ -201,7 +200,7 @@ def _sizes(
         return await asyncio.gather(*map(size_of, batch))
 
     remaining = iter(keys)
-    while batch := list(islice(remaining, _REQUESTS_AT_ONCE)):
+    while batch := list(islice(remaining, tuning.REQUESTS_AT_ONCE)):
         yield from zip(batch, sync(sizes_of(batch)), strict=True)
 
 

@@ -16,6 +16,7 @@ from zarr.errors import BaseZarrError
 from zarr.storage import FsspecStore, LocalStore, MemoryStore, StorePath, ZipStore
 
 from dkcode import places
+from dkcode import tuning_io as tuning
 from dkcode.io import lost_chunks
 from dkcode.io.lost_chunks import COMPLETE, inner_store, local_folder
 
@@ -24,7 +25,6 @@ FEATURE_NAMES = "feature_names"
 #: The files that make a folder a store.
 MARKS = ("zarr.json", ".zarray", ".zgroup")
 
-_CONFIRMED_BY_A_TASK = 8
 _GRAPH_MODULES = ("dask.", "dkcode.", "functools", "toolz.", "xarray.")
 
 
@@ -96,7 +96,7 @@ class _NamedArray:
 def shares_to_confirm(arrays: list[Any]) -> Iterator[list[zarr.Array]]:
     """Deal out the stores behind a dask array, a few to each task, for `require_visible`."""
     stored = [a for a in arrays if isinstance(a, zarr.Array) and not _is_in_memory(a)]
-    stride = -(-len(stored) // _CONFIRMED_BY_A_TASK) or 1
+    stride = -(-len(stored) // tuning.STORES_CONFIRMED_A_TASK) or 1
     return cycle(stored[first::stride] for first in range(stride))
 
 

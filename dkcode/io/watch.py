@@ -21,14 +21,11 @@ from dask.task_spec import DataNode, Task
 from zarr.storage import FsspecStore
 
 from dkcode import places
+from dkcode import tuning_io as tuning
 from dkcode.io import stores
 from dkcode.io.keys import Graph
 from dkcode.io.lost_chunks import inner_store
 
-#: Between the checks that must be made, others take this share of the time.
-_SHARE_OF_TIME = 0.01
-#: The most that opening may decode, so that an addition is not taken for a change.
-_CHECKSUM_BYTES = 2**26
 #: What file systems call the facts that change when a file is written.
 _VERSIONS = (
     *("ETag", "etag", "generation", "md5Hash", "Content-MD5", "Digest", "blob_id"),
@@ -175,7 +172,7 @@ class Watch:
         self._seconds = self._checked_at - start
 
     def check_if_due(self) -> None:
-        if (time.monotonic() - self._checked_at) * _SHARE_OF_TIME >= self._seconds:
+        if (time.monotonic() - self._checked_at) * tuning.CHANGE_CHECK_SHARE >= self._seconds:
             self.check()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -191,7 +188,7 @@ def watches_for(source: Any) -> tuple[Watch, ...]:
     start = time.monotonic()
     arrays = [item for item in behind if isinstance(item, zarr.Array)]
     parts = list(_unwatched(arrays, source.files, [part for old in older for part in old.parts]))
-    seconds, allowance = time.monotonic() - start, _CHECKSUM_BYTES
+    seconds, allowance = time.monotonic() - start, tuning.CHANGE_CHECKSUM_BYTES
     for part in parts:
         if isinstance(part, _Chunks) and 0 < part.last_rows_bytes <= allowance:
             part.remember_last_rows()

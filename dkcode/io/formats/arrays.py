@@ -10,6 +10,7 @@ from scipy.sparse import issparse
 from sklearn.utils import check_array
 
 from dkcode import places
+from dkcode import tuning_io as tuning
 from dkcode.io.formats.graphs import files_behind
 from dkcode.io.formats.layout import Opened, Reading, arrange, table_of
 from dkcode.io.sources import DaskSource, MemmapSource, in_memory, unmasked
@@ -17,16 +18,13 @@ from dkcode.io.sources.chunked import ChunkedSource
 from dkcode.io.sources.packing import Packing
 from dkcode.io.sources.remote import RemoteArray, RemoteFile, open_file
 
-# joblib turns arrays in memory into memmaps unasked, and their results should stay in memory.
-SMALL_MEMMAP_BYTES = 2**25
-
 
 def open_in_memory(data: Any, reading: Reading) -> Opened:
     """Its values are checked later, as they are read."""
     if issparse(data) and data.ndim == 2:
         axes, _, layout, used = arrange(data.shape, None, reading)
         return Opened(in_memory(data if axes == [0, 1] else data.T), layout, used)
-    is_mapped = isinstance(data, np.memmap) and data.nbytes > SMALL_MEMMAP_BYTES
+    is_mapped = isinstance(data, np.memmap) and data.nbytes > tuning.SMALL_MEMMAP_BYTES
     if not is_mapped:
         data = data.toarray() if issparse(data) else data
         data = check_array(

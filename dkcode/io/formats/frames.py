@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from dkcode import tuning_io as tuning
 from dkcode.io.formats.arrays import dask_source, open_dask, open_in_memory
 from dkcode.io.formats.columns import choose_columns
 from dkcode.io.formats.layout import Opened, Reading, table_of
@@ -11,8 +12,6 @@ from dkcode.io.formats.lists import NO_LIST, rows_of_lists
 from dkcode.io.sources import in_memory
 
 _NUMBERS = ("integer", "floating", "mixed-integer-float", "boolean", "decimal")
-# Of a lazy column of objects, this many are looked at.
-_EXAMINED_CELLS = 100
 
 
 def open_frame(frame: Any, reading: Reading) -> Opened:
@@ -94,7 +93,7 @@ def _known_cells(column: Any) -> Any:
 
 
 def _first_cells(column: Any) -> Any:
-    return column.iloc[:_EXAMINED_CELLS]
+    return column.iloc[: tuning.EXAMINED_FRAME_CELLS]
 
 
 def _lists(column: Any) -> Any:

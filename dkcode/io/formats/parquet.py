@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from dkcode import places
+from dkcode import tuning_io as tuning
 from dkcode.extras import require
 from dkcode.io.formats.columns import choose_columns, require_distinct
 from dkcode.io.formats.layout import Opened, Reading, table_of
@@ -19,11 +20,8 @@ from dkcode.io.sources.remote import RemoteFile
 from dkcode.io.sources.stored import StoredSource
 
 PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
-_BATCH_BYTES = 2**22
-# A batch costs some microseconds a column, whatever its height.
-_LEAST_BATCH_ROWS = 512
-# What pyarrow's reader of one column takes before it holds any value.
-_READER_BYTES = 2**15
+# What pyarrow's reader of one column takes: when empty, and for a dictionary and a page of values.
+_READER_BYTES, _PAGES_BYTES = 2**15, 2**21
 
 
 def open_parquet(place: str, reading: Reading) -> Opened:
@@ -66,14 +64,14 @@ class _ParquetSource(StoredSource):
         return sorted(set(self._starts[:-1])) or [0]
 
     def read_bytes(self, n_rows: int) -> int:
-        # Each column has a buffer, a dictionary and a page of its own.
-        buffers = min(2**21 * len(self._columns), 2 * self._tallest * self.row_bytes)
+        buffers = min(_PAGES_BYTES * len(self._columns), 2 * self._tallest * self.row_bytes)
         buffers += _READER_BYTES * len(self._columns)
-        batch = max(_BATCH_BYTES, self._batch_rows(n_rows) * self.row_bytes)
-        return n_rows * self.row_bytes + 4 * (_BATCH_BYTES + batch) + buffers
+        batch = max(tuning.PARQUET_BATCH_BYTES, self._batch_rows(n_rows) * self.row_bytes)
+        # The rows, and the copies of a batch as it is decoded, cast, stacked and transposed.
+        return n_rows * self.row_bytes + 4 * (tuning.PARQUET_BATCH_BYTES + batch) + buffers
 
     def slowness(self) -> str | None:
-        if self._tallest * self.row_bytes > 2**28:
+        if self._tallest * self.row_bytes > tuning.TALL_CHUNK_BYTES:
             return "Its row groups are large, so each may be decoded several times a pass."
         return None
 
@@ -98,8 +96,8 @@ class _ParquetSource(StoredSource):
         return int(np.diff(self._starts).max(initial=0))
 
     def _batch_rows(self, n_rows: int) -> int:
-        least = 1 if self._is_list else min(n_rows, _LEAST_BATCH_ROWS)
-        return max(_BATCH_BYTES // self.row_bytes, least)
+        least = 1 if self._is_list else min(n_rows, tuning.PARQUET_LEAST_BATCH_ROWS)
+        return max(tuning.PARQUET_BATCH_BYTES // self.row_bytes, least)
 
     def _rows_of(self, batch: Any, start: int) -> np.ndarray:
         import pyarrow.compute
@@ -122,8 +120,8 @@ def _parquet_file(origin: str | RemoteFile) -> Iterator[Any]:
     system, path = None, copy(origin)  # each thread has its own position in a remote file
     if isinstance(origin, str) and places.is_url(origin):
         system, path = places.file_system(origin)
-    # Without a buffer, a column of a row group is read whole.
-    with parquet.ParquetFile(path, filesystem=system, buffer_size=2**16, pre_buffer=False) as file:
+    buffering = {"buffer_size": tuning.PARQUET_BUFFER_BYTES, "pre_buffer": False}
+    with parquet.ParquetFile(path, filesystem=system, **buffering) as file:
         yield file
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
+from dkcode import tuning_io as tuning
 from dkcode.io.keys import Graph
 from dkcode.io.watch import Watch
 
@@ -62,7 +63,8 @@ class Source(ABC):
 
     def bytes_a_row(self, itemsize: int) -> int:
         """The size of a row whose values take `itemsize` bytes each."""
-        return self.row_entries * (itemsize + 4 * self.is_sparse) + 4 * self.is_sparse
+        index_bytes = 4 if self.is_sparse else 0  # for each entry's column, and the row's start
+        return self.row_entries * (itemsize + index_bytes) + index_bytes
 
     def require_unchanged(self) -> None:
         for watch in self.watches:
@@ -80,7 +82,7 @@ class Source(ABC):
     @property
     def least_rows(self) -> int:
         """Smaller blocks than this would waste most of a pass."""
-        return min(max(2**20 // self.row_bytes, 1), 256)
+        return min(max(tuning.REQUEST_BYTES // self.row_bytes, 1), tuning.ROWS_WORTH_A_READ)
 
     def warn_of_waste(self, n_rows: int) -> None:  # noqa: B027
         """Warn if memory allows only blocks of this size, and they make reading slow."""

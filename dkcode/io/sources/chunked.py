@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import zarr
 
+from dkcode import tuning_io as tuning
 from dkcode.io import stores
 from dkcode.io.sources.base import shaped
 from dkcode.io.sources.packing import Packing
@@ -59,7 +60,7 @@ class ChunkedSource(StoredSource):
         return min(max(chunk_rows, super().least_rows), max(self._tallest, super().least_rows))
 
     def warn_of_waste(self, n_rows: int) -> None:
-        if (repeats := -(-self._tallest // n_rows)) > 2:
+        if (repeats := -(-self._tallest // n_rows)) > tuning.MOST_DECODINGS_A_PASS:
             warnings.warn(
                 f"The chunks of {self.name} are too tall for the memory limit, so each is decoded "
                 f"{repeats} times a pass. dkcode convert writes a store that is read once.",
@@ -67,11 +68,10 @@ class ChunkedSource(StoredSource):
             )
 
     def slowness(self) -> str | None:
-        if self._tallest * self.row_bytes > 2**28:
+        if self._tallest * self.row_bytes > tuning.TALL_CHUNK_BYTES:
             return "Its chunks are tall, so a block of rows takes much memory, or repeated reads."
-        if self.shape[0] * self.row_bytes / self._chunk_bytes > 2**12 and (
-            self._tallest > 1 and self._chunk_bytes < 2**17
-        ):
+        are_many = self.shape[0] * self.row_bytes / self._chunk_bytes > tuning.MANY_CHUNKS
+        if are_many and self._tallest > 1 and self._chunk_bytes < tuning.SMALL_CHUNK_BYTES:
             return "It has many small chunks, each of which is a separate read."
         return None
 

@@ -8,6 +8,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 from dask.task_spec import DataNode, Task, TaskRef
 
+from dkcode import tuning_io as tuning
 from dkcode.backends.cpu.blas import on_one_blas_thread
 from dkcode.io.keys import unique_name
 from dkcode.io.sources.base import Reads, Source, shaped
@@ -102,7 +103,7 @@ class Joined(StoredSource):
 
     @property
     def boundaries(self) -> Sequence[int]:
-        step = max(2**20 // self.row_bytes, 1)  # a list of every row would grow with the data
+        step = max(tuning.REQUEST_BYTES // self.row_bytes, 1)  # a list of every row would be large
         return [
             start + row
             for start, part in zip(self._starts, self._parts, strict=False)
@@ -155,8 +156,8 @@ def aged(weights: Source | None, n_rows: int, half_life: float | None) -> Source
 
 def _age(n_rows: int, half_life: float, weights: np.ndarray, start: int) -> np.ndarray:
     halvings = (n_rows - 1 - start - np.arange(len(weights))) / half_life
-    # Far smaller weights would count for nothing, and are slow to compute with.
-    return weights * np.exp2(-np.minimum(halvings, 100)) * (halvings < 100)
+    most = tuning.MOST_HALF_LIVES
+    return weights * np.where(halvings < most, np.exp2(-np.minimum(halvings, most)), 0)
 
 
 def _apply(function: RowMap, dtype: np.dtype, start: int, rows: Rows) -> Rows:

@@ -6,14 +6,13 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from dkcode import tuning_io as tuning
+
 #: The attributes that turn stored values into others.
 SCALING = ("scale_factor", "add_offset")
 MARKS = ("_FillValue", "missing_value")
 RANGES = ("valid_range", "valid_min", "valid_max")
 DECODING = (*SCALING, *MARKS, *RANGES, "_Unsigned")
-
-# A store's own fill value may be data, such as 0, 1 or 255. From this size up it is a sentinel.
-_SENTINEL_SIZE = 999
 
 
 class Packing(NamedTuple):
@@ -29,8 +28,8 @@ class Packing(NamedTuple):
             return cls()
         marks = [mark for name in MARKS for mark in _numbers(attributes, name)]
         # In zarr format 2, xarray keeps _FillValue as the store's own.
-        is_declared = "_ARRAY_DIMENSIONS" in attributes
-        if fill_value is not None and (is_declared or abs(float(fill_value)) >= _SENTINEL_SIZE):
+        is_mark = "_ARRAY_DIMENSIONS" in attributes
+        if fill_value is not None and (is_mark or abs(float(fill_value)) >= tuning.LEAST_SENTINEL):
             marks.append(np.asarray(fill_value).item())
         sign = attributes.get("_Unsigned")
         is_unsigned = dtype.kind == "i" and sign in ("true", "True", b"true", b"True")

@@ -13,11 +13,7 @@ import numpy as np
 from fsspec.spec import AbstractBufferedFile
 
 from dkcode import places
-
-# Fetching this much takes about as long as one more request.
-_REQUEST_BYTES = 2**20
-# Each copy is an open file, of which a process may have only so many.
-_MOST_COPIES = 64
+from dkcode import tuning_io as tuning
 
 #: This process's copy of each file whose server sends no ranges, and the opening it was made for.
 _copies: dict[str, tuple[str, IO[bytes]]] = {}
@@ -31,7 +27,7 @@ class RemoteFile(AbstractBufferedFile):
         """`opening` names the copy to read from, if the server sends only whole files."""
         self.url, self._opening = url, opening
         system, path = places.file_system(url)
-        super().__init__(system, path, block_size=_REQUEST_BYTES, size=size)
+        super().__init__(system, path, block_size=tuning.REQUEST_BYTES, size=size)
 
     @classmethod
     def at(cls, url: str) -> Self:
@@ -91,7 +87,7 @@ class RemoteArray:
         """Halve the request until little of what it fetches lies between the values."""
         reaches = [(size - 1) * stride for size, stride in zip(values.shape, strides, strict=True)]
         n_bytes = sum(reaches) + values.itemsize
-        if n_bytes <= values.nbytes + _REQUEST_BYTES:
+        if n_bytes <= values.nbytes + tuning.REQUEST_BYTES:
             fetched = self._file.fetch(offset, offset + n_bytes)
             values[...] = np.ndarray(values.shape, self.dtype, fetched, strides=strides)
             return
@@ -123,9 +119,9 @@ def _copy_of(url: str, opening: str) -> IO[bytes]:
             copy = tempfile.TemporaryFile(dir=dask.config.get("temporary-directory", None))  # noqa: SIM115
             system, path = places.file_system(url)
             with system.open(path, block_size=0) as stream:
-                shutil.copyfileobj(stream, copy, _REQUEST_BYTES)
+                shutil.copyfileobj(stream, copy, tuning.REQUEST_BYTES)
             copy.flush()
-            if url not in _copies and len(_copies) == _MOST_COPIES:
+            if url not in _copies and len(_copies) == tuning.MOST_DOWNLOADED_FILES:
                 del _copies[next(iter(_copies))]
             _copies[url] = opening, copy
         return _copies[url][1]

@@ -8,13 +8,11 @@ from itertools import pairwise
 from dask.task_spec import DataNode, Task, TaskRef
 
 from dkcode import places
+from dkcode import tuning_io as tuning
 from dkcode.io.causes import cause_of
 from dkcode.io.keys import unique_name
 from dkcode.io.sources.base import Reads, Source, shaped
 from dkcode.matrices import Rows
-
-#: Seconds to wait before each new try.
-PAUSES = (0.1, 0.5, 2.0)
 
 
 class StoredSource(Source):
@@ -50,7 +48,7 @@ class BadRows(ValueError):
 
 
 def _read(source: StoredSource, start: int, stop: int) -> Rows:
-    for pause in (*PAUSES, 0):
+    for pause in (*tuning.READ_RETRY_PAUSES, 0):
         try:
             return source.read(start, stop)
         except (BadRows, MemoryError):

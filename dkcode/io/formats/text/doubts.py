@@ -4,16 +4,11 @@ import re
 
 import numpy as np
 
+from dkcode import tuning_io as tuning
 from dkcode.io.formats.text.lines import Line
 from dkcode.io.formats.text.numbers import is_number
 
 _TOTAL = re.compile(r"\b(totals?|sum|summe|gesamt)\b", re.IGNORECASE)
-# A row rises or falls throughout by chance once in 20,000, with this many values.
-_LONG_RUN = 8
-# An outlier lies this many of its column's ranges away from the column's middle.
-_FAR = 3
-# One decimal in ten begins with a zero, so this many lack it by chance once in 40,000.
-_MANY_DECIMALS = 100
 
 
 def header_or_row(name: str, line: Line) -> ValueError:
@@ -38,18 +33,18 @@ def is_like_a_header(line: Line, first: np.ndarray, others: np.ndarray) -> bool:
         return False
     middle, spread = np.nanmedian(others, 0), np.nanmax(others, 0) - np.nanmin(others, 0)
     spread = np.where(spread > 0, spread, np.maximum(abs(middle), 1))
-    if np.mean(abs(first - middle) > _FAR * spread) > 0.5:
+    if np.mean(abs(first - middle) > tuning.CSV_OUTLIER_RANGES * spread) > 0.5:
         return True
     steps, other_steps = np.diff(first), np.diff(others)
     if len(first) < 3 or not _is_run(steps):
         return False
-    # Small whole numbers such as 1, 2, 3 are too common a row to doubt.
-    is_scale = _is_even(steps) and (len(first) > 4 or abs(first).min() >= 100)
+    is_long = len(first) >= tuning.CSV_LEAST_SCALE_LENGTH
+    is_scale = _is_even(steps) and (is_long or abs(first).min() >= tuning.CSV_LEAST_SCALE_VALUE)
     # A row that starts a simulation may be whole too, but is written as the others are: 1.0.
     is_written_whole = not (first % 1).any() and "." not in line.text
     return bool(
         (is_written_whole and np.mean(others % 1 > 0) > 0.5)
-        or (len(first) >= _LONG_RUN and _is_run(other_steps).mean() < 0.5)
+        or (len(first) >= tuning.CSV_LONG_RUN and _is_run(other_steps).mean() < 0.5)
         or (is_scale and _is_even(other_steps).mean() < 0.5)
     )
 
@@ -82,7 +77,8 @@ def check_no_totals(name: str, line: Line, last_rows: np.ndarray, sums: np.ndarr
     if _TOTAL.search(line.text):  # a spreadsheet rounds what it shows
         is_total = last.any() and np.allclose(sums - last, last, rtol=0.01)
     else:
-        is_large = len(others) >= _LONG_RUN and (abs(last) > 2 * abs(others).max(0)).any()
+        limit = tuning.CSV_LEAST_TOTAL_RATIO * abs(others).max(axis=0, initial=0)
+        is_large = len(others) >= tuning.CSV_LONG_RUN and (abs(last) > limit).any()
         is_total = is_large and np.allclose(sums - last, last, rtol=1e-6, atol=0)
     if is_total:
         raise ValueError(
@@ -100,7 +96,7 @@ def _may_be_decimals(cells: list[str]) -> bool:
     if len(set(map(len, cells))) > 1 and any(cell[-1] == "0" for cell in long):
         return False
     # Prices may all end in ,50 or ,99. Varied decimals would have a leading zero among them.
-    return len(long) < _MANY_DECIMALS or len(set(long)) < 10
+    return len(long) < tuning.CSV_MANY_DECIMALS or len(set(long)) < tuning.CSV_VARIED_DECIMALS
 
 
 def _is_bare_number(word: str) -> bool:

@@ -10,14 +10,8 @@ from typing import NamedTuple
 import chardet
 
 from dkcode import places
+from dkcode import tuning_io as tuning
 
-_CHUNK_BYTES = 2**16
-#: Enough to dwarf the cost of a call to the parser, which takes some twenty times this in memory.
-PIECE_BYTES = 2**21
-# That cost grows with the columns, so pieces of wide tables are larger.
-_LEAST_LINES = 32
-# A longer row is taken for a quote that is never closed, before it fills the memory.
-_LONGEST_ROW_BYTES = 2**26
 # A few accents among numbers are too little to tell more code pages apart.
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 # What begins as ASCII may go on as UTF-8. `pieces` skips a byte order mark.
@@ -63,8 +57,8 @@ def stored_chunks(place: str) -> Generator[bytes, None, None]:
         if _is_zipped(place):
             file = stack.enter_context(gzip.open(file))
         chunk = b""
-        while more := file.read(_CHUNK_BYTES - len(chunk)):
-            if len(chunk := chunk + more) == _CHUNK_BYTES:
+        while more := file.read(tuning.CSV_CHUNK_BYTES - len(chunk)):
+            if len(chunk := chunk + more) == tuning.CSV_CHUNK_BYTES:
                 yield chunk
                 chunk = b""
         yield chunk
@@ -86,19 +80,19 @@ def pieces(chunks: Iterator[bytes], separator: str, name: str) -> Iterator[Piece
     waiting = bytearray(next(chunks, b""))
     offset = len(codecs.BOM_UTF8) if waiting.startswith(codecs.BOM_UTF8) else 0
     del waiting[:offset]
-    line, wanted = 1, PIECE_BYTES
+    line, wanted = 1, tuning.CSV_PIECE_BYTES
     for chunk in chunks:
         waiting += chunk
         if len(waiting) < wanted:
             continue
         text = bytes(waiting[: _end_of_rows(waiting, whole_rows)])
-        n_lines, is_full = _count_lines(text), len(waiting) >= _LONGEST_ROW_BYTES
+        n_lines, is_full = _count_lines(text), len(waiting) >= tuning.CSV_LONGEST_ROW_BYTES
         if is_full and not text:
             raise _endless_row(name, line, waiting)
-        if n_lines >= _LEAST_LINES or is_full:
+        if n_lines >= tuning.CSV_LEAST_PIECE_LINES or is_full:
             yield Piece(text, offset, line)
             del waiting[: len(text)]
-            offset, line, wanted = offset + len(text), line + n_lines, PIECE_BYTES
+            offset, line, wanted = offset + len(text), line + n_lines, tuning.CSV_PIECE_BYTES
         else:
             wanted *= 2
     text = bytes(waiting)

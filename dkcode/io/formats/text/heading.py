@@ -5,14 +5,12 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from dkcode import tuning_io as tuning
 from dkcode.io.formats.layout import Reading
 from dkcode.io.formats.text.doubts import header_or_row
 from dkcode.io.formats.text.lines import Line, split_lines, uneven
 from dkcode.io.formats.text.numbers import MISSING, is_number, is_truth
 
-# Columns are judged by this much. Every later cell is checked as it is read.
-_EXAMINED_LINES, _EXAMINED_CELLS = 1000, 100_000
-_LEAST_ROWS = 8
 _SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]")
 
 
@@ -178,8 +176,8 @@ def _first_lines(text: bytes, separator: str) -> list[Line]:
         if line.n_filled:
             lines.append(line)
             n_cells += len(line.cells)
-        is_enough = n_cells > _EXAMINED_CELLS and n_cells > _LEAST_ROWS * len(line.cells)
-        if is_enough or len(lines) == _EXAMINED_LINES:
+        enough = max(tuning.CSV_EXAMINED_CELLS, tuning.CSV_LEAST_EXAMINED_ROWS * len(line.cells))
+        if n_cells > enough or len(lines) == tuning.CSV_EXAMINED_LINES:
             break
     return lines
 

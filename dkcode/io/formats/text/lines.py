@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 from clevercsv import Detector
 
+from dkcode import tuning_io as tuning
+
 #: Stands for the separator of a file of one column. No text has it.
 NO_SEPARATOR = "\x1f"
 _SEPARATORS = ",;\t| "
-# Enough to outweigh a title. The detector is slow.
-_SAMPLE_LINES = 100
 # A header may begin with "# of rooms", or name several counts as in "# rooms,# baths".
 _COMMENT = re.compile(r'(?:#+ (?!of |.*[,;\t|]#))|"?sep=."?')
 # By default Python refuses a cell of more than 128 kB, such as a document beside its numbers.
-csv.field_size_limit(max(csv.field_size_limit(), 2**26))
+csv.field_size_limit(max(csv.field_size_limit(), tuning.CSV_LONGEST_ROW_BYTES))
 
 
 class Line(NamedTuple):
@@ -62,10 +62,10 @@ def _table_without_prose(text: str) -> str:
     """Titles, comments and sentences would count as evidence for spaces and commas."""
     text = re.sub(r'(?<![^\s,;|])"[^"]*+(?:""[^"]*+)*+("|\Z)', "x", text)
     text = re.sub(r"(?<=[^\W\d]) +(?=[^\W\d])|['\"\\]", "", text)
-    text = re.sub(r"([^\s,;|]{40})[^\s,;|]+", r"\1", text)  # a long word would take it minutes
+    text = re.sub(rf"([^\s,;|]{{{tuning.CSV_DETECTOR_WORD_LENGTH}}})[^\s,;|]+", r"\1", text)
     lines = [line.strip(" ") for line in text.splitlines() if not _COMMENT.match(line)]
     paragraphs = [list(run) for is_filled, run in groupby(lines, bool) if is_filled]
-    return "\n".join(max(reversed(paragraphs), key=len, default=[])[:_SAMPLE_LINES])
+    return "\n".join(max(reversed(paragraphs), key=len, default=[])[: tuning.CSV_DETECTOR_LINES])
 
 
 def tidied(text: bytes, separator: str) -> bytes:

@@ -19,6 +19,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dkcode import places
+from dkcode import tuning_io as tuning
 from dkcode.io.formats.text.file import Piece, TextFile, stored_chunks
 from dkcode.io.formats.text.parser import Parser
 from dkcode.io.sources import shaped
@@ -26,8 +27,6 @@ from dkcode.io.sources.stored import BadRows, StoredSource
 
 # The memory that parsing takes for each byte of text, where every number has one digit.
 _PARSING_BYTES = 24
-# A job reads rows and perhaps weights, and another job may run beside it.
-_UNPACKED_FILES = 4
 _unpacking = threading.Lock()
 
 
@@ -124,7 +123,7 @@ class TextSource(StoredSource):
             return unpacked.read(extent.size)
 
 
-@lru_cache(_UNPACKED_FILES)
+@lru_cache(tuning.MOST_UNPACKED_FILES)
 def _unpacked(file: TextFile, opening: Path) -> IO[bytes]:
     """Text that can only be read from its start is unpacked once by each process that needs it.
 
