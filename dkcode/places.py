@@ -19,18 +19,18 @@ def is_url(place: Place) -> bool:
 
 
 def is_web(place: Place) -> bool:
-    """A web server may list no folder, and may send only whole files."""
+    """Whether it is on a web server, which may list no folder and send only whole files."""
     return os.fspath(place).lower().startswith(("http://", "https://"))
 
 
 def has_suffix(place: Place, suffixes: tuple[str, ...]) -> bool:
-    """In any case, and before any query."""
+    """Upper and lower case count the same, and a URL's query is ignored."""
     text = os.fspath(place)
     return (urlsplit(text).path if is_web(text) else text).lower().endswith(suffixes)
 
 
 def absolute(place: Place) -> str:
-    """Workers may run in other folders."""
+    """Make a path absolute, as workers may run in other folders. A URL stays a URL."""
     text = os.fspath(place).removeprefix("file://")
     return text.rstrip("/") if is_url(text) else str(Path(text).expanduser().absolute())
 
@@ -63,10 +63,6 @@ def _web_options() -> dict[str, Any]:
 def exists(place: Place) -> bool:
     system, path = file_system(place)
     return bool(system.exists(path))
-
-
-def is_within(inner: Place, outer: Place) -> bool:
-    return f"{resolved(inner)}/".startswith(f"{resolved(outer).rstrip('/')}/")
 
 
 def shown(text: object) -> str:

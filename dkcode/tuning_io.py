@@ -34,6 +34,8 @@ EXAMINED_GROUP_MEMBERS, EXAMINED_FRAME_CELLS = 4, 100
 PARQUET_BATCH_BYTES, PARQUET_LEAST_BATCH_ROWS = 2**22, 512
 # Without a buffer, pyarrow reads a column of a row group whole.
 PARQUET_BUFFER_BYTES = 2**16
+# Lists are read this few at a time while their length is not yet known.
+PARQUET_HEAD_ROWS = 16
 
 # Text is read in chunks, of which the first must show the encoding and the separator.
 CSV_CHUNK_BYTES = 2**16

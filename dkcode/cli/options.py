@@ -17,6 +17,7 @@ _KERNELS = "rbf (default), linear, poly, laplacian, cosine, chi2 or precomputed"
 # Options that were not given stay None, so that a scheme can refuse those of another.
 _SETS_TRUE: dict[str, Any] = {"action": "store_const", "const": True}
 _UNSETS_CENTER: dict[str, Any] = {"action": "store_const", "const": False, "dest": "center"}
+_OUTPUT = ("-o", "--output")
 _DATA = "a file, folder or URL: zarr, .npy, HDF5, NetCDF, AnnData, Parquet or CSV"
 
 
@@ -47,7 +48,8 @@ def _dimensions(text: str) -> list[int | str]:
 
 
 def _add_reading(parser: argparse.ArgumentParser, has_model: bool, scales: bool) -> None:
-    group = parser.add_argument_group("reading the data", "by default as for the fit" * has_model)
+    default = "by default as for the fit" if has_model else ""
+    group = parser.add_argument_group("reading the data", default)
     group.add_argument("--key", metavar="NAME", help="the array, where there are several")
     group.add_argument("--columns", type=_names, metavar="A,B", help="of a table (default: all)")
     group.add_argument(
@@ -143,9 +145,7 @@ def make_parser() -> argparse.ArgumentParser:
         "--from-row", type=int, metavar="N", help="the first new row (default: the rows seen)"
     )
     for learner in (fit, update):
-        learner.add_argument(
-            "-o", "--output", metavar="MODEL", required=True, help="the file to write"
-        )
+        learner.add_argument(*_OUTPUT, metavar="MODEL", required=True, help="the file to write")
         learner.add_argument(
             "--weights", metavar="PATH", help="an array with a weight for each row"
         )
@@ -157,7 +157,7 @@ def make_parser() -> argparse.ArgumentParser:
         "encode", "write each row's code (for clusters, its label) to a zarr array"
     )
     encode.add_argument("data", metavar="DATA", help=_DATA)
-    encode.add_argument("-o", "--output", metavar="CODES", required=True, help="the store to write")
+    encode.add_argument(*_OUTPUT, metavar="CODES", required=True, help="the store to write")
 
     certify = model_command("certify", "bound a model's expected error on new rows")
     certify.add_argument("data", metavar="DATA", help="its training rows, or held-out ones")
@@ -171,7 +171,7 @@ def make_parser() -> argparse.ArgumentParser:
     select.add_argument("-k", type=_counts, required=True, help="the values of K, such as 8,16,32")
     select.add_argument("--target", type=float, help="a mean squared error that is good enough")
     select.add_argument("--held-out", type=float, default=0.2, metavar="SHARE", help="default: 0.2")
-    select.add_argument("-o", "--output", metavar="MODEL", help="save the recommended model here")
+    select.add_argument(*_OUTPUT, metavar="MODEL", help="save the recommended model here")
 
     info = command("info", "describe a model or data")
     info.add_argument("data", metavar="MODEL|DATA")
@@ -183,11 +183,11 @@ def make_parser() -> argparse.ArgumentParser:
 
     report = model_command("report", "write one HTML page with a model's pictures and certificate")
     report.add_argument("data", metavar="DATA", nargs="?", help="its training rows, or others")
-    report.add_argument("-o", "--output", metavar="PAGE", required=True, help="the file to write")
+    report.add_argument(*_OUTPUT, metavar="PAGE", required=True, help="the file to write")
     report.add_argument("--held-out", action="store_true", help="DATA had no part in the fit")
 
     demo = command("demo", "fit and encode patches of two photographs; needs no network")
-    demo.add_argument("-o", "--output", metavar="FOLDER", help="default: a new temporary folder")
+    demo.add_argument(*_OUTPUT, metavar="FOLDER", help="default: a new temporary folder")
 
     for saver in (fit, update, select):
         saver.add_argument(

@@ -11,7 +11,7 @@ from dkcode.storage.atomic import NewFile, require_file_destination
 
 
 def checked_output(options: Namespace) -> str:
-    """A bad destination must not come to light only after hours of fitting."""
+    """Check a file to be written, so that a bad path does not waste hours of fitting."""
     output, inputs = destination(options.output), _inputs_of(options)
     _refuse_overlap("output", output, [p for p in inputs if p != _model_continued(options)])
     if options.command == "fit" and not options.no_checkpoint:
@@ -63,7 +63,7 @@ def _is_below_group(output: str, data: str) -> bool:
 
 
 def _model_continued(options: Namespace) -> str | None:
-    """It is read whole before any work, so its continuation may take its place."""
+    """The input that the output may replace: a model, which is read whole before any work."""
     if options.command == "update":
         return options.model
     if options.command == "fit" and options.init and not is_data(options.init):

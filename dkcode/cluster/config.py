@@ -21,7 +21,7 @@ class Config:
     kind: str
     wait: float | None = None
     dashboard_port: int = 8787
-    #: The least and the most.
+    #: The minimum and the maximum.
     workers: tuple[int, int] | None = None
     threads: int | None = None
     memory: int | None = None
@@ -39,17 +39,18 @@ class Config:
     shared_directory: str | None = None
 
 
-_STARTED = ("dashboard_port", "threads", "memory")
-_BATCH = (
-    *(*_STARTED, "workers", "interface", "queue", "account", "walltime"),
+_WORD_CHARACTERS = "letters, digits and .:@/+=,-_"
+_START_KEYS = ("dashboard_port", "threads", "memory")
+_BATCH_KEYS = (
+    *(*_START_KEYS, "workers", "interface", "queue", "account", "walltime"),
     *("directives", "log_directory", "shared_directory"),
 )
 _KEYS = {
-    "local": (*_STARTED, "workers"),
+    "local": (*_START_KEYS, "workers"),
     "existing": ("address", "scheduler_file", "tls_ca_file", "tls_cert", "tls_key"),
-    "slurm": _BATCH,
-    "pbs": _BATCH,
-    "allocation": (*_STARTED, "interface"),
+    "slurm": _BATCH_KEYS,
+    "pbs": _BATCH_KEYS,
+    "allocation": (*_START_KEYS, "interface"),
 }
 
 
@@ -67,9 +68,8 @@ def read_config(target: places.Place) -> Config:
         given = yaml.load(path.read_bytes(), yaml.BaseLoader)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
-        raise ValueError(
-            f"{path} is not valid YAML{f': see line {mark.line + 1}' if mark else ''}."
-        ) from None
+        where = f": see line {mark.line + 1}" if mark else ""
+        raise ValueError(f"{path} is not valid YAML{where}.") from None
     try:
         return _checked(given)
     except ValueError as error:
@@ -77,9 +77,9 @@ def read_config(target: places.Place) -> Config:
 
 
 def plain_word(text: Any) -> str:
-    """It is written into a job script, where it must stay one word."""
+    """Refuse text that would not stay one word in a job script."""
     if not re.fullmatch(r"[\w.:@/+=,-]+", text):
-        raise ValueError(f"{text!r} may hold only letters, digits and .:@/+=,-_")
+        raise ValueError(f"{text!r} may hold only {_WORD_CHARACTERS}")
     return text
 
 
@@ -91,16 +91,13 @@ def _checked(given: Any) -> Config:
     for key in given.keys() - known:
         close = get_close_matches(str(key), known, 1)
         advice = f"Did you mean {close[0]!r}?" if close else f"The keys are {', '.join(known)}."
-        raise ValueError(
-            f"the key {key!r} is unknown{f' for kind: {kind}' * (kind in _KEYS)}. {advice}"
-        )
+        for_kind = f" for kind: {kind}" if kind in _KEYS else ""
+        raise ValueError(f"the key {key!r} is unknown{for_kind}. {advice}")
     if kind not in _KEYS:
         raise ValueError(f"kind must be one of {', '.join(_KEYS)}, not {given.get('kind')!r}.")
     values = {}
     for key, text in given.items():
-        parse, expected = _VALUES.get(
-            key, (plain_word, "one word of letters, digits and .:@/+=,-_")
-        )
+        parse, expected = _VALUES.get(key, (plain_word, f"one word of {_WORD_CHARACTERS}"))
         try:
             values[key] = parse(text)
         except (ValueError, TypeError, KeyError, AttributeError, IndexError):

@@ -27,6 +27,8 @@ from dkcode.signals import stopping_on_signals
 # dask's dashboards and workers' web servers have no login, and listen everywhere by default.
 _LOOPBACK = "127.0.0.1"
 _QUIET_WORKER = ["--dashboard-address", f"{_LOOPBACK}:0"]
+_LOOPBACK_LINK = {"distributed.dashboard.link": f"http://{_LOOPBACK}:{{port}}/status"}
+_FAILURES = "distributed.scheduler.allowed-failures"
 
 
 @contextmanager
@@ -43,7 +45,8 @@ def connect(cluster: places.Place) -> Iterator[Client]:
         if config.kind == "existing":
             client = stack.enter_context(_join(config))
         else:
-            stack.enter_context(dask.config.set(_own_settings()))
+            failures = max(dask.config.get(_FAILURES), tuning.LEAST_ALLOWED_FAILURES)
+            stack.enter_context(dask.config.set(_LOOPBACK_LINK | {_FAILURES: failures}))
             start = {"local": _local, "allocation": _allocation}.get(config.kind, _batch)
             client = stack.enter_context(Client(start(config, stack)))
         print(f"dkcode: dashboard at {places.shown(client.dashboard_link)}", file=sys.stderr)
@@ -66,15 +69,6 @@ def batch_options(config: Config, shared_directory: str) -> dict[str, Any]:
         "python": shlex.quote(sys.executable),
         "worker_extra_args": list(_QUIET_WORKER),
         "security": _keys_in(Path(plain_word(shared_directory))),
-    }
-
-
-def _own_settings() -> dict[str, Any]:
-    """For a cluster that is started here."""
-    failures = "distributed.scheduler.allowed-failures"
-    return {
-        "distributed.dashboard.link": f"http://{_LOOPBACK}:{{port}}/status",
-        failures: max(dask.config.get(failures), tuning.LEAST_ALLOWED_FAILURES),
     }
 
 
@@ -191,6 +185,7 @@ def _memory_of_a_task(cpus: int) -> int:
     if megabytes := os.environ.get("SLURM_MEM_PER_CPU"):
         return int(megabytes) * 2**20 * cpus
     node = int(os.environ.get("SLURM_MEM_PER_NODE", 0)) * 2**20 or machine_memory()
+    # The client takes a share as large as one worker's.
     return node * cpus // (int(os.environ.get("SLURM_CPUS_ON_NODE", cpus)) + cpus)
 
 

@@ -28,20 +28,15 @@ class Cause(NamedTuple):
     text: str
 
 
-_DENIED = Cause(PermissionError, "permission is denied")
 _REFUSED = Cause(PermissionError, "the server refuses access. Check the credentials")
-_NO_CREDENTIALS = Cause(PermissionError, "the credentials are missing or have expired")
-_UNREACHABLE = Cause(ConnectionError, "the connection to the server failed")
 _ABSENT = Cause(FileNotFoundError, "it does not exist")
-_LOCKED = Cause(OSError, "another program has locked it, as one that writes to it does")
-_UNSUPPORTED = Cause(ValueError, "it uses a feature that the installed libraries lack")
 
 
 @contextmanager
 def explained(place: str, kind: str) -> Iterator[None]:
     """Give libraries' errors a message that names the place and the cause.
 
-    A plain ValueError is taken to have such a message already.
+    A plain ValueError passes: dkcode's readers raise those, with such a message already.
     """
     name, earlier = places.shown(place), sys.exception()
     try:
@@ -59,15 +54,12 @@ def explained(place: str, kind: str) -> Iterator[None]:
             raise FileNotFoundError(f"There is no data at {name}: {cause.text}.") from error
         if cause:
             raise cause.kind(f"Cannot read {name}; {cause.text}: {detail}") from error
-        # HDF5, NetCDF and Arrow raise a plain OSError, with no number of the system's.
+        # HDF5, NetCDF and Arrow raise a plain OSError, with no errno.
         if isinstance(error, _DAMAGE) or type(error).__name__ in ("OSError", "ArrowInvalid"):
-            raise ValueError(
-                f"{name} is not readable as {kind}. It may be damaged, cut short or "
-                f"in another format: {detail}"
-            ) from error
-        raise ValueError(
-            f"{name} is not readable as {kind}. {type(error).__name__}: {places.shown(error)}"
-        ) from error
+            fault = f"It may be damaged, cut short or in another format: {detail}"
+        else:
+            fault = f"{type(error).__name__}: {places.shown(error)}"
+        raise ValueError(f"{name} is not readable as {kind}. {fault}") from error
 
 
 def cause_of(error: BaseException) -> Cause | None:
@@ -84,20 +76,20 @@ def _own_cause(error: BaseException) -> Cause | None:
         known = {401: _REFUSED, 403: _REFUSED, 404: _ABSENT, 410: _ABSENT}
         return known.get(status, Cause(ConnectionError, f"the server answers with error {status}"))
     if library == "botocore" and any(word in name for word in ("Credential", "Token", "Profile")):
-        return _NO_CREDENTIALS
+        return Cause(PermissionError, "the credentials are missing or have expired")
     is_network = library == "aiohttp" or isinstance(error, ConnectionError | TimeoutError)
     if is_network or name in ("EndpointConnectionError", "ConnectionClosedError", "gaierror"):
-        return _UNREACHABLE
+        return Cause(ConnectionError, "the connection to the server failed")
     if isinstance(error, PermissionError):
-        return _REFUSED if error.errno is None else _DENIED
+        return _REFUSED if error.errno is None else Cause(PermissionError, "permission is denied")
     if isinstance(error, FileNotFoundError | NotADirectoryError):
         return _ABSENT
     if isinstance(error, BlockingIOError):
-        return _LOCKED
-    if isinstance(error, OSError) and (error.errno or 0) > 0:  # NetCDF's own are negative
+        return Cause(OSError, "another program has locked it, as one that writes to it does")
+    if isinstance(error, OSError) and (error.errno or 0) > 0:  # NetCDF's own codes are negative
         return Cause(OSError, "the system reports an error")
     if isinstance(error, NotImplementedError | ImportError):
-        return _UNSUPPORTED
+        return Cause(ValueError, "it uses a feature that the installed libraries lack")
     return None
 
 

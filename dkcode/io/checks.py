@@ -5,7 +5,7 @@ from scipy.sparse import issparse
 
 from dkcode.matrices import Rows, entries, place_of_entry
 
-# Squares, and sums of them, must stay finite.
+# The largest values allowed: their squares, and sums of those, must stay finite.
 _LARGEST = {np.dtype(np.float32): 1e18, np.dtype(np.float64): 1e140}
 
 

@@ -34,7 +34,7 @@ class Claim:
             drafts = [name for name in self.folder.names() if _DRAFT.fullmatch(name)]
         except FileNotFoundError:
             raise taken_over(self.folder) from None
-        self.confirm()  # so none of them is a later writer's
+        self.confirm()  # so none of those drafts belongs to a later writer
         self.folder.for_each(self.folder.remove, drafts)
 
     def is_held(self) -> bool:

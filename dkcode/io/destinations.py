@@ -18,11 +18,11 @@ def destination(place: places.Place) -> str:
             f"Cannot write {places.shown(place)}: in a URL, '::' joins several places. "
             "Choose a name without it."
         )
-    return _plainly(place)
+    return _resolved(place)
 
 
 def lies_in(inner: places.Place, outer: places.Place) -> bool:
-    """Whether it is the other or is below it, however either is spelled or linked."""
+    """Whether `inner` is `outer` or is below it, however either is spelled or linked."""
     inner, outer = _comparable(inner), _comparable(outer)
     if f"{inner}/".startswith(f"{outer.rstrip('/')}/"):
         return True
@@ -47,15 +47,15 @@ def is_linked_from(place: str, folder: places.Place) -> bool:
     return False
 
 
-def _plainly(place: str) -> str:
-    """fsspec has a second scheme for local files."""
+def _resolved(place: str) -> str:
+    """Resolve it, even under local://, which is fsspec's second scheme for local files."""
     return places.resolved(place.removeprefix("local://"))
 
 
 def _comparable(place: places.Place) -> str:
-    """A chain of URLs, such as zip://x::file:///data.zip, is kept in its last link."""
+    """One spelling of where it is stored: for zip://x::file:///data.zip, that is /data.zip."""
     text = os.fspath(place)
-    text = _plainly(text.rpartition("::")[2] if places.is_url(text) else text)
+    text = _resolved(text.rpartition("::")[2] if places.is_url(text) else text)
     if not places.is_url(text):
         return text
     system, path = places.file_system(text)
@@ -75,7 +75,7 @@ def refuse_part_of_store(file: str) -> None:
 
 
 def require_place_for_array(target: Folder) -> None:
-    """No other array may hold it, and the readers of a group around it must see it."""
+    """Refuse a place inside another array, or in a group whose readers would not see it."""
     around = list(nodes_around(target.place))
     for folder, node in around:
         if node and node.is_array:
@@ -114,7 +114,7 @@ def _names_dimensions(group: Folder) -> bool:
 
 
 def require_replaceable(target: Folder) -> Node | None:
-    """Return the array that is there. Only an empty folder may be replaced besides."""
+    """Return the array that is there, if any. Refuse anything else but an empty folder."""
     node = node_at(target)
     if node and node.is_array:
         if target.is_local and not os.access(target.place, os.W_OK):

@@ -10,20 +10,16 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from fsspec.implementations.local import LocalFileSystem
-
 from dkcode import places
 from dkcode import tuning_io as tuning
 
 
 class Folder:
-    """It can travel to a worker. Names are relative to it, with "/" between their parts."""
+    """A folder that can be sent to a worker. Names are relative to it, and joined by "/"."""
 
     def __init__(self, place: str) -> None:
         self.place, self.is_local = place, not places.is_url(place)
-        self._system, self._root = (
-            (LocalFileSystem(), place) if self.is_local else places.file_system(place)
-        )
+        self._system, self._root = places.file_system(place)
 
     def __str__(self) -> str:
         return places.shown(self.place)
@@ -42,7 +38,7 @@ class Folder:
         return Folder(above) if above.partition("://")[2].strip("/") else None
 
     def names(self) -> list[str]:
-        """Of the files and folders directly in it."""
+        """List the files and folders directly in it."""
         if self.is_local:
             return [path.name for path in Path(self._root).iterdir()]
         self._system.invalidate_cache()
@@ -50,9 +46,9 @@ class Folder:
         return [name for path in found if (name := path[len(self._root) :].strip("/"))]
 
     def sizes(self) -> dict[str, int]:
-        """Of all the files below it. A link counts as a file, and is not followed."""
+        """The size of each file below it, by name. A link counts as a file, and is not followed."""
         if self.is_local:
-            return dict(_local_sizes(self._root))
+            return {name: facts.st_size for name, facts in local_files(self._root, follow=False)}
         self._system.invalidate_cache()
         files, prefix = self._system.find(self._root, detail=True), f"{self._root}/"
         return {
@@ -68,7 +64,7 @@ class Folder:
             return None
 
     def write(self, name: str, content: bytes | memoryview) -> None:
-        """It does not bring back a local folder that has gone."""
+        """Write a file. A local folder that has been deleted is not made again."""
         self._system.pipe_file(self._path(name), content if self.is_local else bytes(content))
 
     def create(self, name: str, content: bytes) -> None:
@@ -94,7 +90,7 @@ class Folder:
             self._system.rm_file(self._path(name))
 
     def remove_if_empty(self) -> None:
-        """With the empty folders in it. An object store has none."""
+        """Remove the empty folders in it, and then itself. An object store has no folders."""
         if self.is_local:
             for folder, _, _ in os.walk(self._root, topdown=False):
                 with suppress(OSError):  # it is not empty
@@ -114,11 +110,12 @@ class Folder:
         return f"{self._root}/{name}"
 
 
-def _local_sizes(folder: str, prefix: str = "") -> Iterator[tuple[str, int]]:
+def local_files(folder: str, follow: bool, above: str = "") -> Iterator[tuple[str, os.stat_result]]:
+    """Yield the name of each file below a folder, and its status. `follow` applies to links."""
     with suppress(FileNotFoundError), os.scandir(folder) as entries:
         for entry in entries:
-            if entry.is_dir(follow_symlinks=False):
-                yield from _local_sizes(entry.path, f"{prefix}{entry.name}/")
+            if entry.is_dir(follow_symlinks=follow):
+                yield from local_files(entry.path, follow, f"{above}{entry.name}/")
                 continue
-            with suppress(FileNotFoundError):  # another writer has just moved it
-                yield prefix + entry.name, entry.stat(follow_symlinks=False).st_size
+            with suppress(FileNotFoundError):  # a writer has just moved it
+                yield above + entry.name, entry.stat(follow_symlinks=follow)

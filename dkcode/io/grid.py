@@ -45,7 +45,7 @@ class Grid(NamedTuple):
         coordinates = {}
         for name in known:
             own = tuple(map(str, known[name].dims))
-            if own and {*own} <= {*dims} and (values := _plain(known[name].values)) is not None:
+            if own and {*own} <= {*dims} and (values := _storable(known[name].values)) is not None:
                 coordinates[str(name)] = Coordinate(own, values)
         return cls(dims, tuple(map(int, shape)), coordinates)
 
@@ -61,7 +61,7 @@ class Grid(NamedTuple):
 
     @property
     def is_south_first(self) -> bool | None:
-        """Whether it is a map whose latitudes rise."""
+        """Whether the latitudes rise, or None if it is not a map."""
         own = self.coordinates.get(name := self.dims[0])
         if len(self.dims) != 2 or own is None or not name.lower().startswith("lat"):
             return None
@@ -75,10 +75,10 @@ class Grid(NamedTuple):
         )
 
     def narrowed(self, kept: np.ndarray) -> Self:
-        """Return the columns of a mask, along one dimension."""
+        """Return the grid of the columns that the mask `kept` selects. It has one dimension."""
         dims = self.dims[-1:]
         coordinates = {
-            name: Coordinate(dims, self._for_columns(own)[kept])
+            name: Coordinate(dims, self._by_column(own)[kept])
             for name, own in self.coordinates.items()
         }
         return type(self)(dims, (int(kept.sum()),), coordinates)
@@ -105,8 +105,8 @@ class Grid(NamedTuple):
             for dim in sorted({*self.dims} - {dim for ours, _ in pairs for dim in ours.dims}):
                 place = Coordinate((dim,), np.arange(self.shape[self.dims.index(dim)]))
                 pairs.append((place, place))
-        ours = np.array([self._for_columns(own) for own, _ in pairs])
-        theirs = np.array([other._for_columns(own) for _, own in pairs])
+        ours = np.array([self._by_column(own) for own, _ in pairs])
+        theirs = np.array([other._by_column(own) for _, own in pairs])
         if np.array_equal(ours, theirs):
             return None
         our_order, their_order = np.lexsort(ours), np.lexsort(theirs)
@@ -159,14 +159,14 @@ class Grid(NamedTuple):
     def _along(self, dim: str) -> list[str]:
         return [name for name, own in self.coordinates.items() if dim in own.dims]
 
-    def _for_columns(self, own: Coordinate) -> np.ndarray:
+    def _by_column(self, own: Coordinate) -> np.ndarray:
         values = own.values.transpose([own.dims.index(dim) for dim in self.dims if dim in own.dims])
         absent = [axis for axis, dim in enumerate(self.dims) if dim not in own.dims]
         return np.broadcast_to(np.expand_dims(values, absent), self.shape).ravel()
 
 
-def _plain(values: np.ndarray) -> np.ndarray | None:
-    """A copy that a model file can hold."""
+def _storable(values: np.ndarray) -> np.ndarray | None:
+    """A copy that a model file can hold, or None if the coordinate is not needed."""
     values = np.asarray(values)
     if values.dtype.kind in "biufmMU":
         return values.astype(values.dtype.str)  # without any metadata
@@ -195,7 +195,7 @@ def _numbered(name: str, ours: Coordinate, theirs: Coordinate) -> tuple[Coordina
     if len(kinds) > 1 and not kinds <= {*"biuf"}:
         raise refusal(f"they are such as {new.flat[0]}, and were such as {old.flat[0]}")
     if "f" in kinds:
-        dtype = np.float32 if _is_single(old) or _is_single(new) else np.float64
+        dtype = np.float32 if _fits_float32(old) or _fits_float32(new) else np.float64
         with np.errstate(over="ignore"):
             old, new = old.astype(dtype), new.astype(dtype)
         new = _snapped(new, old)
@@ -214,7 +214,7 @@ def _numbered(name: str, ours: Coordinate, theirs: Coordinate) -> tuple[Coordina
     )
 
 
-def _is_single(values: np.ndarray) -> bool:
+def _fits_float32(values: np.ndarray) -> bool:
     """Whether they are float32, or may have been before they were widened."""
     with np.errstate(over="ignore"):
         narrow = values.astype(np.float32)
@@ -228,6 +228,6 @@ def _snapped(new: np.ndarray, old: np.ndarray) -> np.ndarray:
         return new
     gaps = np.diff(known)
     rounding = _ROUNDINGS[old.dtype] * np.abs(known).max()
-    tolerance = min(rounding, gaps.min(initial=np.inf) / 4)
+    tolerance = min(rounding, gaps.min(initial=np.inf) / 4)  # never as far as a neighbour
     nearest = known[np.minimum(np.searchsorted(known, new - tolerance), len(known) - 1)]
     return np.where(np.abs(new - nearest) <= tolerance, nearest, new)

@@ -30,7 +30,7 @@ class Expectation(NamedTuple):
 
     #: The array, as messages give it.
     name: str
-    #: How many along each axis, from the first.
+    #: Along each axis, the first this many chunks must be stored.
     counts: tuple[int, ...]
     has_no_chunk: bool = False
 
@@ -131,7 +131,7 @@ def _grid(array: zarr.Array) -> tuple[int, ...]:
 
 
 def _written_grid(array: zarr.Array) -> tuple[int, ...]:
-    """Appending rewrites a last chunk that was not full, and drops it if it is all zeros."""
+    """Count the chunks that dkcode wrote. After an append, a part-filled last one may be gone."""
     written: Any = array.attrs.get(WRITTEN_SHAPE, array.shape)
     return tuple(
         -(-now // size) if now == then else min(now, then) // size
@@ -140,7 +140,7 @@ def _written_grid(array: zarr.Array) -> tuple[int, ...]:
 
 
 def _has_a_chunk(array: zarr.Array) -> bool:
-    """One request, unless the first chunk is absent. At worst it is far less than a pass."""
+    """It takes one request if the first chunk is there, and at worst far less than a pass."""
     grid, key_of = _grid(array), array.metadata.encode_chunk_key
     if _any_stored(array, [key_of((0,) * array.ndim)]):
         return True
@@ -154,7 +154,7 @@ def _any_stored(array: zarr.Array, keys: Iterable[str]) -> bool:
 
 
 def _may_be_all_zeros(array: zarr.Array) -> bool:
-    """A CSR matrix's columns if it uses only the first, or its row starts if it is empty."""
+    """True of CSR's `indices` if only column 0 is used, and of `indptr` if it has no entry."""
     folder, _, part = array.path.rpartition("/")
     if array.ndim > 1 or part not in ("indices", "indptr"):
         return False
@@ -167,7 +167,7 @@ def _may_be_all_zeros(array: zarr.Array) -> bool:
 
 
 def _listing(array: zarr.Array) -> dict[str, int]:
-    """The sizes of its objects, if it is in an object store: one request gives a thousand."""
+    """Its files' sizes if it is in an object store, where one request lists a thousand."""
     store = array.store
     if not isinstance(store, FsspecStore) or {"http", "file"} & {*np.ravel(store.fs.protocol)}:
         return {}

@@ -59,8 +59,8 @@ class ChunkWriter:
 class OutputStore:
     """A new array is written in its place. A replacement is written beside it, and swapped in.
 
-    `job` has digests of what is written, of which the first is recorded. Without any, the array
-    cannot be finished by a later run.
+    `job` has digests of what is written. The first is recorded, and an unfinished array that bears
+    any of them is taken up again. With none, no later run can finish the array.
     """
 
     def __init__(self, place: str, overwrite: bool, job: Sequence[str]) -> None:
@@ -68,19 +68,19 @@ class OutputStore:
         self._can_resume, self._job = bool(job), job or [uuid4().hex]
         require_place_for_array(self._target)
         beside = [Folder(f"{place}.{digest[:8]}.partial") for digest in self._job]
-        begun = [folder for folder in beside if overwrite and self._ours_in(folder)]
+        begun = [folder for folder in beside if overwrite and self._begun_in(folder)]
         self._beside = (begun or beside)[0]
         self._work = self._target
-        if not self._ours_in(self._target) and (begun or self._target.exists()):
-            self._turn_to_replacing()
+        if not self._begun_in(self._target) and (begun or self._target.exists()):
+            self._write_beside()
 
     @contextmanager
     def writing(self, template: zarr.Array) -> Iterator[ChunkWriter]:
-        """The block must write every chunk that is not finished. `template` gives the layout."""
+        """The `with` block must write every unfinished chunk. `template` gives the layout."""
         self._begin(template)
         (claim := Claim(self._work)).take()
         # Read only now: until it was claimed, another writer could finish or replace it.
-        if not (node := self._ours_in(self._work)):
+        if not (node := self._begun_in(self._work)):
             claim.release()
             raise taken_over(self._target)
         try:
@@ -95,14 +95,14 @@ class OutputStore:
             raise
         claim.release()
 
-    def _ours_in(self, folder: Folder) -> Node | None:
+    def _begun_in(self, folder: Folder) -> Node | None:
         """The array in the folder, if it is this job's, and is not yet a finished output."""
         node = node_at(folder)
         if not node or node.attributes.get(_JOB) not in self._job:
             return None
         return None if folder is self._target and node.attributes.get(COMPLETE) else node
 
-    def _turn_to_replacing(self) -> None:
+    def _write_beside(self) -> None:
         if not self._overwrite:
             raise already_exists(self._target)
         require_replaceable(self._target)
@@ -112,15 +112,15 @@ class OutputStore:
         marks: Any = {COMPLETE: False, _JOB: self._job[0], WRITTEN_SHAPE: list(template.shape)}
         array, encoded = _in_memory(template.metadata)
         array.update_attributes(marks)
-        while not self._ours_in(self._work):
+        while not self._begun_in(self._work):
             try:
                 return self._work.create(METADATA, encoded[METADATA].to_bytes())
             except FileExistsError:
-                if self._ours_in(self._work):
+                if self._begun_in(self._work):
                     return
                 if self._work is not self._target:
                     raise taken_over(self._target) from None
-                self._turn_to_replacing()  # another writer has just begun there
+                self._write_beside()  # another writer has just begun there
 
     def _marked_complete(self, node: Node) -> bytes:
         attributes = node.attributes | {COMPLETE: True}
@@ -129,7 +129,7 @@ class OutputStore:
         return json.dumps(node.metadata | {"attributes": attributes}, indent=2).encode()
 
     def _give_up(self, claim: Claim, error: BaseException) -> None:
-        """Keep a replacement only if the same job may yet finish it. Bad input rules that out."""
+        """Keep an unfinished replacement only if a rerun could finish it: not after bad input."""
         is_useless = not self._can_resume or isinstance(error, ValueError)
         with suppress(OSError):  # the first error is the one to report
             if claim.folder is self._beside and is_useless:

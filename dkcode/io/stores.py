@@ -25,6 +25,8 @@ FEATURE_NAMES = "feature_names"
 #: The files that make a folder a store.
 MARKS = ("zarr.json", ".zarray", ".zgroup")
 
+# Only objects of these are looked into. Those of others could lead to the whole heap.
+_CONTAINERS = (dict, list, tuple, CellType)
 _GRAPH_MODULES = ("dask.", "dkcode.", "functools", "toolz.", "xarray.")
 
 
@@ -93,15 +95,11 @@ class _NamedArray:
         raise OSError(f"Cannot read a chunk of {describe(self._array)}; it may be damaged: {cause}")
 
 
-def shares_to_confirm(arrays: list[Any]) -> Iterator[list[zarr.Array]]:
+def shares_to_confirm(arrays: list[zarr.Array]) -> Iterator[list[zarr.Array]]:
     """Deal out the stores behind a dask array, a few to each task, for `require_visible`."""
-    stored = [a for a in arrays if isinstance(a, zarr.Array) and not _is_in_memory(a)]
-    stride = -(-len(stored) // tuning.STORES_CONFIRMED_A_TASK) or 1
-    return cycle(stored[first::stride] for first in range(stride))
-
-
-def _is_in_memory(array: zarr.Array) -> bool:
-    return type(inner_store(array)) is MemoryStore
+    stored = [array for array in arrays if type(inner_store(array)) is not MemoryStore]
+    n_shares = -(-len(stored) // tuning.STORES_CONFIRMED_A_TASK) or 1
+    return cycle(stored[first::n_shares] for first in range(n_shares))
 
 
 def local_path(array: zarr.Array) -> Path | None:
@@ -111,7 +109,7 @@ def local_path(array: zarr.Array) -> Path | None:
 
 
 def place_of(array: zarr.Array) -> str:
-    """Its path or URL, which may hold a secret."""
+    """The array's path or URL, which may hold a secret."""
     store, path = inner_store(array), local_path(array)
     if isinstance(store, FsspecStore) and not path:
         return store.fs.unstrip_protocol(f"{store.path}/{array.path}".rstrip("/"))
@@ -119,7 +117,7 @@ def place_of(array: zarr.Array) -> str:
 
 
 def files_of(arrays: list[zarr.Array]) -> list[str]:
-    """Of those arrays that anyone could open by their place alone."""
+    """The paths and URLs of those arrays that can be opened with no credentials or options."""
     return [place_of(array) for array in arrays if local_path(array) or _has_plain_url(array)]
 
 
@@ -137,7 +135,11 @@ def describe(array: zarr.Array) -> str:
 
 
 def arrays_behind(graph: Any, kinds: Any = zarr.Array) -> Iterator[Any]:
-    """Yield the arrays of the given kinds that a dask graph reads."""
+    """Yield the objects of the given kinds that a dask graph, or anything that holds one, reads.
+
+    dask's task specs do not show them: a user's closure, or a private wrapper of dask or xarray,
+    can hold an array too. So this asks the garbage collector what such objects refer to.
+    """
     pending, seen = [graph], set()
     while pending:
         item = pending.pop()
@@ -148,7 +150,5 @@ def arrays_behind(graph: Any, kinds: Any = zarr.Array) -> Iterator[Any]:
             yield item
         elif isinstance(item, FunctionType):
             pending.extend(item.__closure__ or ())
-        elif isinstance(item, dict | list | tuple | CellType) or str(
-            type(item).__module__
-        ).startswith(_GRAPH_MODULES):
+        elif isinstance(item, _CONTAINERS) or str(type(item).__module__).startswith(_GRAPH_MODULES):
             pending.extend(gc.get_referents(item))

@@ -57,12 +57,13 @@ def _rename_over(work: Claim, target: Folder) -> None:
 
 
 def _retire(aside: Path, successor: Path) -> None:
+    """Delete the old array, and move any other files in its folder to that of the new one."""
     if not (old := Folder(str(aside))).exists():
         return
     with _warning_if_left(old):
         node = node_at(old)
         for name in old.sizes():
-            if not _is_own(node, name) and not os.path.lexists(successor / name):
+            if not _is_of_array(node, name) and not os.path.lexists(successor / name):
                 (successor / name).parent.mkdir(parents=True, exist_ok=True)
                 (aside / name).rename(successor / name)
         _remove_array(old)
@@ -83,7 +84,7 @@ def _copy_over(work: Claim, target: Folder) -> None:
     if new is None:
         raise taken_over(target)
     chunks = {name for name in work.folder.sizes() if new.has_chunk(name)}
-    work.confirm()  # so none had been discarded
+    work.confirm()  # so no other writer has discarded any of those chunks
     (claim := Claim(target)).take()
     try:
         old = require_replaceable(target)
@@ -102,14 +103,14 @@ def _copy_over(work: Claim, target: Folder) -> None:
         discard(work)
 
 
-def _is_own(node: Node | None, name: str) -> bool:
+def _is_of_array(node: Node | None, name: str) -> bool:
     return bool(is_scratch(name) or (node and (node.owns(name) or ZARR_TEMPORARY.fullmatch(name))))
 
 
 def _remove_array(folder: Folder) -> None:
     (claim := Claim(folder)).take()  # tasks that are still running can add nothing more
     node = node_at(folder)
-    names = [name for name in folder.sizes() if _is_own(node, name) and not is_scratch(name)]
+    names = [name for name in folder.sizes() if _is_of_array(node, name) and not is_scratch(name)]
     folder.for_each(claim.remove, (name for name in names if name != METADATA))
     claim.remove(METADATA)  # last, as it says whose chunks are left if this is interrupted
     claim.release()

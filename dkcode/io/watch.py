@@ -4,11 +4,11 @@ Opening lists the files once, and keeps only a digest of their names, sizes and 
 lists them again. Dates are compared with earlier dates of the same files, never with a clock.
 """
 
-import os
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from hashlib import blake2b
 from math import prod
 from pathlib import Path, PurePosixPath
@@ -23,6 +23,7 @@ from zarr.storage import FsspecStore
 from dkcode import places
 from dkcode import tuning_io as tuning
 from dkcode.io import stores
+from dkcode.io.folders import local_files
 from dkcode.io.keys import Graph
 from dkcode.io.lost_chunks import inner_store
 
@@ -35,26 +36,27 @@ _CHUNK_KEY = re.compile(r"(?:/c)?((?:[./]\d+)+)")
 
 
 class _Listing(NamedTuple):
-    """Sums of digests, so that the order of the files does not matter."""
+    """Sums of the files' digests, so that their order does not matter. Checkpoints hold them."""
 
-    settled: int
-    #: Of the chunks that an append would fill up.
-    unfilled: int
-    is_dated: bool
+    settled: int  # of the files that an append to a zarr array leaves alone
+    unfilled: int  # of the last chunks, which it fills up
+    is_dated: bool  # whether every file has a date or a version
 
 
 class Files:
     """A file or a folder, as it was when this was made."""
 
-    def __init__(self, name: str, system: Any, path: str) -> None:
+    def __init__(self, name: str, system: Any, path: str, is_all_listed: bool = True) -> None:
         """`system` is fsspec's, or None for a local path."""
         self.name, self.system, self.path = name, system, path
         self.before = self._listing()
+        #: Whether any write would show.
+        self.is_sure = is_all_listed and self.before is not None and self.before.is_dated
+        self._checksum: int | None = None
 
-    @property
-    def is_sure(self) -> bool:
-        """Whether any write would show."""
-        return self.before is not None and self.before.is_dated
+    def allow_additions(self, read: Callable[[], np.ndarray]) -> None:
+        """Let the files change, so long as the values that `read` returns do not."""
+        self._read, self._checksum = read, _checksum(read)
 
     def has_changed(self) -> bool:
         """Files that cannot be seen are left to the reads, which try again and then say why."""
@@ -62,9 +64,9 @@ class Files:
         return now is not None and now != self.before and not self._has_only_grown(now)
 
     def _has_only_grown(self, now: _Listing) -> bool:
-        return False
+        return self._checksum is not None and _checksum(self._read) == self._checksum
 
-    def _part_of(self, name: str) -> str | None:
+    def _sum_for(self, name: str) -> str | None:
         """Name the sum that a file belongs to, if it has any bearing on the rows."""
         return "settled"
 
@@ -74,9 +76,9 @@ class Files:
             found = _remote(self.system, self.path) if self.system else _local(self.path)
             for name, size, version in found:
                 is_seen, is_dated = True, is_dated and bool(version)
-                if part := self._part_of(name):
+                if which := self._sum_for(name):
                     digest = blake2b(f"{name} {size} {version}".encode(errors="replace"))
-                    sums[part] += int.from_bytes(digest.digest()[:8])
+                    sums[which] += int.from_bytes(digest.digest()[:8])
         except Exception:  # network clients raise their own kinds, and may forbid listing
             return None
         return _Listing(sums["settled"], sums["unfilled"], is_dated) if is_seen else None
@@ -86,61 +88,30 @@ class _Chunks(Files):
     """A zarr array. Appending adds chunks, and rewrites those that the last rows do not fill."""
 
     def __init__(self, array: zarr.Array, system: Any, path: str) -> None:
-        self._array, self._shape = array if system else None, array.shape
-        self._sizes = array.shards or array.chunks
-        self._first_unfilled = self._shape[0] - self._shape[0] % self._sizes[0]
-        n_values = (self._shape[0] - self._first_unfilled) * prod(self._shape[1:])
+        self._n_rows, self._chunk_rows = array.shape[0], (array.shards or array.chunks)[0]
+        self._first_unfilled = self._n_rows - self._n_rows % self._chunk_rows
+        last_rows = slice(self._first_unfilled, self._n_rows)
+        self.read_last_rows = partial(_values, array if system else path, last_rows)
+        n_values = (self._n_rows - self._first_unfilled) * prod(array.shape[1:])
         self.last_rows_bytes = n_values and max(n_values, prod(array.chunks)) * array.dtype.itemsize
-        self._last_rows: int | None = None
         super().__init__(stores.describe(array), system, path)
 
-    def remember_last_rows(self) -> None:
-        self._last_rows = self._checksum_of_last_rows()
-
     def _has_only_grown(self, now: _Listing) -> bool:
-        if self.before is None or now.settled != self.before.settled or self._last_rows is None:
-            return False
-        return self._checksum_of_last_rows() == self._last_rows
+        is_same = self.before is not None and now.settled == self.before.settled
+        return is_same and super()._has_only_grown(now)
 
-    def _part_of(self, name: str) -> str | None:
+    def _sum_for(self, name: str) -> str | None:
         if not (key := _CHUNK_KEY.fullmatch(name)):
             return None  # the source keeps the metadata that it was opened with
-        first_row = int(re.split(r"[./]", key[1])[1]) * self._sizes[0]
-        if first_row >= self._shape[0]:
+        first_row = int(re.split(r"[./]", key[1])[1]) * self._chunk_rows
+        if first_row >= self._n_rows:
             return None
         return "settled" if first_row < self._first_unfilled else "unfilled"
 
-    def _checksum_of_last_rows(self) -> int | None:
-        def read() -> Any:
-            array = zarr.open_array(self.path, mode="r") if self._array is None else self._array
-            return array[self._first_unfilled : self._shape[0]]
 
-        return _checksum(read)
-
-
-class _Unlisted(Files):
-    """A zarr array on a web server, which lists no chunks. Its metadata shows a rewrite."""
-
-    is_sure = False
-
-    def __init__(self, array: zarr.Array, system: Any, path: str) -> None:
-        mark = ".zarray" if array.metadata.zarr_format == 2 else "zarr.json"
-        super().__init__(stores.describe(array), system, f"{path}/{mark}")
-
-
-class _SharedFile(Files):
-    """A file of several arrays. It may gain others, such as these very results."""
-
-    def __init__(self, file: Files, array: Any) -> None:
-        self.name, self.system, self.path, self.before = file.name, None, file.path, file.before
-        self._array = array
-        self._values = self._checksum_of_values()
-
-    def _has_only_grown(self, now: _Listing) -> bool:
-        return self._values is not None and self._checksum_of_values() == self._values
-
-    def _checksum_of_values(self) -> int | None:
-        return _checksum(lambda: self._array[tuple(map(slice, self._array.shape))])
+def _values(array: Any, index: Any) -> Any:
+    """Read from an array, or from the zarr array at a path."""
+    return (zarr.open_array(array, mode="r") if isinstance(array, str) else array)[index]
 
 
 def _checksum(read: Callable[[], np.ndarray]) -> int | None:
@@ -191,12 +162,13 @@ def watches_for(source: Any) -> tuple[Watch, ...]:
     seconds, allowance = time.monotonic() - start, tuning.CHANGE_CHECKSUM_BYTES
     for part in parts:
         if isinstance(part, _Chunks) and 0 < part.last_rows_bytes <= allowance:
-            part.remember_last_rows()
+            part.allow_additions(part.read_last_rows)
             allowance -= part.last_rows_bytes
     shared = source.in_shared_file
     is_small = shared is not None and prod(shared.shape) * shared.dtype.itemsize <= allowance
     if is_small and len(parts) == 1 and not parts[0].system:
-        parts = [_SharedFile(parts[0], shared)]
+        # The file may gain other arrays, such as these very results.
+        parts[0].allow_additions(partial(_values, shared, tuple(map(slice, shared.shape))))
     return (*older, Watch(parts, seconds)) if parts else tuple(older)
 
 
@@ -215,7 +187,7 @@ def guarding(key: str, job: Callable[..., Any], watches: Sequence[Watch]) -> Tas
 
 
 def unguarded(graph: Graph) -> Graph:
-    """For a job that has taken over the watches of a lazy input, and may read it many times."""
+    """Undo `guarding`, for a job that reads a lazy result often and checks its watches itself."""
     return graph | {
         key: DataNode(key, node.args[0].value)
         for key, node in graph.items()
@@ -223,20 +195,16 @@ def unguarded(graph: Graph) -> Graph:
     }
 
 
-class _Guarded(NamedTuple):
-    job: Callable[..., Any]
-    watches: Sequence[Watch]
-
-    def __call__(self, *arguments: Any) -> Any:
-        for watch in self.watches:
-            watch.check_if_due()
-        return self.job(*arguments)
-
-
-def _guarded(job: Callable[..., Any], watches: Sequence[Watch]) -> _Guarded:
+def _guarded(job: Callable[..., Any], watches: Sequence[Watch]) -> Callable[..., Any]:
     for watch in watches:
         watch.check()
-    return _Guarded(job, watches)
+    return partial(_check_and_call, job, watches)
+
+
+def _check_and_call(job: Callable[..., Any], watches: Sequence[Watch], *arguments: Any) -> Any:
+    for watch in watches:
+        watch.check_if_due()
+    return job(*arguments)
 
 
 def _unwatched(
@@ -251,26 +219,28 @@ def _unwatched(
     paths = [PurePosixPath("/", part.path) for part in by_name.values()]
     covered = {folder for path in paths for folder in (path, *path.parents)}
     for place in dict.fromkeys(files):
-        system, path = _system_and_path(place)
+        system, path = places.file_system(place)
         if PurePosixPath("/", path) not in covered:
-            yield Files(places.shown(place), system, path)
+            yield Files(places.shown(place), system if places.is_url(place) else None, path)
 
 
 def _files_of(array: zarr.Array) -> Files | None:
-    store, system = inner_store(array), None
+    name, store, system = stores.describe(array), inner_store(array), None
     if local := stores.local_path(array):
         path = places.absolute(local)
         if local.is_file():  # zipped
-            return Files(stores.describe(array), None, path)
+            return Files(name, None, path)
     elif isinstance(store, FsspecStore) and "zip" not in store.fs.protocol:
         system, path = _synchronous(store.fs), f"{store.path}/{array.path}".rstrip("/")
-        if places.is_web(stores.describe(array)):
-            return _Unlisted(array, system, path)
+        if places.is_web(name):
+            # A web server lists no chunks, but the metadata shows a rewrite.
+            mark = ".zarray" if array.metadata.zarr_format == 2 else "zarr.json"
+            return Files(name, system, f"{path}/{mark}", is_all_listed=False)
     else:
         return None
     with suppress(NotImplementedError, IndexError):  # chunks of several sizes; a scalar
         return _Chunks(array, system, path)
-    return Files(stores.describe(array), system, path)
+    return Files(name, system, path)
 
 
 def _synchronous(system: Any) -> Any:
@@ -280,27 +250,12 @@ def _synchronous(system: Any) -> Any:
     return type(system)(*system.storage_args, **system.storage_options | {"asynchronous": False})
 
 
-def _system_and_path(place: str) -> tuple[Any, str]:
-    return places.file_system(place) if places.is_url(place) else (None, places.absolute(place))
-
-
 def _local(root: str) -> Iterator[tuple[str, int, Any]]:
     """Unlike fsspec, this follows links, and holds no list of all the files."""
-
-    def described(path: str, facts: os.stat_result) -> tuple[str, int, Any]:
-        # Some ways of copying keep dates only to the microsecond.
-        return path.removeprefix(root), facts.st_size, str(facts.st_mtime_ns // 1000)
-
-    def walk(folder: str) -> Iterator[tuple[str, int, Any]]:
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                with suppress(FileNotFoundError):  # a writer's temporary file
-                    if entry.is_dir():
-                        yield from walk(entry.path)
-                    else:
-                        yield described(entry.path, entry.stat())
-
-    return walk(root) if Path(root).is_dir() else iter([described(root, Path(root).stat())])
+    is_folder = Path(root).is_dir()
+    files = local_files(root, follow=True, above="/") if is_folder else [("", Path(root).stat())]
+    # Some ways of copying keep dates only to the microsecond.
+    return ((name, facts.st_size, str(facts.st_mtime_ns // 1000)) for name, facts in files)
 
 
 def _remote(system: Any, root: str) -> Iterator[tuple[str, Any, Any]]:

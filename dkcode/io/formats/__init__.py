@@ -16,7 +16,8 @@ from dkcode.io.formats.arrays import open_dask, open_in_memory, open_npy
 from dkcode.io.formats.folders import files_in, open_folder
 from dkcode.io.formats.frames import open_frame
 from dkcode.io.formats.graphs import packed_array_of, require_decoded
-from dkcode.io.formats.hierarchies import open_hdf5, open_hdf5_node, open_zarr, open_zarr_node
+from dkcode.io.formats.hdf5 import name_of, path_of
+from dkcode.io.formats.hierarchies import GENE_PARTS, MAPPINGS, open_hdf5, open_zarr, open_zarr_node
 from dkcode.io.formats.labelled import open_xarray
 from dkcode.io.formats.layout import Layout, Opened, Reading, choose_key, table_of
 from dkcode.io.formats.netcdf import open_netcdf, place_and_key
@@ -35,8 +36,7 @@ _FORMATS: dict[str, tuple[Reader, tuple[str, ...]]] = {
     "Parquet": (open_parquet, PARQUET_SUFFIXES),
     "CSV": (open_csv, (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz", ".txt.gz")),
 }
-_IN_FOLDERS = {kind: _FORMATS[kind][1] for kind in ("NumPy", "Parquet")}
-_LAZY_SIGNS = ("chunks", "chunking", "__dask_graph__", "store_path")
+_ATTRIBUTES_OF_LAZY_ARRAYS = ("chunks", "chunking", "__dask_graph__", "store_path")
 
 
 def open_any(data: Any, reading: Reading) -> Opened:
@@ -60,7 +60,7 @@ def open_any(data: Any, reading: Reading) -> Opened:
     if library == "xarray":
         return open_xarray(data, reading)
     if library == "h5py":
-        return open_hdf5_node(data, reading)
+        return open_hdf5(path_of(data), reading, inside=name_of(data))
     if library == "netCDF4":
         place, key = place_and_key(data)
         return _open_as("NetCDF", places.absolute(place), reading._replace(key=key or reading.key))
@@ -101,7 +101,7 @@ def _require_loaded(data: Any) -> None:
 
 
 def _is_lazy(kind: type) -> bool:
-    return any(hasattr(kind, name) for name in _LAZY_SIGNS)
+    return any(hasattr(kind, name) for name in _ATTRIBUTES_OF_LAZY_ARRAYS)
 
 
 def _open_place(place: str, reading: Reading) -> Opened:
@@ -110,14 +110,15 @@ def _open_place(place: str, reading: Reading) -> Opened:
         names = [] if kind else files_in(place)
     if kind:
         return _open_as(kind, place, reading)
-    return open_folder(place, names, _IN_FOLDERS, partial(_open_as, reading=reading))
+    return open_folder(place, names, partial(_open_as, reading=reading))
 
 
 def _format_of(place: str) -> str | None:
-    """None stands for a folder of files."""
+    """Name the format, or return None for a folder of files."""
     system, path = places.file_system(place)
     kind, is_web = _format_named(place), places.is_web(place)
-    # First, as a web server may list no folder. It may also answer for any name below a file's.
+    # Try zarr first, as a web server may list no folder. Not below the name of another format's
+    # file, though: some servers answer for any such name.
     may_be_store = not is_web or (kind in (None, "zarr") and "?" not in place)
     if may_be_store and any(system.exists(f"{path}/{mark}") for mark in stores.MARKS):
         return "zarr"
@@ -154,20 +155,20 @@ def _open_as(kind: str, place: str, reading: Reading) -> Opened:
 
 def _open_anndata(data: Any, reading: Reading) -> Opened:
     """An AnnData or its `raw`, as it is in memory. Only X may still be in a file."""
-    if not hasattr(data, "var_names"):  # such an X, if it is sparse
+    if not hasattr(data, "var_names"):  # not an AnnData, but its sparse X in a file
         return open_any(data.group, reading)
     # Each is fetched only if it is chosen, as a view copies what it is asked for.
     getters = {"X": lambda: data.X}
-    for part in ("layers", "obsm", "obsp", "varm", "varp"):
+    for part in MAPPINGS:
         arrays = getattr(data, part, {})
         getters |= {f"{part}/{n}": partial(arrays.__getitem__, n) for n in arrays if n is not None}
     if getattr(data, "raw", None) is not None:
         getters["raw/X"] = lambda: data.raw.X
     key = choose_key("The AnnData", reading.key or "X", list(getters), list(getters))
     if (array := getters.pop(key)()) is None:
-        choose_key("The AnnData", key, list(getters), list(getters))  # it lists the others
+        choose_key("The AnnData", key, list(getters), list(getters))  # raises, and lists the others
     opened = open_any(array, Reading())
     names = opened.layout.feature_names
-    if key.split("/")[0] in ("X", "layers", "raw"):
+    if key.split("/")[0] in GENE_PARTS:
         names = [str(name) for name in (data.raw if key == "raw/X" else data).var_names]
     return table_of(opened.source, names, key=key)

@@ -15,12 +15,11 @@ from dkcode.io.formats.graphs import files_behind
 from dkcode.io.formats.layout import Opened, Reading, arrange, table_of
 from dkcode.io.sources import DaskSource, MemmapSource, in_memory, unmasked
 from dkcode.io.sources.chunked import ChunkedSource
-from dkcode.io.sources.packing import Packing
-from dkcode.io.sources.remote import RemoteArray, RemoteFile, open_file
+from dkcode.io.sources.raw import RawArray, open_file
 
 
 def open_in_memory(data: Any, reading: Reading) -> Opened:
-    """Its values are checked later, as they are read."""
+    """Open an array or a list. Its values are checked later, as they are read."""
     if issparse(data) and data.ndim == 2:
         axes, _, layout, used = arrange(data.shape, None, reading)
         return Opened(in_memory(data if axes == [0, 1] else data.T), layout, used)
@@ -38,12 +37,11 @@ def open_in_memory(data: Any, reading: Reading) -> Opened:
         )
     if issparse(data) or not data.ndim:
         return table_of(in_memory(data))
-    axes, n_leading, layout, used = arrange(data.shape, None, reading)
+    axes, n_sample_axes, layout, used = arrange(data.shape, None, reading)
     data = data.transpose(axes)
-    if data.ndim > 2 or n_leading > 1:
+    if data.ndim > 2 or n_sample_axes > 1:
         if is_mapped and not data.flags.c_contiguous:  # reshaping would load it
-            whole = range(data.ndim)
-            source = ChunkedSource(data, "the memmap", None, Packing(), whole, n_leading)
+            source = ChunkedSource(data, "the memmap", range(data.ndim), n_sample_axes)
             source.files = [str(data.filename)] if data.filename else []
             return Opened(source, layout, used)
         data = data.reshape(prod(layout.sample_shape), prod(layout.feature_shape))
@@ -55,16 +53,15 @@ def open_dask(
 ) -> Opened:
     if isinstance(array._meta, np.ma.MaskedArray) and array.dtype.kind in "biu":
         array = array.astype(np.float64)  # so that what is masked can be NaN
-    is_plain = array.ndim <= 2 and not reading.sample_dims and not dims
-    if is_plain:
+    if array.ndim <= 2 and not reading.sample_dims and not dims:
         return table_of(dask_source(array))
     if np.isnan(array.shape).any():
         array = array.copy().compute_chunk_sizes()
-    axes, n_leading, layout, used = arrange(array.shape, dims, reading, coordinates)
+    axes, n_sample_axes, layout, used = arrange(array.shape, dims, reading, coordinates)
     array = array if axes == sorted(axes) else array.transpose(axes)
-    if array.ndim > 2 or n_leading > 1:
+    if array.ndim > 2 or n_sample_axes > 1:
         # dask can join only those axes whose chunks are whole, but for the first of each kind.
-        whole = {axis: -1 for axis in range(array.ndim) if axis not in (0, n_leading)}
+        whole = {axis: -1 for axis in range(array.ndim) if axis not in (0, n_sample_axes)}
         array = array.rechunk(whole).reshape(prod(layout.sample_shape), prod(layout.feature_shape))
     return Opened(dask_source(array), layout, used)
 
@@ -84,14 +81,9 @@ def open_npy(place: str, reading: Reading) -> Opened:
         raise EOFError(f"it has {size:,} bytes of {end:,}")
     inner = [shape[:axis] if is_fortran else shape[axis + 1 :] for axis in range(len(shape))]
     strides = [prod(sizes) * dtype.itemsize for sizes in inner]
-    stored: Any
-    if isinstance(file, RemoteFile):
-        stored = RemoteArray(file, offset, shape, dtype, strides)
-    else:
-        stored = _MappedArray(place, offset, shape, dtype, strides)
-    axes, n_leading, layout, used = arrange(shape, None, reading)
-    source = ChunkedSource(stored, places.shown(place), None, Packing(), axes, n_leading)
-    return Opened(source, layout, used)
+    stored = RawArray(file if places.is_url(place) else place, offset, shape, dtype, strides)
+    axes, n_sample_axes, layout, used = arrange(shape, None, reading)
+    return Opened(ChunkedSource(stored, places.shown(place), axes, n_sample_axes), layout, used)
 
 
 def _npy_header(file: Any) -> tuple[tuple[int, ...], bool, np.dtype]:
@@ -101,18 +93,3 @@ def _npy_header(file: Any) -> tuple[tuple[int, ...], bool, np.dtype]:
         return np.lib.format.read_array_header_2_0(file)
     except ValueError as error:
         raise OSError(str(error)) from None
-
-
-class _MappedArray:
-    """Mapped anew for each read: the pages of a lasting map would count as memory in use."""
-
-    def __init__(
-        self, path: str, offset: int, shape: tuple[int, ...], dtype: np.dtype, strides: list[int]
-    ) -> None:
-        self._path, self._offset, self._strides = path, offset, strides
-        self.shape, self.dtype = shape, dtype
-
-    def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
-        mapped = np.memmap(self._path, np.uint8, "r")
-        whole = np.ndarray(self.shape, self.dtype, mapped, self._offset, self._strides)
-        return np.array(whole[index])

@@ -1,13 +1,17 @@
-"""Which columns of a table to read."""
+"""The columns of a table: which to read, and the rows that a column of lists holds."""
 
 import shlex
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from dkcode.io.formats.layout import listed
+import numpy as np
 
-_MOST_ADVISED = 12
+from dkcode.io.formats.layout import MOST_LISTED, listed
+from dkcode.io.sources.stored import BadRows
+
+#: The length given for a list that is missing.
+NO_LIST = -1
 
 
 def choose_columns(
@@ -39,6 +43,24 @@ def require_distinct(table: str, names: Sequence[str], chosen: Sequence[str]) ->
         )
 
 
+def rows_of_lists(
+    values: np.ndarray, lengths: np.ndarray, width: int, name: str, first_row: int | None
+) -> np.ndarray:
+    """`values` are those of all the lists, end to end. A missing list becomes a row of NaN."""
+    is_there = lengths != NO_LIST
+    if len(odd := np.flatnonzero(is_there & (lengths != width))):
+        row = "a row" if first_row is None else f"row {first_row + odd[0]}"
+        raise BadRows(
+            f"The lists in {name} are ragged: {row} has {lengths[odd[0]]} values, "
+            f"and the first has {width}."
+        )
+    if is_there.all():
+        return values.reshape(len(lengths), width)
+    rows = np.full((len(lengths), width), np.nan, values.dtype)
+    rows[is_there] = values.reshape(is_there.sum(), width)
+    return rows
+
+
 def _places(table: str, names: Sequence[str], wanted: list[Any]) -> list[int]:
     if not wanted:
         raise ValueError(f"columns is empty. {table} has {listed(names)}.")
@@ -54,7 +76,7 @@ def _advice(names: Sequence[str], kinds: Sequence[str], places: Sequence[int]) -
     counts = Counter(names)
     for among in (places, range(len(names))):
         # Beside a column of lists, numbers are mostly ids and counts.
-        for kind, most in (("list", 1), ("number", _MOST_ADVISED)):
+        for kind, most in (("list", 1), ("number", MOST_LISTED)):
             usable = [names[p] for p in among if kinds[p] == kind and counts[names[p]] == 1]
             if usable:
                 few = usable[:most]

@@ -32,7 +32,7 @@ def coordinates_of(variable: Variable, find: Callable[[str], Variable | None]) -
 
 def _decoded(name: str, variable: Variable) -> xarray.Variable:
     attributes = dict(variable.attributes)
-    if isinstance(attributes.get("_FillValue"), str):  # a float in zarr format 3, as a rule NaN
+    if isinstance(attributes.get("_FillValue"), str):  # zarr format 3 encodes it; usually NaN
         del attributes["_FillValue"]
     values = indexing.LazilyIndexedArray(_Lazy(variable.stored))
     stored = xarray.Variable(variable.dims, values, attributes)

@@ -3,14 +3,17 @@
 import os
 import posixpath
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 from dkcode import places
 from dkcode.io.formats.layout import Opened, listed
+from dkcode.io.formats.parquet import PARQUET_SUFFIXES
 from dkcode.io.sources.derived import Joined
 
+_SUFFIXES = {"NumPy": (".npy",), "Parquet": PARQUET_SUFFIXES}
 _NOTES = (".md", ".txt", ".json", ".yaml", ".yml", ".crc")
 #: Tables that keep a log of which files count, by the name of that log.
 _LOGS = {
@@ -27,7 +30,7 @@ _HIDDEN = re.compile(r"/(\.|_[^/=]*(/|$))")
 
 
 def files_in(place: str) -> list[str]:
-    """The names, each with a slash in front. A folder whose files are not its rows is refused."""
+    """List them, each with a slash in front. Refuse a table with a log, or unfinished output."""
     system, path = places.file_system(place)
     found = [name.removeprefix(path) for name in system.find(path)]
     if not places.is_url(place):  # fsspec passes over the folders that it may not read
@@ -50,12 +53,7 @@ def files_in(place: str) -> list[str]:
     return names
 
 
-def open_folder(
-    place: str,
-    names: list[str],
-    suffixes: Mapping[str, tuple[str, ...]],
-    open_file: Callable[[str, str], Opened],
-) -> Opened:
+def open_folder(place: str, names: list[str], open_file: Callable[[str, str], Opened]) -> Opened:
     """Files join in the order of their names, with 2 before 10. `open_file` takes a kind first."""
 
     def in_order(name: str) -> list[Any]:
@@ -67,7 +65,7 @@ def open_folder(
     names = [name for name in names if name not in hidden]
     by_kind = {
         kind: sorted((name for name in names if name.lower().endswith(ends)), key=in_order)
-        for kind, ends in suffixes.items()
+        for kind, ends in _SUFFIXES.items()
     }
     found, shown = {kind: files for kind, files in by_kind.items() if files}, places.shown(place)
     if len(found) != 1:
@@ -83,8 +81,9 @@ def open_folder(
     every = {name: open_file(kind, place + name) for name in files}
     files = [name for name in files if every[name].source.shape[0]] or files[:1]
     parts = [every[name] for name in files]
+    columns = attrgetter("layout.feature_shape", "layout.dims", "layout.feature_names")
     for name, part in zip(files, parts, strict=True):
-        if part.layout[1:4] != parts[0].layout[1:4]:
+        if columns(part) != columns(parts[0]):
             raise ValueError(
                 f"The files of {shown} differ in their columns: {files[0][1:]} has "
                 f"{_columns_of(parts[0])}, and {name[1:]} has {_columns_of(part)}."

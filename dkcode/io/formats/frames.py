@@ -3,12 +3,12 @@
 from typing import Any
 
 import numpy as np
+from dask.utils import M
 
 from dkcode import tuning_io as tuning
 from dkcode.io.formats.arrays import dask_source, open_dask, open_in_memory
-from dkcode.io.formats.columns import choose_columns
+from dkcode.io.formats.columns import NO_LIST, choose_columns, rows_of_lists
 from dkcode.io.formats.layout import Opened, Reading, table_of
-from dkcode.io.formats.lists import NO_LIST, rows_of_lists
 from dkcode.io.sources import in_memory
 
 _NUMBERS = ("integer", "floating", "mixed-integer-float", "boolean", "decimal")
@@ -21,7 +21,7 @@ def open_frame(frame: Any, reading: Reading) -> Opened:
     wanted = set(labels if reading.columns is None else map(str, reading.columns))
     kinds = [
         # Looking into a lazy column has a cost, which one that is not wanted need not pay.
-        _kind(frame.iloc[:, place]) if dtype.kind == "O" and label in wanted else _named(dtype)
+        _kind(frame.iloc[:, place]) if dtype.kind == "O" and label in wanted else _type_kind(dtype)
         for place, (label, dtype) in enumerate(zip(labels, frame.dtypes, strict=True))
     ]
     places = choose_columns("The data frame", labels, kinds, reading.columns)
@@ -31,40 +31,36 @@ def open_frame(frame: Any, reading: Reading) -> Opened:
         frame = frame.iloc[:, places]
     names = list(frame.columns) if all(isinstance(name, str) for name in frame.columns) else None
     if _is_lazy(frame):
-        is_single = all(map(_is_single, frame.dtypes))
-        return table_of(dask_source(_floats(frame, is_single)), names, columns=reading.columns)
+        array = frame.astype(_float_type(*frame.dtypes)).to_dask_array()
+        return table_of(dask_source(array), names, columns=reading.columns)
     return table_of(open_in_memory(frame, Reading()).source, names, columns=reading.columns)
 
 
 def _open_series(series: Any, reading: Reading) -> Opened:
     """Lists make a matrix, and numbers a vector."""
-    kind = _kind(series) if series.dtype.kind == "O" else _named(series.dtype)
+    kind = _kind(series) if series.dtype.kind == "O" else _type_kind(series.dtype)
     if kind == "list":
         return table_of(_lists(series))
     if not _is_lazy(series):
         return open_in_memory(series, reading)
     choose_columns("The series", [str(series.name)], [kind], None)
-    return open_dask(_floats(series, _is_single(series.dtype)), reading)
+    return open_dask(series.astype(_float_type(series.dtype)).to_dask_array(), reading)
 
 
 def _is_lazy(data: Any) -> bool:
     return hasattr(data, "__dask_graph__")
 
 
-def _is_single(dtype: Any) -> bool:
-    return dtype.kind == "f" and dtype.itemsize == 4
+def _float_type(*dtypes: Any) -> type:
+    return np.float32 if all(d.kind == "f" and d.itemsize == 4 for d in dtypes) else np.float64
 
 
-def _floats(lazy: Any, is_single: bool) -> Any:
-    return lazy.astype(np.float32 if is_single else np.float64).to_dask_array()
-
-
-def _named(dtype: Any) -> str:
+def _type_kind(dtype: Any) -> str:
     return "number" if dtype.kind in "biuf" else "text" if dtype.kind in "OU" else str(dtype)
 
 
 def _kind(column: Any) -> str:
-    """For a column of objects."""
+    """Say what a column of objects holds, in the words of `choose_columns`."""
     from pandas import CategoricalDtype
     from pandas.api.types import infer_dtype
 
@@ -87,24 +83,22 @@ def _known_cells(column: Any) -> Any:
     if not _is_lazy(column):
         return column.dropna()
     for part in column.dropna().partitions:
-        if len(cells := part.map_partitions(_first_cells, meta=part._meta).compute()):
+        head = part.map_partitions(M.head, tuning.EXAMINED_FRAME_CELLS, meta=part._meta)
+        if len(cells := head.compute()):
             break
     return cells
-
-
-def _first_cells(column: Any) -> Any:
-    return column.iloc[: tuning.EXAMINED_FRAME_CELLS]
 
 
 def _lists(column: Any) -> Any:
     first = np.asarray(_known_cells(column).iloc[0])
     if arrow := getattr(column.dtype, "pyarrow_dtype", None):  # its cells come as Python's lists
         first = np.empty(len(first), arrow.value_type.to_pandas_dtype())
-    dtype = np.float32 if _is_single(first.dtype) else np.float64
-    facts = len(first), dtype, "the series" if column.name is None else str(column.name)
+    width, dtype = len(first), _float_type(first.dtype)
+    name = "the series" if column.name is None else str(column.name)
     if not _is_lazy(column):
-        return in_memory(_stacked(column, *facts, first_row=0))
-    return dask_source(column.map_partitions(_stacked, *facts, meta=np.empty((0, facts[0]), dtype)))
+        return in_memory(_stacked(column, width, dtype, name, first_row=0))
+    meta: np.ndarray = np.empty((0, width), dtype)
+    return dask_source(column.map_partitions(_stacked, width, dtype, name, meta=meta))
 
 
 def _stacked(

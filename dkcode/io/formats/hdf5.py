@@ -15,7 +15,7 @@ import numpy as np
 
 from dkcode import places
 from dkcode.extras import require
-from dkcode.io.sources.remote import RemoteFile
+from dkcode.io.sources.raw import RemoteFile
 from dkcode.io.sources.stored import BadRows
 
 #: A path, or a file at a URL.
@@ -59,7 +59,7 @@ def _without_collections(file: RemoteFile) -> Iterator[RemoteFile]:
 
 
 def path_of(node: Any) -> str:
-    """The file that an object of h5py lies in. What was written to it reaches the file."""
+    """The path of the file that holds an object of h5py. Pending writes are flushed."""
     file, path = node.file, places.absolute(node.file.filename)
     is_on_disk = file.driver == "sec2" and Path(path).exists()
     if not (is_on_disk and os.path.samestat(os.fstat(file.id.get_vfd_handle()), Path(path).stat())):
@@ -110,7 +110,7 @@ class StoredDataset:
         if isinstance(file, str):  # a link may have led to another file
             self._file, self._name = places.absolute(dataset.file.filename), name_of(dataset)
         self._place = self._file if isinstance(self._file, str) else self._file.url
-        #: Those that hold its values.
+        #: The files that hold its values.
         self.files = [self._place, *_confirmed_files(dataset, self._place, ())]
 
     def __getitem__(self, index: Any) -> np.ndarray:
@@ -140,7 +140,7 @@ def _confirmed_files(dataset: Any, place: str, index: tuple[slice, ...]) -> list
             "Download them all, to a folder that the workers see."
         )
     for source in sources:
-        if _is_read(source, index):
+        if _is_needed(source, index):
             files += _confirmed_source(source, dataset, place, name)
     n_bytes = dataset.nbytes
     for written, offset, size in dataset.external or ():  # raw files, from the working folder
@@ -154,7 +154,8 @@ def _confirmed_files(dataset: Any, place: str, index: tuple[slice, ...]) -> list
     return files
 
 
-def _is_read(source: Any, index: tuple[slice, ...]) -> bool:
+def _is_needed(source: Any, index: tuple[slice, ...]) -> bool:
+    """Whether a source of a virtual dataset must be there for this read."""
     if "%b" in source.file_name + source.dset_name:  # a series, which ends at the first absent file
         return False
     if (bounds := _bounds(source.vspace)) is None:

@@ -21,13 +21,13 @@ from dkcode.extras import require
 from dkcode.io import stores
 from dkcode.io.formats import hdf5
 from dkcode.io.formats.layout import Opened, Reading, Variable, arrange, choose_key, table_of
-from dkcode.io.sources import shaped
-from dkcode.io.sources.chunked import ChunkedSource, ZarrSource, allow_rectilinear_chunks
-from dkcode.io.sources.packing import Packing
-from dkcode.io.sources.remote import RemoteFile, open_file
+from dkcode.io.sources import chunked
+from dkcode.io.sources.from_memory import csr_rows
+from dkcode.io.sources.raw import RemoteFile, open_file
 from dkcode.io.sources.stored import StoredSource
 
-_ANNDATA_PARTS = ("X", "layers", "obsm", "obsp", "varm", "varp", "raw/X")
+#: AnnData's mappings of arrays, and its parts whose columns are genes.
+MAPPINGS, GENE_PARTS = ("layers", "obsm", "obsp", "varm", "varp"), ("X", "layers", "raw")
 
 
 def open_zarr(place: str, reading: Reading) -> Opened:
@@ -60,24 +60,19 @@ def open_hdf5(place: str, reading: Reading, inside: str = "/") -> Opened:
     return opened
 
 
-def open_hdf5_node(node: Any, reading: Reading) -> Opened:
-    return open_hdf5(hdf5.path_of(node), reading, hdf5.name_of(node))
-
-
 def _open_node(node: Any, place: str, file: hdf5.File | None, reading: Reading) -> Opened:
-    """`file` is None for zarr."""
+    """Open an array or a group. `file` is the HDF5 file that holds it, or None for zarr."""
     if _is_group(node):
         return _open_group(node, place, file, reading)
-    if file is None and not _sparse_form(node):
-        return _open_zarr_array(node, reading)
     name = places.shown(place) + node.name.rstrip("/")
     if _sparse_form(node):
         return table_of(_CsrSource(node, name, place, file))
-    assert file is not None
+    if file is None:
+        return _open_zarr_array(node, reading)
     stored = hdf5.StoredDataset(file, node)
-    axes, n_leading, layout, used = arrange(stored.shape, None, reading)
-    packing = Packing.of(node.attrs, node.dtype, node.fillvalue)
-    source = ChunkedSource(stored, name, node.chunks, packing, axes, n_leading)
+    axes, n_sample_axes, layout, used = arrange(stored.shape, None, reading)
+    packing = chunked.packing_of(node)
+    source = chunked.ChunkedSource(stored, name, axes, n_sample_axes, node.chunks, packing)
     source.files, source.in_shared_file = stored.files, stored
     return Opened(source, layout, used)
 
@@ -85,9 +80,10 @@ def _open_node(node: Any, place: str, file: hdf5.File | None, reading: Reading) 
 def _open_zarr_array(node: zarr.Array, reading: Reading) -> Opened:
     array = stores.open_store(node)
     coordinates = partial(_coordinates_beside, array)
-    axes, n_leading, layout, used = arrange(array.shape, _dims(array), reading, coordinates)
+    axes, n_sample_axes, layout, used = arrange(array.shape, _dims(array), reading, coordinates)
     names: Any = array.attrs.get(stores.FEATURE_NAMES) if axes == [0, 1] else None
-    return Opened(ZarrSource(array, axes, n_leading), layout._replace(feature_names=names), used)
+    source = chunked.ZarrSource(array, axes, n_sample_axes)
+    return Opened(source, layout._replace(feature_names=names), used)
 
 
 def _open_group(group: Any, place: str, file: hdf5.File | None, reading: Reading) -> Opened:
@@ -96,26 +92,23 @@ def _open_group(group: Any, place: str, file: hdf5.File | None, reading: Reading
     # A named array is opened without a listing, which is slow, and which a server may not give.
     node = _member(group, key, place) if key else None
     if node is None or _is_group(node):
-        key = _choose(group, place, key or None, is_anndata)
+        key = _choose_array(group, place, key or None, is_anndata)
         node = _member(group, key, place)
     opened = _open_node(node, place, file, reading)
-    if (
-        is_anndata
-        and key.split("/")[0] in ("X", "layers", "raw")
-        and not opened.reading.sample_dims
-    ):
+    has_genes = is_anndata and key.split("/")[0] in GENE_PARTS
+    if has_genes and not opened.reading.sample_dims:
         genes = _member(group, "raw/var" if key.startswith("raw") else "var", place)
         if genes is not None and len(opened.source.shape) == 2:
             opened = opened._replace(layout=opened.layout._replace(feature_names=_genes(genes)))
     return opened._replace(reading=opened.reading._replace(key=key))
 
 
-def _choose(group: Any, place: str, key: str | None, is_anndata: bool) -> str:
+def _choose_array(group: Any, place: str, key: str | None, is_anndata: bool) -> str:
     is_web_store = places.is_web(place) and isinstance(group, zarr.Group)
     if is_web_store:  # consolidated metadata serves as the listing
         group = _from_metadata(partial(zarr.open_group, group.store_path, mode="r"))
     # AnnData's other parts hold no rows, and may be of types that zarr cannot even list.
-    parts = [name for name in _ANNDATA_PARTS if name in group] if is_anndata else None
+    parts = [name for name in ("X", *MAPPINGS, "raw/X") if name in group] if is_anndata else None
     counts = dict(_arrays_in(group, parts, place, (group,)))
     if is_web_store and not counts and key is None:
         raise ValueError(
@@ -165,7 +158,7 @@ def _from_metadata(read: Callable[[], Any]) -> Any:
         raise
     except (ValueError, TypeError, KeyError) as error:
         if "array.rectilinear_chunks" in str(error):
-            allow_rectilinear_chunks()
+            chunked.allow_rectilinear_chunks()
             return read()
         raise NotImplementedError(
             f"zarr {zarr.__version__} does not understand its metadata. {error}"
@@ -202,7 +195,7 @@ def _genes(table: Any) -> list[str]:
 
 
 def _zipped_store(place: str) -> tuple[Any, str]:
-    """Return it with its root: a zipped folder has its own name in front of every key."""
+    """Return the store and the path of its root: a zipped folder puts its name before every key."""
     with open_file(place) as file, ZipFile(file) as archive:
         folders = [p.parent for p in map(Path, archive.namelist()) if p.name in stores.MARKS]
     if not folders:
@@ -211,7 +204,7 @@ def _zipped_store(place: str) -> tuple[Any, str]:
     if not isinstance(file, RemoteFile):
         return ZipStore(place, mode="r"), root
     system = AsyncFileSystemWrapper(ZipFileSystem(copy(file)), asynchronous=True)
-    absent = (FileNotFoundError, KeyError)  # by the version of fsspec
+    absent = (FileNotFoundError, KeyError)  # which one depends on the version of fsspec
     return FsspecStore(system, read_only=True, path="", allowed_exceptions=absent), root
 
 
@@ -222,9 +215,8 @@ def _dims(array: zarr.Array) -> Any:
 def _coordinates_beside(array: zarr.Array) -> Any:
     def variable(own: zarr.Array) -> Variable | None:
         dims = tuple(_dims(own) or ())
-        attributes = {
-            name: value for name, value in own.attrs.items() if name != "_ARRAY_DIMENSIONS"
-        }
+        attributes = dict(own.attrs)
+        attributes.pop("_ARRAY_DIMENSIONS", None)
         return Variable(dims, attributes, own) if len(dims) == own.ndim and all(dims) else None
 
     def find(name: str) -> Variable | None:
@@ -254,17 +246,17 @@ class _CsrSource(StoredSource):
                 f"{name} is stored by columns (CSC), so it cannot be read in blocks of rows. "
                 "Load it and save it as CSR, as with adata.X = adata.X.tocsr()."
             )
-        self.name, shape = name, _shape(group)
+        shape = _shape(group)
         parts = [_member(group, part, place) for part in ("data", "indices", "indptr")]
         if any(part is None for part in parts):
             raise OSError(f"{name} lacks one of its arrays: data, indices and indptr")
-        self._parts: list[Any]
         if file is None:
-            self._parts = [stores.open_store(part) for part in parts]
+            self._parts: list[Any] = [stores.open_store(part) for part in parts]
+            self.zarr_arrays = self._parts[-1:]  # one shows whether the store is there
         else:
             self._parts = [hdf5.StoredDataset(file, part) for part in parts]
             self.files = [path for part in self._parts for path in part.files]
-        super().__init__(shaped(shape, parts[0].dtype), parts[0].shape[0] / max(shape[0], 1))
+        super().__init__(name, shape, parts[0].dtype, parts[0].shape[0] / max(shape[0], 1))
 
     def read_bytes(self, n_rows: int) -> int:
         # Rows differ in length, and are copied as they are decoded and converted.
@@ -274,7 +266,4 @@ class _CsrSource(StoredSource):
         values, columns, pointers = self._parts
         starts = pointers[start : stop + 1].astype(np.int64)
         span = slice(int(starts[0]), int(starts[-1]))
-        if isinstance(pointers, zarr.Array):
-            stores.require_visible(pointers)
-        parts = values[span], columns[span], starts - starts[0]
-        return csr_array(parts, shape=(stop - start, self.shape[1]))
+        return csr_rows(values[span], columns[span], starts, self.shape[1])

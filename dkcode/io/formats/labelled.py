@@ -14,7 +14,7 @@ from dkcode.io.formats.arrays import open_dask, open_in_memory
 from dkcode.io.formats.graphs import files_behind, require_decoded
 from dkcode.io.formats.layout import Opened, Reading, arrange, choose_key
 from dkcode.io.sources.chunked import ChunkedSource
-from dkcode.io.sources.packing import MARKS, RANGES, SCALING, Packing
+from dkcode.io.sources.packing import AS_STORED, MARKS, RANGES, SCALING, Packing
 
 # What NetCDF leaves where nothing was written, without saying so. xarray does not mask these.
 _NETCDF_FILLS = {
@@ -53,23 +53,25 @@ def _open_variable(data: Any, reading: Reading) -> Opened:
     packing, coordinates = _packing_of(data), data.coords
     if data.chunks is not None:
         array: da.Array = data.data
-        if packing != Packing():
-            array = array.map_blocks(
-                partial(Packing.decode, packing), meta=packing.decode(array._meta)
-            )
+        if packing != AS_STORED:
+            decode = partial(Packing.decode, packing)  # unlike a method, shows to arrays_behind
+            array = array.map_blocks(decode, meta=decode(array._meta))
         require_decoded(array)
         return open_dask(array, reading, data.dims, lambda: coordinates)
-    axes, n_leading, layout, used = arrange(data.shape, data.dims, reading, lambda: coordinates)
+    axes, n_sample_axes, layout, used = arrange(data.shape, data.dims, reading, lambda: coordinates)
     if data.variable._in_memory:
-        by_number = Reading(sample_dims=list(range(n_leading)))
+        by_number = Reading(sample_dims=list(range(n_sample_axes)))
         source = open_in_memory(packing.decode(data.values).transpose(axes), by_number).source
         return Opened(source, layout, used)
     sizes = data.encoding.get("preferred_chunks")
     chunks = sizes and [sizes.get(dim, 1) for dim in data.dims]
-    stored = _Unloaded(data.variable)
+    for stored in (arrays := list(stores.arrays_behind(data.variable))):
+        stores.require_complete(stored)
     name = places.shown(data.encoding.get("source", "the dataset"))
-    source = ChunkedSource(stored, name, chunks, packing, axes, n_leading)
-    source.files = [*stores.files_of(stored.stores), *files_behind(data.variable)]
+    # The variable opens its file again on a worker.
+    source = ChunkedSource(data.variable, name, axes, n_sample_axes, chunks, packing)
+    source.zarr_arrays = arrays
+    source.files = [*stores.files_of(arrays), *files_behind(data.variable)]
     return Opened(source, layout, used)
 
 
@@ -80,7 +82,7 @@ def _packing_of(data: Any) -> Packing:
     which then no longer describe the values, and drops the encoding.
     """
     if data.dtype.kind not in "iuf":
-        return Packing()
+        return AS_STORED
     encoding, attributes = data.encoding, dict(data.attrs)
     is_from_file = bool({"source", "preferred_chunks"} & encoding.keys()) or _is_unloaded(data)
     is_scaled = Packing.of({name: attributes.get(name) for name in SCALING}, data.dtype).is_scaled
@@ -144,19 +146,3 @@ def _is_as_stored(data: Any) -> bool:
             return stored.shape == data.shape and stored.variable.equals(data.variable)
     except (KeyError, ValueError, OSError):  # renamed, relabelled, or from a group
         return False
-
-
-class _Unloaded:
-    """A variable that xarray has not loaded. It opens its file again on a worker."""
-
-    def __init__(self, variable: Any) -> None:
-        self._variable, self.shape, self.dtype = variable, variable.shape, variable.dtype
-        self.stores = list(stores.arrays_behind(variable))
-        for store in self.stores:
-            stores.require_complete(store)
-
-    def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
-        values = self._variable[index].values
-        for store in self.stores:
-            stores.require_visible(store)
-        return values

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 from dkcode.io.sources import Source
 from dkcode.records import recorded
 
+#: Names in one message.
+MOST_LISTED = 12
 # Such as time, Time, valid_time, time_counter, time1 and t.
 _TIME = re.compile(r"t|(.*_)?(date)?times?(_.*|\d*)", re.IGNORECASE)
 
 
 @recorded
 class Reading(NamedTuple):
-    """`open_data` describes these."""
+    """The options for reading data. `open_data` describes them."""
 
     key: str | None = None
     columns: list[Any] | None = None
@@ -22,12 +24,12 @@ class Reading(NamedTuple):
     decimal: str | None = None
     #: The order of a model's columns, which new data may store in another.
     feature_dims: list[str] | None = None
-    #: Numbered `sample_dims` mean nothing for data with another count of axes.
+    #: The axes that a model's data had. Its numbered `sample_dims` hold only for as many.
     n_axes: int | None = None
 
 
 class Layout(NamedTuple):
-    """Dimensions are in the order of the flattening."""
+    """The dimensions that are flattened into rows and into columns, in that order."""
 
     sample_shape: tuple[int, ...]
     feature_shape: tuple[int, ...]
@@ -61,7 +63,7 @@ def table_of(source: Source, names: list[str] | None = None, **used: Any) -> Ope
 def arrange(
     shape: Sequence[int], dims: Sequence[Any] | None, reading: Reading, coordinates: Any = dict
 ) -> tuple[list[int], int, Layout, Reading]:
-    """Return the order of the axes, how many of them count rows, and the result."""
+    """Return the axes in order, how many of them count rows, the layout, and the options used."""
     names = [str(name) for name in dims] if dims and None not in dims else None
     wanted = reading.sample_dims
     if names and reading.feature_dims and not {*(wanted or ())} <= {*names}:  # from a model
@@ -104,13 +106,13 @@ def choose_key(place: str, key: str | None, keys: Sequence[str], matrices: Seque
     raise ValueError(f"{place} {fault}. Choose one with key= (--key): {names}.")
 
 
-def listed(names: Sequence[str], most: int = 12) -> str:
+def listed(names: Sequence[str], most: int = MOST_LISTED) -> str:
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
 
 
 def _require_time_first(names: list[str]) -> None:
-    """Rows are then times, or places, but hardly the slices along the first dimension."""
+    """If time is a later dimension, the default of rows along the first is hardly meant."""
     times = [name for name in names if _TIME.fullmatch(name)]
     if len(names) > 2 and times and names[0] not in times:
         others = [name for name in names if name != times[0]]

@@ -1,7 +1,7 @@
 """NetCDF files, masked by netCDF4."""
 
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -13,10 +13,10 @@ from dkcode import places
 from dkcode.extras import require
 from dkcode.io.formats import hdf5
 from dkcode.io.formats.layout import Opened, Reading, Variable, arrange, choose_key
-from dkcode.io.formats.netcdf_classic import classic_extents
+from dkcode.io.formats.netcdf_classic import classic_variables
 from dkcode.io.sources.chunked import ChunkedSource
 from dkcode.io.sources.packing import DECODING, SCALING, Packing
-from dkcode.io.sources.remote import RemoteArray, RemoteFile
+from dkcode.io.sources.raw import RemoteFile
 from dkcode.io.sources.stored import BadRows
 
 # These attributes name variables that describe others.
@@ -35,22 +35,21 @@ def open_netcdf(place: str, reading: Reading) -> Opened:
     matrices = [key for key, own in variables.items() if len(own.dims) > 1 and key not in described]
     key = choose_key(name, reading.key, list(variables), matrices)
     variable, coordinates = variables[key], partial(_coordinates, variables, key)
-    axes, n_leading, layout, used = arrange(
-        variable.stored.shape, variable.dims, reading, coordinates
-    )
+    shape = variable.stored.shape
+    axes, n_sample_axes, layout, used = arrange(shape, variable.dims, reading, coordinates)
     files = [place]
     if not variable.chunks and (spread := _spread_over_files(place, key)):
         variable, files = variable._replace(stored=spread), spread.files
     # netCDF4 would round a scale of float32 to that type, unlike the readers of other formats.
     masked = _Masked(variable)
     scaling = Packing.of({n: variable.attributes.get(n) for n in SCALING}, masked.dtype)
-    source = ChunkedSource(masked, name, variable.chunks, scaling, axes, n_leading)
+    source = ChunkedSource(masked, name, axes, n_sample_axes, variable.chunks, scaling)
     source.files, source.in_shared_file = files, variable.stored
     return Opened(source, layout, used._replace(key=key))
 
 
 def place_and_key(node: Any) -> tuple[str, str | None]:
-    """Of a Dataset or a Variable of netCDF4. What it has written reaches the file."""
+    """Find a Dataset or a Variable of netCDF4 on the disk. Pending writes are flushed."""
     with _netcdf4():
         is_variable = hasattr(node, "group")
         group = node.group() if is_variable else node
@@ -63,30 +62,27 @@ def place_and_key(node: Any) -> tuple[str, str | None]:
 def _variables_of(place: str) -> dict[str, Variable]:
     if not places.is_url(place):
         with Path(place).open("rb") as file:
-            extents = classic_extents(file) or {}
-        end = max((extent.end for extent in extents.values()), default=0)
-        return _variables_in(_LocalFile(place, end))
+            classic = classic_variables(file) or {}
+        end = max((own.stored.end for own in classic.values()), default=0)
+        return _variables_in(partial(_open_local, place, end), _LocalArray)
     remote = RemoteFile.at(place)
-    if (remote_extents := classic_extents(remote)) is None:
-        return _variables_in(_RemoteHdf5File(remote))
-    return {
-        key: Variable(dims, attributes, RemoteArray(remote, offset, shape, dtype, strides))
-        for key, (dims, attributes, offset, shape, dtype, strides) in remote_extents.items()
-    }
+    if (variables := classic_variables(remote)) is not None:
+        return variables
+    return _variables_in(partial(_open_remote, remote), _RemoteArray)
 
 
-def _variables_in(file: "_LocalFile | _RemoteHdf5File") -> dict[str, Variable]:
+def _variables_in(open_file: Callable[[], Any], kind: type["_Array"]) -> dict[str, Variable]:
     def within(group: Any, prefix: str) -> Iterator[tuple[str, Variable]]:
         for name, own in group.variables.items():
             attributes = {attribute: own.getncattr(attribute) for attribute in own.ncattrs()}
             chunks = None if own.chunking() in (None, "contiguous") else own.chunking()
-            stored = _Stored(file, prefix + name, own)
+            stored = kind(open_file, prefix + name, own)
             dims = tuple(map(posixpath.basename, own.dimensions))
             yield prefix + name, Variable(dims, attributes, stored, chunks)
         for name, inner in group.groups.items():
             yield from within(inner, f"{prefix}{name}/")
 
-    with file.open() as root:
+    with open_file() as root:
         return dict(within(root, ""))
 
 
@@ -102,48 +98,71 @@ def _spread_over_files(place: str, key: str) -> hdf5.StoredDataset | None:
     return None
 
 
-def _find_key(variables: dict[str, Variable], key: str, name: str) -> str | None:
-    """The variable `key` means by a name that in its own group, or in the nearest one around it."""
+def _find_key(variables: dict[str, Variable], key: str, name: str) -> str:
+    """Look up a name that the variable `key` uses: in its group, then outwards. "" if absent."""
     group = key
     while group:
         group = posixpath.dirname(group)
         if (found := posixpath.normpath(posixpath.join(group, name)).lstrip("/")) in variables:
             return found
-    return None
+    return ""
 
 
 def _coordinates(variables: dict[str, Variable], key: str) -> Any:
     from dkcode.io.formats.coordinates import coordinates_of
 
     return coordinates_of(
-        variables[key], lambda name: variables.get(_find_key(variables, key, name) or "")
+        variables[key], lambda name: variables.get(_find_key(variables, key, name))
     )
 
 
 @contextmanager
 def _netcdf4() -> Iterator[Any]:
-    """The library is not safe in threads. The lock is xarray's, which may be reading too."""
+    """Yield the library, which is not safe in threads, under the lock that xarray uses too."""
     library = require("netCDF4", "Reading NetCDF", "io")
     with require("xarray.backends.netCDF4_", "Reading NetCDF", "io").NETCDF4_PYTHON_LOCK:
         yield library
 
 
-class _LocalFile:
-    """It is opened for each read. Were it shorter than `least_size`, it would give zeros."""
+@contextmanager
+def _open_local(path: str, least_size: int) -> Iterator[Any]:
+    """netCDF4 would give zeros for what a file shorter than `least_size` lacks."""
+    if (size := Path(path).stat().st_size) < least_size:
+        raise EOFError(f"it has {size:,} bytes of {least_size:,}")
+    with _netcdf4() as library, library.Dataset(path) as root:
+        yield root
 
-    def __init__(self, path: str, least_size: int) -> None:
-        self._path, self._least_size = path, least_size
 
-    @contextmanager
-    def open(self) -> Iterator[Any]:
-        if (size := Path(self._path).stat().st_size) < self._least_size:
-            raise EOFError(f"it has {size:,} bytes of {self._least_size:,}")
-        with _netcdf4() as library, library.Dataset(self._path) as root:
+@contextmanager
+def _open_remote(remote: RemoteFile, key: str | None = None) -> Iterator[Any]:
+    """h5netcdf has the interface of netCDF4 and reads any file object, but decodes nothing."""
+    library = require("h5netcdf.legacyapi", "Reading NetCDF by URL", "io")
+    with hdf5.open_h5py_file(remote) as file:
+        if key:
+            hdf5.require_readable(file, key, remote.url)
+        with library.Dataset(file, phony_dims="sort") as root:
             yield root
 
-    def read(self, key: str, index: Any, is_masked: bool = False) -> np.ndarray:
-        with self.open() as root:
-            variable = root[key]
+
+class _Array:
+    """The stored values of a variable. Its file is opened for each read."""
+
+    def __init__(self, open_file: Callable[..., Any], key: str, variable: Any) -> None:
+        self._open_file, self._key, self.shape = open_file, key, tuple(variable.shape)
+        is_ragged = variable.dtype is str or type(variable.datatype).__name__ == "VLType"
+        self.dtype = np.dtype(object if is_ragged else variable.dtype)
+
+
+class _RemoteArray(_Array):
+    def __getitem__(self, index: Any) -> np.ndarray:
+        with self._open_file(self._key) as root:
+            return root[self._key][index]
+
+
+class _LocalArray(_Array):
+    def read(self, index: Any, is_masked: bool = False) -> np.ndarray:
+        with self._open_file() as root:
+            variable = root[self._key]
             variable.set_auto_chartostring(False)
             variable.set_auto_scale(False)
             variable.set_auto_mask(is_masked)
@@ -152,40 +171,13 @@ class _LocalFile:
             except RuntimeError as error:
                 if "undefined filter" not in str(error):
                     raise
-        raise BadRows(
-            f"{key} in {self._path} is compressed by a filter that netCDF4 lacks. Give the file "
-            "a name that ends in .h5, and it is read with the filters of hdf5plugin."
-        )
+            raise BadRows(
+                f"{self._key} in {root.filepath()} is compressed by a filter that netCDF4 lacks. "
+                "Give the file a name that ends in .h5, and it is read with the filters of "
+                "hdf5plugin."
+            )
 
-
-class _RemoteHdf5File:
-    """h5netcdf has the interface of netCDF4 and reads any file object, but decodes nothing."""
-
-    def __init__(self, file: RemoteFile) -> None:
-        self._file = file
-
-    @contextmanager
-    def open(self, key: str | None = None) -> Iterator[Any]:
-        library = require("h5netcdf.legacyapi", "Reading NetCDF by URL", "io")
-        with hdf5.open_h5py_file(self._file) as file:
-            if key:
-                hdf5.require_readable(file, key, self._file.url)
-            with library.Dataset(file, phony_dims="sort") as root:
-                yield root
-
-    def read(self, key: str, index: Any) -> np.ndarray:
-        with self.open(key) as root:
-            return root[key][index]
-
-
-class _Stored:
-    def __init__(self, file: _LocalFile | _RemoteHdf5File, key: str, variable: Any) -> None:
-        self.file, self.key, self.shape = file, key, tuple(variable.shape)
-        is_ragged = variable.dtype is str or type(variable.datatype).__name__ == "VLType"
-        self.dtype = np.dtype(object if is_ragged else variable.dtype)
-
-    def __getitem__(self, index: Any) -> np.ndarray:
-        return self.file.read(self.key, index)
+    __getitem__ = read
 
 
 class _Masked:
@@ -207,8 +199,8 @@ class _Masked:
         if self._is_plain:
             return stored[index]
         is_signed = "_Unsigned" not in self._attributes  # netCDF4 heeds it only while it scales
-        if is_signed and isinstance(stored, _Stored) and isinstance(stored.file, _LocalFile):
-            masked = stored.file.read(stored.key, index, is_masked=True)
+        if is_signed and isinstance(stored, _LocalArray):
+            masked = stored.read(index, is_masked=True)
         else:
             masked = self._decode(stored[index])
         values = np.asarray(masked, self.dtype)

@@ -5,40 +5,27 @@ netCDF4 does not tell. It reads zeros beyond the end of a file, and reads no Pyt
 
 import os
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+
+from dkcode.io.formats.layout import Variable
+from dkcode.io.sources.raw import RawArray
 
 _SIGNATURES = (b"CDF\x01", b"CDF\x02", b"CDF\x05")
 _TYPES = dict(enumerate(["i1", "S1", "i2", "i4", "f4", "f8", "u1", "u2", "u4", "i8", "u8"], 1))
 
 
-class Extent(NamedTuple):
-    dims: tuple[str, ...]
-    attributes: dict[str, Any]
-    offset: int
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    strides: tuple[int, ...]
-
-    @property
-    def end(self) -> int:
-        if 0 in self.shape:
-            return 0
-        reaches = ((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
-        return self.offset + sum(reaches) + self.dtype.itemsize
-
-
-def classic_extents(file: Any) -> dict[str, Extent] | None:
+def classic_variables(file: Any) -> dict[str, Variable] | None:
     """Return None for a file of another format, and refuse one that is cut short."""
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
     if (signature := file.read(4)) not in _SIGNATURES:
         return None
-    extents = _Header(file, size, version=signature[3]).extents()
-    if size < (end := max((extent.end for extent in extents.values()), default=0)):
+    variables = _Header(file, size, version=signature[3]).variables()
+    if size < (end := max((own.stored.end for own in variables.values()), default=0)):
         raise EOFError(f"it has {size:,} bytes of {end:,}")
-    return extents
+    return variables
 
 
 class _Header:
@@ -47,28 +34,28 @@ class _Header:
         self._count_bytes = 8 if version == 5 else 4
         self._offset_bytes = 4 if version == 1 else 8
 
-    def extents(self) -> dict[str, Extent]:
+    def variables(self) -> dict[str, Variable]:
         n_records = self._count()
         dimensions = dict(enumerate((self._name(), self._count()) for _ in self._list()))
         self._attributes()
-        extents = {self._name(): self._variable(dimensions) for _ in self._list()}
+        variables = {self._name(): self._variable(dimensions) for _ in self._list()}
         # Those along the unlimited dimension, whose length is given as 0, take turns in the file.
-        growing = {name: extent for name, extent in extents.items() if extent.shape[:1] == (0,)}
-        sizes = [extent.strides[0] for extent in growing.values()]
+        growing = [own.stored for own in variables.values() if own.stored.shape[:1] == (0,)]
+        sizes = [array.strides[0] for array in growing]
         record_bytes = sizes[0] if len(sizes) == 1 else sum(map(_padded, sizes))
-        for name, extent in growing.items():
-            extents[name] = extent._replace(
-                shape=(n_records, *extent.shape[1:]), strides=(record_bytes, *extent.strides[1:])
-            )
-        return extents
+        for array in growing:
+            array.shape = (n_records, *array.shape[1:])
+            array.strides = (record_bytes, *array.strides[1:])
+        return variables
 
-    def _variable(self, dimensions: dict[int, tuple[str, int]]) -> Extent:
+    def _variable(self, dimensions: dict[int, tuple[str, int]]) -> Variable:
         own = [self._one_of(dimensions, self._count()) for _ in range(self._count())]
         dims, shape = tuple(name for name, _ in own), tuple(size for _, size in own)
         attributes, dtype = self._attributes(), self._type()
         self._count()  # its size in bytes, which overflows for large variables
         strides = tuple(prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape)))
-        return Extent(dims, attributes, self._integer(self._offset_bytes), shape, dtype, strides)
+        offset = self._integer(self._offset_bytes)
+        return Variable(dims, attributes, RawArray(self._file, offset, shape, dtype, strides))
 
     def _attributes(self) -> dict[str, Any]:
         return {self._name(): self._value() for _ in self._list()}

@@ -12,11 +12,9 @@ import numpy as np
 from dkcode import places
 from dkcode import tuning_io as tuning
 from dkcode.extras import require
-from dkcode.io.formats.columns import choose_columns, require_distinct
+from dkcode.io.formats.columns import NO_LIST, choose_columns, require_distinct, rows_of_lists
 from dkcode.io.formats.layout import Opened, Reading, table_of
-from dkcode.io.formats.lists import NO_LIST, rows_of_lists
-from dkcode.io.sources import shaped
-from dkcode.io.sources.remote import RemoteFile
+from dkcode.io.sources.raw import RemoteFile
 from dkcode.io.sources.stored import StoredSource
 
 PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
@@ -36,28 +34,25 @@ def open_parquet(place: str, reading: Reading) -> Opened:
         chosen = [fields[p] for p in choose_columns(name, names, kinds, reading.columns)]
         columns = [field.name for field in chosen]
         require_distinct(name, names, columns)  # pyarrow finds a column by its name
-        is_list = [_kind(field.type) for field in chosen] == ["list"]
-        source = _ParquetSource(file, origin, name, chosen, is_list)
-    return table_of(source, None if is_list else columns, columns=reading.columns)
+        source = _ParquetSource(file, origin, name, chosen)
+    return table_of(source, None if source.is_list else columns, columns=reading.columns)
 
 
 class _ParquetSource(StoredSource):
-    def __init__(
-        self, file: Any, origin: str | RemoteFile, name: str, fields: list[Any], is_list: bool
-    ) -> None:
-        self._origin, self.name, self._is_list = origin, name, is_list
+    def __init__(self, file: Any, origin: str | RemoteFile, name: str, fields: list[Any]) -> None:
+        self._origin, self.is_list = origin, [_kind(field.type) for field in fields] == ["list"]
         self._columns = [field.name for field in fields]
         groups = map(file.metadata.row_group, range(file.num_row_groups))
         self._starts = [0, *accumulate(group.num_rows for group in groups)]
+        self._tallest = int(np.diff(self._starts).max(initial=0))
         types, width = [field.type for field in fields], len(fields)
-        if is_list:
-            heads = (
-                batch[0].drop_null()[:1].to_pylist()
-                for batch in file.iter_batches(16, columns=self._columns)
-            )
+        if self.is_list:
+            # The first list that is not missing gives the width.
+            batches = file.iter_batches(tuning.PARQUET_HEAD_ROWS, columns=self._columns)
+            heads = (batch[0].drop_null()[:1].to_pylist() for batch in batches)
             types, width = [types[0].value_type], next((len(head[0]) for head in heads if head), 0)
         is_single = all(str(kind) in ("float", "halffloat") for kind in types)
-        super().__init__(shaped((self._starts[-1], width), "f4" if is_single else "f8"))
+        super().__init__(name, (self._starts[-1], width), "f4" if is_single else "f8")
 
     @property
     def boundaries(self) -> Sequence[int]:
@@ -91,12 +86,8 @@ class _ParquetSource(StoredSource):
                         return rows
         raise EOFError(f"it ends at row {row}")
 
-    @property
-    def _tallest(self) -> int:
-        return int(np.diff(self._starts).max(initial=0))
-
     def _batch_rows(self, n_rows: int) -> int:
-        least = 1 if self._is_list else min(n_rows, tuning.PARQUET_LEAST_BATCH_ROWS)
+        least = 1 if self.is_list else min(n_rows, tuning.PARQUET_LEAST_BATCH_ROWS)
         return max(tuning.PARQUET_BATCH_BYTES // self.row_bytes, least)
 
     def _rows_of(self, batch: Any, start: int) -> np.ndarray:
@@ -108,7 +99,7 @@ class _ParquetSource(StoredSource):
             floats = array if array.type == kind else array.cast(kind, safe=False)
             return floats.to_numpy(zero_copy_only=False)
 
-        if not self._is_list:
+        if not self.is_list:
             return np.array([values(column) for column in batch.select(self._columns).columns]).T
         lengths = pyarrow.compute.list_value_length(batch[0]).fill_null(NO_LIST).to_numpy()
         return rows_of_lists(values(batch[0].flatten()), lengths, self.shape[1], self.name, start)

@@ -1,13 +1,8 @@
 """Arrays of every supported kind, as graph nodes that read ranges of rows."""
 
-from typing import Any
-
-from scipy.sparse import issparse
-
 from dkcode.io.sources.base import Reads, Source, shaped, unmasked
 from dkcode.io.sources.from_dask import DaskSource
-from dkcode.io.sources.from_numpy import ArraySource, MemmapSource
-from dkcode.io.sources.from_scipy import SparseSource
+from dkcode.io.sources.from_memory import ArraySource, MemmapSource, in_memory
 
 __all__ = [
     "ArraySource",
@@ -19,7 +14,3 @@ __all__ = [
     "shaped",
     "unmasked",
 ]
-
-
-def in_memory(array: Any) -> Source:
-    return SparseSource(array) if issparse(array) else ArraySource(array)

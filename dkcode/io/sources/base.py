@@ -1,6 +1,7 @@
 """What every source of rows provides."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from math import ceil, prod
 from typing import Any, NamedTuple
@@ -27,7 +28,7 @@ class Source(ABC):
     lazy = True
     #: Whether the rows can be used where they lie, in the client's memory.
     resident = False
-    #: Passes spent in opening it.
+    #: The passes over the rows that opening it took.
     passes_spent = 0
     #: The files or folders that hold it, as far as they are known.
     files: Sequence[str] = ()
@@ -107,8 +108,15 @@ def shaped(shape: Sequence[int], dtype: Any) -> np.ndarray:
 
 def unmasked(array: np.ndarray) -> np.ndarray:
     """Turn masked entries into NaN, so that they are reported and not fitted."""
-    return (
-        np.where(np.ma.getmask(array), np.nan, array)
-        if np.ma.is_masked(array)
-        else np.asarray(array)
-    )
+    if np.ma.is_masked(array):
+        return np.where(np.ma.getmask(array), np.nan, array)
+    return np.asarray(array)
+
+
+def spans(starts: Sequence[int], start: int, stop: int) -> list[tuple[int, slice]]:
+    """Of the parts between consecutive `starts`: which hold these rows, and where in them."""
+    return [
+        (part, slice(max(start - starts[part], 0), min(stop, starts[part + 1]) - starts[part]))
+        for part in range(bisect_right(starts, start) - 1, bisect_left(starts, stop))
+        if starts[part + 1] > starts[part]
+    ]

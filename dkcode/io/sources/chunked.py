@@ -12,13 +12,12 @@ import zarr
 
 from dkcode import tuning_io as tuning
 from dkcode.io import stores
-from dkcode.io.sources.base import shaped
-from dkcode.io.sources.packing import Packing
+from dkcode.io.sources.packing import AS_STORED, Packing
 from dkcode.io.sources.stored import StoredSource
 
 
 class ChunkedSource(StoredSource):
-    """`stored` has a shape and a type, and gives a NumPy array for a tuple of slices.
+    """`stored` has a shape and a type, and gives an array for a tuple of slices.
 
     `axes` orders its axes: the first `n_sample_axes` count rows, and the others columns.
     """
@@ -27,27 +26,26 @@ class ChunkedSource(StoredSource):
         self,
         stored: Any,
         name: str,
-        chunks: Sequence[int] | None,
-        packing: Packing,
         axes: Sequence[int],
         n_sample_axes: int,
+        chunks: Sequence[int] | None = None,
+        packing: Packing = AS_STORED,
     ) -> None:
         if not axes:
             raise ValueError(f"{name} holds a single value, and no rows.")
         sizes = [stored.shape[axis] for axis in axes]
-        widths = [prod(sizes[n_sample_axes:])] * (len(sizes) > 1)
+        widths = [prod(sizes[n_sample_axes:])] if len(sizes) > 1 else []
         stored_type = np.dtype(stored.dtype)
-        super().__init__(shaped((prod(sizes[:n_sample_axes]), *widths), packing.dtype(stored_type)))
-        self.name, self._stored, self._packing, self._axes = name, stored, packing, list(axes)
-        #: The rows for each step along the leading axis.
+        super().__init__(name, (prod(sizes[:n_sample_axes]), *widths), packing.dtype(stored_type))
+        self._stored, self._packing, self._axes = stored, packing, list(axes)
+        #: A step along the first of `axes` covers this many rows.
         self._stride = prod(sizes[1:n_sample_axes])
-        self._chunks = [
-            max(min(chunks[axis] if chunks else 1 if axis == axes[0] else size, size), 1)
-            for axis, size in enumerate(stored.shape)
-        ]
+        if not chunks:  # any step can be read alone
+            chunks = [1 if axis == axes[0] else size for axis, size in enumerate(stored.shape)]
+        self._chunks = [max(min(both), 1) for both in zip(chunks, stored.shape, strict=True)]
         self._tallest = max(self._chunks[axes[0]] * self._stride, 1)
         self._chunk_bytes = prod(self._chunks) * stored_type.itemsize
-        self._is_plain = packing == Packing() and self._axes == sorted(axes)
+        self._is_plain = packing == AS_STORED and self._axes == sorted(axes)
 
     @property
     def boundaries(self) -> Sequence[int]:
@@ -105,13 +103,13 @@ class ChunkedSource(StoredSource):
 
 
 class ZarrSource(ChunkedSource):
-    """Shards are read by their inner chunks."""
+    """A zarr array. Shards are read by their inner chunks."""
 
     def __init__(self, array: zarr.Array, axes: Sequence[int], n_sample_axes: int) -> None:
         name, packing = stores.describe(array), packing_of(array)
         self._is_regular = has_regular_chunks(array)
-        super().__init__(array, name, largest_chunk(array), packing, axes, n_sample_axes)
-        self.files = stores.files_of([array])
+        super().__init__(array, name, axes, n_sample_axes, largest_chunk(array), packing)
+        self.files, self.zarr_arrays = stores.files_of([array]), [array]
 
     @property
     def boundaries(self) -> Sequence[int]:
@@ -123,9 +121,7 @@ class ZarrSource(ChunkedSource):
     def read(self, start: int, stop: int) -> np.ndarray:
         if not self._is_regular:
             allow_rectilinear_chunks()  # here, as this may be a worker
-        rows = super().read(start, stop)
-        stores.require_visible(self._stored)
-        return rows
+        return super().read(start, stop)
 
     def fault_in(self, start: int, stop: int) -> str:
         array, lead = self._stored, self._axes[0]
@@ -145,8 +141,10 @@ class ZarrSource(ChunkedSource):
         return super().fault_in(start, stop)
 
 
-def packing_of(array: zarr.Array) -> Packing:
-    return Packing.of(array.attrs, array.dtype, array.metadata.fill_value)
+def packing_of(array: Any) -> Packing:
+    """Of an array of zarr or of h5py."""
+    fill_value = array.metadata.fill_value if isinstance(array, zarr.Array) else array.fillvalue
+    return Packing.of(array.attrs, array.dtype, fill_value)
 
 
 def has_regular_chunks(array: zarr.Array) -> bool:

@@ -11,7 +11,7 @@ from dask.task_spec import DataNode, Task, TaskRef
 from dkcode import tuning_io as tuning
 from dkcode.backends.cpu.blas import on_one_blas_thread
 from dkcode.io.keys import unique_name
-from dkcode.io.sources.base import Reads, Source, shaped
+from dkcode.io.sources.base import Reads, Source, shaped, spans
 from dkcode.io.sources.stored import StoredSource
 from dkcode.matrices import Rows, stack, standard
 
@@ -36,7 +36,7 @@ class _Derived(Source):
 
 
 class MappedSource(_Derived):
-    """The function runs inside each read, and takes `scratch_bytes` besides its result."""
+    """A function of another source's rows. It runs in each read, and takes `scratch_bytes`."""
 
     def __init__(
         self,
@@ -95,11 +95,11 @@ class Joined(StoredSource):
     """The rows of several files, one after another."""
 
     def __init__(self, parts: Sequence[StoredSource], name: str) -> None:
-        self._parts, self.name = parts, name
+        self._parts = parts
         self.files = [file for part in parts for file in part.files]
         self._starts = [0, *accumulate(part.shape[0] for part in parts)]
         dtype = np.result_type(*{part.array.dtype for part in parts})
-        super().__init__(shaped((self._starts[-1], *parts[0].shape[1:]), dtype))
+        super().__init__(name, (self._starts[-1], *parts[0].shape[1:]), dtype)
 
     @property
     def boundaries(self) -> Sequence[int]:
@@ -118,22 +118,16 @@ class Joined(StoredSource):
         return next(filter(None, (part.slowness() for part in self._parts)), None)
 
     def read(self, start: int, stop: int) -> Rows:
-        return stack([part.read(a, b) for part, a, b in self._spans(start, stop)])
+        parts = spans(self._starts, start, stop)
+        return stack([self._parts[index].read(rows.start, rows.stop) for index, rows in parts])
 
     def fault_in(self, start: int, stop: int) -> str:
-        for part, first, last in self._spans(start, stop):
+        for index, rows in spans(self._starts, start, stop):
             try:
-                part.read(first, last)
+                self._parts[index].read(rows.start, rows.stop)
             except Exception:
-                return f"{part.name} may be damaged or cut short"
+                return f"{self._parts[index].name} may be damaged or cut short"
         return super().fault_in(start, stop)
-
-    def _spans(self, start: int, stop: int) -> list[tuple[StoredSource, int, int]]:
-        return [
-            (part, max(start, first) - first, min(stop, last) - first)
-            for part, (first, last) in zip(self._parts, pairwise(self._starts), strict=True)
-            if max(start, first) < min(stop, last)
-        ]
 
 
 class Constant(Source):

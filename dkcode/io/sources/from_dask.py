@@ -1,9 +1,8 @@
 """Rows from dask arrays."""
 
-from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 import dask.array as da
@@ -13,12 +12,15 @@ from dask.task_spec import Alias, DataNode, List, Task, TaskRef
 from scipy.sparse import csr_array, hstack, issparse
 
 from dkcode.io import stores
-from dkcode.io.sources.base import Reads, Source, unmasked
+from dkcode.io.sources.base import Reads, Source, spans, unmasked
 from dkcode.matrices import Rows, stack
 
 
 class DaskSource(Source):
-    """A dask array. The last task of each chunk runs inside the task that uses it."""
+    """A dask array. The last task of each chunk runs inside the task that uses it.
+
+    A band is a row of chunks.
+    """
 
     def __init__(self, array: da.Array, sparse_entries: float | None = None) -> None:
         if not (isinstance(array._meta, np.ndarray) or issparse(array._meta)):
@@ -46,16 +48,15 @@ class DaskSource(Source):
 
     def read_bytes(self, n_rows: int) -> int:
         # The chunks, a temporary copy in making them, and the joined rows. Sparse rows vary.
-        return (2 * max(n_rows, self._tallest) + n_rows) * self.row_bytes * (1 + self.is_sparse)
+        n_bytes = (2 * max(n_rows, self._tallest) + n_rows) * self.row_bytes
+        return 2 * n_bytes if self.is_sparse else n_bytes
 
     def reads(self, edges: Sequence[int]) -> Reads:
         keys = self.array.__dask_keys__()
         graph = dict(self.array.__dask_optimize__(self.array.__dask_graph__(), keys))
-        starts = self._starts
-        spans = [
-            range(bisect_right(starts, a) - 1, bisect_left(starts, b)) for a, b in pairwise(edges)
-        ]
-        uses = Counter(band for span in spans for band in span)
+        blocks = [spans(self._starts, start, stop) for start, stop in pairwise(edges)]
+        uses = Counter(band for block in blocks for band, _ in block)
+        heights = self.array.chunks[0]
 
         def chunk(key: Any, band: int) -> Any:
             node = graph.get(key)  # a persisted chunk is only on the cluster
@@ -66,25 +67,14 @@ class DaskSource(Source):
             # An output of a shuffle lies on one worker, so it must be a task of its own.
             return TaskRef(key) if has_shuffle(node.dependencies) else node
 
-        nodes, to_confirm = [], stores.shares_to_confirm(self._stores)
-        for (start, stop), span in zip(pairwise(edges), spans, strict=True):
-            bands = [
-                Task(
-                    None,
-                    _join_columns,
-                    self.is_sparse,
-                    slice(max(start - starts[band], 0), stop - starts[band]),
-                    (starts[band + 1] - starts[band], *self.shape[1:]),
-                    *(
-                        chunk(key, band)
-                        for key in (keys[band] if len(self.shape) > 1 else [keys[band]])
-                    ),
-                )
-                for band in span
-                if starts[band + 1] > starts[band]
-            ]
-            nodes.append(Task(None, _join_rows, List(*bands), next(to_confirm)))
-        return Reads(nodes, graph)
+        def rows_of(band: int, rows: slice) -> Task:
+            own = keys[band] if len(self.shape) > 1 else [keys[band]]
+            shape, chunks = (heights[band], *self.shape[1:]), [chunk(key, band) for key in own]
+            return Task(None, _join_columns, self.is_sparse, rows, shape, *chunks)
+
+        to_confirm = stores.shares_to_confirm(self._stores)
+        bands = (List(*starmap(rows_of, block)) for block in blocks)
+        return Reads([Task(None, _join_rows, own, next(to_confirm)) for own in bands], graph)
 
 
 def has_shuffle(keys: Iterable[Hashable]) -> bool:
@@ -93,7 +83,7 @@ def has_shuffle(keys: Iterable[Hashable]) -> bool:
 
 
 def _entries_a_row(array: da.Array) -> float:
-    """Judge a sparse array by the fullest of its first, middle and last rows of chunks."""
+    """Judge a sparse array by the fullest of its first, middle and last bands."""
     bands = np.flatnonzero(array.chunks[0])
     if not len(bands):
         return 0

@@ -52,11 +52,11 @@ class Packing(NamedTuple):
         return (self.scale, self.offset) != (1, 0)
 
     def dtype(self, stored: np.dtype) -> np.dtype:
-        return stored if self == Packing() or stored.kind == "f" else np.dtype(np.float64)
+        return stored if self == AS_STORED or stored.kind == "f" else np.dtype(np.float64)
 
     def decode(self, values: np.ndarray) -> np.ndarray:
         """Missing values become NaN."""
-        if self == Packing():
+        if self == AS_STORED:
             return values
         dtype = self.dtype(values.dtype)
         if self.is_unsigned:
@@ -70,6 +70,10 @@ class Packing(NamedTuple):
             values *= self.scale
             values += self.offset
         return values
+
+
+#: Of values that need no decoding.
+AS_STORED = Packing()
 
 
 def _valid_range(attributes: Mapping[str, Any], dtype: np.dtype) -> tuple[float, float]:

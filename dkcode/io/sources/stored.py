@@ -4,22 +4,34 @@ import time
 from abc import abstractmethod
 from collections.abc import Sequence
 from itertools import pairwise
+from types import SimpleNamespace
+from typing import Any
 
+import numpy as np
 from dask.task_spec import DataNode, Task, TaskRef
 
 from dkcode import places
 from dkcode import tuning_io as tuning
 from dkcode.io.causes import cause_of
 from dkcode.io.keys import unique_name
-from dkcode.io.sources.base import Reads, Source, shaped
+from dkcode.io.sources.base import Reads, Source
+from dkcode.io.stores import require_visible
 from dkcode.matrices import Rows
 
 
 class StoredSource(Source):
-    """It travels to the workers, so it holds no rows and no open file."""
+    """A source that is sent to the workers, and so holds no rows and no open file."""
 
-    #: As messages give it.
-    name: str
+    #: The zarr arrays that it reads. A worker that cannot see them would read only fill values.
+    zarr_arrays: Sequence[Any] = ()
+
+    def __init__(
+        self, name: str, shape: Sequence[int], dtype: Any, sparse_entries: float | None = None
+    ) -> None:
+        self.name = name  # as messages give it
+        # Not `shaped`, whose values would be filled in when it is pickled.
+        outline = SimpleNamespace(shape=tuple(map(int, shape)), dtype=np.dtype(dtype))
+        super().__init__(outline, sparse_entries)
 
     def reads(self, edges: Sequence[int]) -> Reads:
         key = unique_name("store")
@@ -34,14 +46,6 @@ class StoredSource(Source):
         """Say where a read that failed went wrong."""
         return "it may be damaged or cut short"
 
-    def __getstate__(self) -> dict[str, object]:
-        # Pickled, the stand-in for the array would be filled in.
-        return vars(self) | {"array": self.array.dtype}
-
-    def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state)
-        self.array = shaped(self.shape, state["array"])
-
 
 class BadRows(ValueError):
     """The rows were read, but are not a matrix. Trying again would not help."""
@@ -50,7 +54,10 @@ class BadRows(ValueError):
 def _read(source: StoredSource, start: int, stop: int) -> Rows:
     for pause in (*tuning.READ_RETRY_PAUSES, 0):
         try:
-            return source.read(start, stop)
+            rows = source.read(start, stop)
+            for array in source.zarr_arrays:
+                require_visible(array)
+            return rows
         except (BadRows, MemoryError):
             raise
         except Exception as error:  # codecs and network clients raise their own kinds

@@ -11,10 +11,9 @@ from dkcode.io.formats.text.numbers import is_number
 _TOTAL = re.compile(r"\b(totals?|sum|summe|gesamt)\b", re.IGNORECASE)
 
 
-def header_or_row(name: str, line: Line) -> ValueError:
-    return ValueError(
-        f"Line {line.number} of {name}, {line.shown}, may be a header or a row. "
-        "Say which, with header=True or False (--header, --no-header)."
+def header_or_row(line: Line) -> ValueError:
+    return line.error(
+        "may be a header or a row. Say which, with header=True or False (--header, --no-header)."
     )
 
 
@@ -36,41 +35,40 @@ def is_like_a_header(line: Line, first: np.ndarray, others: np.ndarray) -> bool:
     if np.mean(abs(first - middle) > tuning.CSV_OUTLIER_RANGES * spread) > 0.5:
         return True
     steps, other_steps = np.diff(first), np.diff(others)
-    if len(first) < 3 or not _is_run(steps):
+    if len(first) < 3 or not _is_monotonic(steps):
         return False
     is_long = len(first) >= tuning.CSV_LEAST_SCALE_LENGTH
-    is_scale = _is_even(steps) and (is_long or abs(first).min() >= tuning.CSV_LEAST_SCALE_VALUE)
+    is_scale = _is_linear(steps) and (is_long or abs(first).min() >= tuning.CSV_LEAST_SCALE_VALUE)
     # A row that starts a simulation may be whole too, but is written as the others are: 1.0.
     is_written_whole = not (first % 1).any() and "." not in line.text
     return bool(
         (is_written_whole and np.mean(others % 1 > 0) > 0.5)
-        or (len(first) >= tuning.CSV_LONG_RUN and _is_run(other_steps).mean() < 0.5)
-        or (is_scale and _is_even(other_steps).mean() < 0.5)
+        or (len(first) >= tuning.CSV_LONG_RUN and _is_monotonic(other_steps).mean() < 0.5)
+        or (is_scale and _is_linear(other_steps).mean() < 0.5)
     )
 
 
-def check_not_one_column(name: str, rows: list[Line]) -> None:
+def check_not_one_column(rows: list[Line]) -> None:
     """101,5 is two whole numbers, or one with a decimal comma."""
     is_each_a_number = all(len(line.cells) == 2 and is_number(line.text, ",") for line in rows)
     if is_each_a_number and _may_be_decimals([line.cells[1] for line in rows]):
-        raise ValueError(
-            f"Line {rows[0].number} of {name}, {rows[0].shown}, may be two numbers or one with a "
-            "decimal comma, and so may the others. Pass decimal='.' (--decimal .) for two "
-            "columns, or decimal=',' (--decimal ,) for one."
+        raise rows[0].error(
+            "may be two numbers or one with a decimal comma, and so may the others. Pass "
+            "decimal='.' (--decimal .) for two columns, or decimal=',' (--decimal ,) for one."
         )
 
 
-def check_not_spaced(name: str, rows: list[Line]) -> None:
+def check_not_spaced(rows: list[Line]) -> None:
     """Cut at its commas, 1,5 2,5 would have text in the middle and fragments at the ends."""
     words = [line.text.split() for line in rows]
     if all(len(some) > 1 and all(map(_is_bare_number, some)) for some in words):
-        raise ValueError(
-            f"Line {rows[0].number} of {name}, {rows[0].shown}, seems to have decimal commas, and "
-            "spaces between the numbers. If so, pass decimal=',' (--decimal ,)."
+        raise rows[0].error(
+            "seems to have decimal commas, and spaces between the numbers. "
+            "If so, pass decimal=',' (--decimal ,)."
         )
 
 
-def check_no_totals(name: str, line: Line, last_rows: np.ndarray, sums: np.ndarray) -> None:
+def check_no_totals(line: Line, last_rows: np.ndarray, sums: np.ndarray) -> None:
     """`line` is the last row, and `sums` are those of all rows, with it."""
     is_known = np.isfinite(last_rows[-1])
     last, others, sums = last_rows[-1, is_known], last_rows[:-1, is_known], sums[is_known]
@@ -81,10 +79,7 @@ def check_no_totals(name: str, line: Line, last_rows: np.ndarray, sums: np.ndarr
         is_large = len(others) >= tuning.CSV_LONG_RUN and (abs(last) > limit).any()
         is_total = is_large and np.allclose(sums - last, last, rtol=1e-6, atol=0)
     if is_total:
-        raise ValueError(
-            f"Line {line.number} of {name}, {line.shown}, holds the totals of the rows above it. "
-            "Remove that line."
-        )
+        raise line.error("holds the totals of the rows above it. Remove that line.")
 
 
 def _may_be_decimals(cells: list[str]) -> bool:
@@ -104,9 +99,9 @@ def _is_bare_number(word: str) -> bool:
     return is_number(word, ",") and word.strip(",") == word
 
 
-def _is_run(steps: np.ndarray) -> np.ndarray:
+def _is_monotonic(steps: np.ndarray) -> np.ndarray:
     return np.asarray((steps > 0).all(axis=-1) | (steps < 0).all(axis=-1))
 
 
-def _is_even(steps: np.ndarray) -> np.ndarray:
+def _is_linear(steps: np.ndarray) -> np.ndarray:
     return np.asarray(np.isclose(steps, steps[..., :1], atol=0).all(axis=-1))

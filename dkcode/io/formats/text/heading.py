@@ -9,7 +9,7 @@ from dkcode import tuning_io as tuning
 from dkcode.io.formats.layout import Reading
 from dkcode.io.formats.text.doubts import header_or_row
 from dkcode.io.formats.text.lines import Line, split_lines, uneven
-from dkcode.io.formats.text.numbers import MISSING, is_number, is_truth
+from dkcode.io.formats.text.numbers import MISSING, is_boolean, is_number
 
 _SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]")
 
@@ -17,28 +17,27 @@ _SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]")
 class Heading(NamedTuple):
     #: The number of the line at which the rows begin.
     first_line: int
-    #: The first of them that are not empty.
+    #: The first rows, without the empty ones.
     rows: list[Line]
     #: One for each column, and blank where the header has none. None if there is no header.
     names: list[str] | None
-    #: "number", "truth", "blank", or a description of the text.
+    #: "number", "boolean", "blank", or a description of the text.
     kinds: list[str]
 
 
 def find_heading(text: bytes, separator: str, reading: Reading, name: str) -> Heading:
-    top = _Top(_first_lines(text, separator), separator, name)
+    top = _Top(_first_lines(split_lines(text, separator, name)), separator, name)
     start, names = top.first_row(), None
     above = [line for line in top.lines[:start] if not line.is_comment]
     rows = top.lines[start:]
     if above and (names := top.names_in(above[-1])):
         if reading.header is False:
-            raise ValueError(
-                f"Line {above[-1].number} of {name}, {above[-1].shown}, is not a row of numbers. "
-                "If it names the columns, pass header=True (--header)."
+            raise above[-1].error(
+                "is not a row of numbers. If it names the columns, pass header=True (--header)."
             )
         top.check_above_header(above[:-1], above[-1])
         if reading.header is None and not any(map(_is_name, names)):
-            raise header_or_row(name, above[-1])
+            raise header_or_row(above[-1])
     elif start and reading.header is not False and (names := top.comment_names(start - 1)):
         top.check_above_rows(above, rows[0])
     elif reading.header or (reading.header is None and _is_asked_for(rows[0], reading)):
@@ -47,7 +46,7 @@ def find_heading(text: bytes, separator: str, reading: Reading, name: str) -> He
     else:
         top.check_above_rows(above, rows[0])
         if reading.header is None and not top.is_plain_row(rows[0]):
-            raise header_or_row(name, rows[0])
+            raise header_or_row(rows[0])
     first_line = top.lines[start - 1].last + 1 if names else rows[0].number
     return Heading(first_line, rows, names, _kinds(rows, top.width))
 
@@ -56,13 +55,13 @@ class _Top:
     """The first lines that are not empty. Most of those with a value in them are rows."""
 
     def __init__(self, lines: list[Line], separator: str, name: str) -> None:
-        self.lines, self._separator, self._name = lines, separator, name
+        self.lines, self._separator = lines, separator
         plain = [line for line in lines if not line.is_comment]
         rows = [line for line in plain if any(map(_is_value, line.cells))] or plain[1:]
         if not rows:
             raise ValueError(f"{name} is not a table of numbers: it has no rows.")
-        votes, ties = (Counter(len(line.cells) for line in some) for some in (rows, plain))
-        self.width = max(votes, key=lambda width: (votes[width], ties[width], width))
+        in_rows, in_all = (Counter(len(line.cells) for line in some) for some in (rows, plain))
+        self.width = max(in_rows, key=lambda width: (in_rows[width], in_all[width], width))
         self._rows = [line for line in rows if len(line.cells) == self.width]
         self._kinds = _kinds(self._rows, self.width)
 
@@ -97,7 +96,7 @@ class _Top:
             return None
         text = self.lines[index].text.lstrip("# ").encode()
         for separator in (self._separator, ",", " "):
-            for line in split_lines(text, separator):
+            for line in split_lines(text, separator, self.lines[index].file):
                 if len(line.cells) == self.width:
                     return line.cells
         return None
@@ -106,7 +105,7 @@ class _Top:
         for line in above:
             if line.n_filled > 1 and all(is_number(cell) for cell in line.cells if cell):
                 raise self._two_headers(line, header)
-        if above and _touches(line := above[-1], header):
+        if above and _is_just_above(line := above[-1], header):
             is_full = len(line.cells) == len(header.cells) and line.n_filled >= header.n_filled
             if is_full and not (self._separator == " " and any(map(is_number, line.cells))):
                 raise self._two_headers(line, header)
@@ -115,24 +114,23 @@ class _Top:
         """With no header to end it, a title must look like neither a row nor a header."""
         for line in above:
             if self.is_plain_row(line):
-                raise uneven(self._name, line, self.width)
+                raise uneven(line, self.width)
         # One column, whose thousands are set apart by what was taken for the separator.
         is_cut = self.width > 1 and all(is_number(line.text, ".") for line in self._rows)
-        if above and is_cut and _touches(above[-1], row):
-            raise ValueError(
-                f"Line {row.number} of {self._name}, {row.shown}, may be one number or several. "
-                "If one, put a first line sep=; above the header. If several, name each column."
+        if above and is_cut and _is_just_above(above[-1], row):
+            raise row.error(
+                "may be one number or several. If one, put a first line sep=; above the header. "
+                "If several, name each column."
             )
         if above and self._separator != " ":  # between spaces, any title has several cells
             line = above[-1]
-            if (_touches(line, row) and line.n_filled > 1) or any(map(self.names_in, above)):
-                raise uneven(self._name, line, self.width)
+            if (_is_just_above(line, row) and line.n_filled > 1) or any(map(self.names_in, above)):
+                raise uneven(line, self.width)
 
     def _two_headers(self, line: Line, header: Line) -> ValueError:
-        return ValueError(
-            f"Line {header.number} of {self._name}, {header.shown}, is not a row of numbers, but "
-            f"line {line.number}, {line.shown}, is already part of the table. Keep one header, "
-            "and remove or correct the other line."
+        return header.error(
+            f"is not a row of numbers, but line {line.number}, {line.shown}, is already part of "
+            "the table. Keep one header, and remove or correct the other line."
         )
 
     def _aligned(self, line: Line) -> list[str] | None:
@@ -158,21 +156,21 @@ class _Top:
         line = self.lines[index]
         if any(line.cells[1:]) or not _is_word(line.cells[0]):
             return False
-        return self._kinds[0] == "number" or not _touches(line, self.lines[index + 1])
+        return self._kinds[0] == "number" or not _is_just_above(line, self.lines[index + 1])
 
     def _count(self, cells: Sequence[str]) -> tuple[int, int]:
         """In the columns of values: how many cells hold a value, and how many something else."""
         fits = [
-            is_number(cell) or (kind == "truth" and is_truth(cell))
+            is_number(cell) or (kind == "boolean" and is_boolean(cell))
             for cell, kind in zip(cells, self._kinds, strict=False)
             if cell not in MISSING and not kind.startswith("text")
         ]
         return fits.count(True), fits.count(False)
 
 
-def _first_lines(text: bytes, separator: str) -> list[Line]:
+def _first_lines(every: Iterable[Line]) -> list[Line]:
     lines, n_cells = [], 0
-    for line in split_lines(text, separator):
+    for line in every:
         if line.n_filled:
             lines.append(line)
             n_cells += len(line.cells)
@@ -195,15 +193,15 @@ def _kind(cells: list[str]) -> str:
     others = [cell for cell in filled if not is_number(cell)]
     if 2 * len(others) <= len(filled):
         return "number"
-    words = [cell for cell in others if not is_truth(cell)]
+    words = [cell for cell in others if not is_boolean(cell)]
     # One word may be the header.
     if len(words) < len(others) and words in ([], filled[:1]):
-        return "truth"
+        return "boolean"
     return f"text, such as {words[-1][:30]!r}"
 
 
 def _is_value(cell: str) -> bool:
-    return is_number(cell) or is_truth(cell)
+    return is_number(cell) or is_boolean(cell)
 
 
 def _is_word(cell: str) -> bool:
@@ -222,5 +220,5 @@ def _is_asked_for(line: Line, reading: Reading) -> bool:
     return bool(reading.columns) and {*map(str, reading.columns or ())} <= {*line.cells}
 
 
-def _touches(upper: Line, lower: Line) -> bool:
+def _is_just_above(upper: Line, lower: Line) -> bool:
     return upper.last + 1 == lower.number

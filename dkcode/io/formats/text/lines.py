@@ -23,6 +23,7 @@ csv.field_size_limit(max(csv.field_size_limit(), tuning.CSV_LONGEST_ROW_BYTES))
 class Line(NamedTuple):
     """A row of cells without their padding. Quotes may carry it on to a later line, `last`."""
 
+    file: str  # as messages give it
     number: int
     last: int
     cells: list[str]
@@ -39,6 +40,9 @@ class Line(NamedTuple):
     @property
     def shown(self) -> str:
         return repr(self.text if len(self.text) <= 60 else f"{self.text[:57]}...")
+
+    def error(self, fault: str) -> ValueError:
+        return ValueError(f"Line {self.number} of {self.file}, {self.shown}, {fault}")
 
 
 def find_separator(start: bytes, decimal: str | None, name: str) -> str:
@@ -81,23 +85,20 @@ def tidied(text: bytes, separator: str) -> bytes:
     return text
 
 
-def split_lines(text: bytes, separator: str, first_line: int = 1) -> Iterator[Line]:
+def split_lines(text: bytes, separator: str, name: str, first_line: int = 1) -> Iterator[Line]:
     """Slow, so only for the top of a table and for messages. Empty lines are left out."""
     lines = io.StringIO(text.decode()).readlines()
     reader, done = csv.reader(lines, delimiter=separator), 0
     for cells in reader:
         if cells:
             numbers = first_line + done, first_line + reader.line_num - 1
-            yield Line(*numbers, [cell.strip() for cell in cells], lines[done].strip())
+            yield Line(name, *numbers, [cell.strip() for cell in cells], lines[done].strip())
         done = reader.line_num
 
 
-def uneven(name: str, line: Line, width: int) -> ValueError:
+def uneven(line: Line, width: int) -> ValueError:
     """The error for a line that has too many or too few cells."""
     advice = "Correct or remove that line."
     if width <= 2 and re.fullmatch(r"[-+]?[\d.]+(,\d+)?", line.text):
         advice += " If this is one column with decimal commas, pass decimal=',' (--decimal ,)."
-    return ValueError(
-        f"Line {line.number} of {name}, {line.shown}, has {len(line.cells)} cell(s), "
-        f"but the table's rows have {width}. {advice}"
-    )
+    return line.error(f"has {len(line.cells)} cell(s), but the table's rows have {width}. {advice}")

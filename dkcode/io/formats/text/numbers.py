@@ -26,11 +26,11 @@ def is_number(cell: str, decimals: str = ".,") -> bool:
     return any(_NUMBER[decimal].match(cell) for decimal in decimals)
 
 
-def is_truth(cell: str) -> bool:
+def is_boolean(cell: str) -> bool:
     return cell.lower() in _TRUE + _FALSE
 
 
-def truths_as_digits(cells: pa.Array) -> pa.Array:
+def booleans_as_digits(cells: pa.Array) -> pa.Array:
     words = pc.ascii_lower(pc.ascii_trim_whitespace(cells))
     for digit, spellings in (("1", _TRUE), ("0", _FALSE)):
         cells = pc.if_else(pc.is_in(words, pa.array(spellings)), digit, cells)

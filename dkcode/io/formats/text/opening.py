@@ -13,31 +13,30 @@ from dkcode.io.formats.text.file import Piece, TextFile, identify, pieces, store
 from dkcode.io.formats.text.heading import Heading, find_heading
 from dkcode.io.formats.text.lines import Line, find_separator, tidied
 from dkcode.io.formats.text.parser import Parser
-from dkcode.io.formats.text.source import Copy, Extent, TextSource
+from dkcode.io.formats.text.source import Extent, ParsedCopy, TextSource
 
 
 def open_text(place: str, reading: Reading) -> Opened:
-    decimal = reading.decimal
     with closing(stored_chunks(place)) as stored:
         file = identify(place, start := next(stored))
         chunks = file.in_utf8(chain([start], stored))
-        separator = find_separator(start := next(chunks, b""), decimal, file.name)
+        separator = find_separator(start := next(chunks, b""), reading.decimal, file.name)
         later = pieces(chain([start], chunks), separator, file.name)
         first = next(later)
         heading = find_heading(tidied(first.text, separator), separator, reading, file.name)
-        if separator == "," and decimal is None and heading.rows:
-            doubts.check_not_spaced(file.name, heading.rows)
-        parser = _parser(heading, separator, reading, decimal, file.name)
-        source = _read_through(file, parser, chain([first], later), _n_spare(heading, reading))
+        has_unclear_commas = separator == "," and reading.decimal is None
+        if has_unclear_commas and heading.rows:
+            doubts.check_not_spaced(heading.rows)
+        parser = _parser(heading, separator, reading, file.name)
+        source = _read_through(file, parser, chain([first], later), _n_blank(heading, reading))
     if heading.names is None:
-        _check_first_row(source, heading.rows, reading.header, separator, decimal)
+        _check_first_row(source, heading.rows, reading.header, has_unclear_commas)
     names = parser.names[: source.shape[1]] if heading.names else None
-    return table_of(source, names, columns=reading.columns, header=reading.header, decimal=decimal)
+    used = Reading(columns=reading.columns, header=reading.header, decimal=reading.decimal)
+    return table_of(source, names)._replace(reading=used)
 
 
-def _parser(
-    heading: Heading, separator: str, reading: Reading, decimal: str | None, name: str
-) -> Parser:
+def _parser(heading: Heading, separator: str, reading: Reading, name: str) -> Parser:
     width = len(heading.kinds)
     names = _distinct(heading.names or [""] * width)
     kinds = [kind if kind.startswith("text") else "number" for kind in heading.kinds]
@@ -53,8 +52,8 @@ def _parser(
         first_line=heading.first_line,
         places=places,
         names=[names[place] for place in places],
-        truths={place for place in places if heading.kinds[place] == "truth"},
-        decimal=decimal,
+        booleans={place for place in places if heading.kinds[place] == "boolean"},
+        decimal=reading.decimal,
     )
 
 
@@ -73,7 +72,7 @@ def _distinct(header: list[str]) -> list[str]:
     return names
 
 
-def _n_spare(heading: Heading, reading: Reading) -> int:
+def _n_blank(heading: Heading, reading: Reading) -> int:
     """How many of the last columns may be no more than separators at the ends of the lines."""
     if reading.columns is not None:
         return 0
@@ -83,11 +82,11 @@ def _n_spare(heading: Heading, reading: Reading) -> int:
 
 
 def _read_through(
-    file: TextFile, parser: Parser, text: Iterable[Piece], n_spare: int
+    file: TextFile, parser: Parser, text: Iterable[Piece], n_blank: int
 ) -> TextSource:
-    copy, extents, n_read, n_rows = Copy(), [], 0, 0
+    copy, extents, n_read, n_rows = ParsedCopy(), [], 0, 0
     sums, is_used = np.zeros(len(parser.places)), np.zeros(len(parser.places), bool)
-    is_used[: len(is_used) - n_spare] = True
+    is_used[: len(is_used) - n_blank] = True
     end = None
     for index, piece in enumerate(text):
         cells = parser.split(piece)
@@ -104,19 +103,19 @@ def _read_through(
     if end:
         first_line, filled, rows = end
         number, last = first_line + filled.count(b"\n"), filled.rpartition(b"\n")[2].decode()
-        doubts.check_no_totals(file.name, Line(number, number, [], last), rows, sums)
+        doubts.check_no_totals(Line(file.name, number, number, [], last), rows, sums)
     width = int(np.flatnonzero(is_used).max(initial=-1)) + 1
     return TextSource(file, parser, extents, copy, (n_rows, width))
 
 
 def _check_first_row(
-    source: TextSource, rows: list[Line], header: bool | None, separator: str, decimal: str | None
+    source: TextSource, rows: list[Line], header: bool | None, has_unclear_commas: bool
 ) -> None:
-    """For a table that was read as having no header."""
+    """Refuse a table that was read without a header, if its first row may be something else."""
     is_numbering = doubts.is_numbering(rows[0])
-    if separator == "," and decimal is None and not is_numbering:
-        doubts.check_not_one_column(source.name, rows)
+    if has_unclear_commas and not is_numbering:
+        doubts.check_not_one_column(rows)
     if header is None:
         values = source.read(0, len(rows))
         if is_numbering or doubts.is_like_a_header(rows[0], values[0], values[1:]):
-            raise doubts.header_or_row(source.name, rows[0])
+            raise doubts.header_or_row(rows[0])

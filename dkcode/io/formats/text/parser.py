@@ -18,7 +18,7 @@ _MARKS = {".": "point", ",": "comma"}
 
 
 class Cells(NamedTuple):
-    """Those of a piece, one column after another, and the lines that they come from."""
+    """The cells of a piece, one column after another, and the lines that they come from."""
 
     strings: pa.Array
     text: bytes
@@ -27,7 +27,7 @@ class Cells(NamedTuple):
 
 @dataclass(frozen=True)
 class Parser:
-    """Plain facts about a table, with which any process gets the same rows from a piece."""
+    """What is known of a table, with which any process gets the same rows from a piece."""
 
     name: str
     separator: str
@@ -37,7 +37,7 @@ class Parser:
     #: The places and names of the columns to read, and the places that hold true and false.
     places: list[int]
     names: list[str]
-    truths: set[int]
+    booleans: set[int]
     #: None until a number with a point or a comma has been seen.
     decimal: str | None
 
@@ -62,12 +62,12 @@ class Parser:
                 ),
             )
         except pa.ArrowInvalid:
-            for line in split_lines(text, self.separator, first_line):
+            for line in split_lines(text, self.separator, self.name, first_line):
                 if len(line.cells) != self.width:
-                    raise uneven(self.name, line, self.width) from None
+                    raise uneven(line, self.width) from None
             raise
         chunks = [
-            numbers.truths_as_digits(chunk) if place in self.truths else chunk
+            numbers.booleans_as_digits(chunk) if place in self.booleans else chunk
             for place, column in zip(self.places, table.columns, strict=True)
             for chunk in column.chunks
         ]
@@ -125,7 +125,7 @@ class Parser:
         """Return the line and the column of the first marked cell."""
         marks = is_marked.fill_null(False).to_numpy(zero_copy_only=False)
         row, column = np.argwhere(marks.reshape(len(self.places), -1).T)[0]
-        lines = split_lines(cells.text, self.separator, cells.first_line)
+        lines = split_lines(cells.text, self.separator, self.name, cells.first_line)
         return next(islice(lines, row, None)), column
 
     def _not_a_number(self, line: Line, column: int) -> ValueError:

@@ -5,7 +5,6 @@ import shutil
 import tempfile
 import threading
 import weakref
-from bisect import bisect_right
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate
@@ -13,7 +12,6 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 from zlib import crc32
 
-import dask
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -22,7 +20,8 @@ from dkcode import places
 from dkcode import tuning_io as tuning
 from dkcode.io.formats.text.file import Piece, TextFile, stored_chunks
 from dkcode.io.formats.text.parser import Parser
-from dkcode.io.sources import shaped
+from dkcode.io.sources.base import spans
+from dkcode.io.sources.raw import temporary_folder
 from dkcode.io.sources.stored import BadRows, StoredSource
 
 # The memory that parsing takes for each byte of text, where every number has one digit.
@@ -44,12 +43,12 @@ class Extent(NamedTuple):
         return cls(piece.offset, len(piece.text), piece.first_line, crc32(piece.text), n_rows)
 
 
-class Copy:
+class ParsedCopy:
     """The numbers of each piece, in a temporary folder that lasts while the client uses it."""
 
     def __init__(self) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="dkcode-", dir=_temporary_folder())).absolute()
-        # Not an attribute, so that a pickled Copy does not own the folder.
+        self.folder = Path(tempfile.mkdtemp(prefix="dkcode-", dir=temporary_folder())).absolute()
+        # Not an attribute, so that a pickled ParsedCopy does not own the folder.
         weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
 
     def write(self, index: int, rows: np.ndarray) -> None:
@@ -78,11 +77,11 @@ class TextSource(StoredSource):
     """A task reads the client's copy if it can see it, and else parses its part of the file."""
 
     def __init__(
-        self, file: TextFile, parser: Parser, extents: list[Extent], copy: Copy, shape: Any
+        self, file: TextFile, parser: Parser, extents: list[Extent], copy: ParsedCopy, shape: Any
     ) -> None:
         """`shape` leaves out any empty rows and columns at the end."""
-        super().__init__(shaped(shape, np.float64))
-        self.name, self.files = file.name, [file.place]
+        super().__init__(file.name, shape, np.float64)
+        self.files = [file.place]
         self._file, self._parser, self._extents, self._copy = file, parser, extents, copy
         self._starts = [0, *accumulate(extent.n_rows for extent in extents)]
         self._largest = max(extent.size for extent in extents)
@@ -95,11 +94,11 @@ class TextSource(StoredSource):
         return n_rows * self.row_bytes + _PARSING_BYTES * self._largest
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        rows, starts = np.empty((stop - start, self.shape[1])), self._starts
-        for index in range(bisect_right(starts, start) - 1, bisect_right(starts, stop - 1)):
-            begin, end = max(start, starts[index]), min(stop, starts[index + 1])
-            part = self._rows_of(index)[begin - starts[index] : end - starts[index]]
-            rows[begin - start : end - start] = part[:, : self.shape[1]]
+        rows, done = np.empty((stop - start, self.shape[1])), 0
+        for index, own in spans(self._starts, start, stop):
+            part = self._rows_of(index)[own, : self.shape[1]]
+            rows[done : done + len(part)] = part
+            done += len(part)
         return rows
 
     def fault_in(self, start: int, stop: int) -> str:
@@ -130,10 +129,6 @@ def _unpacked(file: TextFile, opening: Path) -> IO[bytes]:
     `opening` differs each time the file is opened, as it may have been replaced in between.
     The result has no name, so it is gone when the process ends, however that comes about.
     """
-    unpacked = tempfile.TemporaryFile(dir=_temporary_folder())  # noqa: SIM115
+    unpacked = tempfile.TemporaryFile(dir=temporary_folder())  # noqa: SIM115
     unpacked.writelines(file.in_utf8(stored_chunks(file.place)))
     return unpacked
-
-
-def _temporary_folder() -> str | None:
-    return dask.config.get("temporary-directory", None)
