@@ -5,6 +5,7 @@ import posixpath
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -14,6 +15,8 @@ from dkcode.io.formats.parquet import PARQUET_SUFFIXES
 from dkcode.io.sources.derived import Joined
 
 _SUFFIXES = {"NumPy": (".npy",), "Parquet": PARQUET_SUFFIXES}
+_a_few = partial(listed, most=5)
+#: Files that may lie beside the rows.
 _NOTES = (".md", ".txt", ".json", ".yaml", ".yml", ".crc")
 #: Tables that keep a log of which files count, by the name of that log.
 _LOGS = {
@@ -69,15 +72,13 @@ def open_folder(place: str, names: list[str], open_file: Callable[[str, str], Op
     }
     found, shown = {kind: files for kind, files in by_kind.items() if files}, places.shown(place)
     if len(found) != 1:
-        has = "both" if found else listed([name[1:] for name in (*names, *unread)], 5) or "nothing"
+        has = "both" if found else _a_few([name[1:] for name in (*names, *unread)]) or "nothing"
         raise ValueError(
             f"{shown} is not a zarr store, nor a folder of .npy or Parquet files: it holds {has}."
         )
     ((kind, files),) = found.items()
     if odd := [n[1:] for n in {*names, *unread} - {*files} if not n.lower().endswith(_NOTES)]:
-        raise ValueError(
-            f"{shown} also holds files that would be left out: {listed(sorted(odd), 5)}."
-        )
+        raise ValueError(f"{shown} also holds files that would be left out: {_a_few(sorted(odd))}.")
     every = {name: open_file(kind, place + name) for name in files}
     files = [name for name in files if every[name].source.shape[0]] or files[:1]
     parts = [every[name] for name in files]

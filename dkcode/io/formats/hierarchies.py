@@ -260,7 +260,7 @@ class _CsrSource(StoredSource):
 
     def read_bytes(self, n_rows: int) -> int:
         # Rows differ in length, and are copied as they are decoded and converted.
-        return 5 * n_rows * self.bytes_a_row(8)
+        return 5 * n_rows * self.bytes_a_row(itemsize=8)
 
     def read(self, start: int, stop: int) -> csr_array:
         values, columns, pointers = self._parts

@@ -56,7 +56,7 @@ class MappedSource(_Derived):
         return self._base.boundaries
 
     def read_bytes(self, n_rows: int) -> int:
-        own = n_rows * (self.row_bytes + self._base.bytes_a_row(8))
+        own = n_rows * (self.row_bytes + self._base.bytes_a_row(itemsize=8))
         return self._base.read_bytes(n_rows) + own + self._scratch_bytes
 
     def reads(self, edges: Sequence[int]) -> Reads:
