@@ -1,13 +1,21 @@
-"""The few operations that are spelled differently for dense and for sparse rows."""
+"""Rows, and the few operations that are spelled differently for dense and for sparse ones."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from scipy.sparse import csr_array, issparse, vstack
 
 #: A C-contiguous NumPy array, or a CSR array with sorted columns and no repeated entry.
 Rows: TypeAlias = Any
+
+
+class Block(NamedTuple):
+    """Consecutive rows, from row `start` on. Tasks share them, so none may write to them."""
+
+    rows: Rows  # float32 or float64
+    weights: np.ndarray  # float64
+    start: int
 
 
 def standard(rows: Any, dtype: Any) -> Rows:

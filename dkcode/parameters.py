@@ -30,9 +30,9 @@ def optional_positive(name: str, value: Any) -> float | None:
     return value and float(value)
 
 
-def passes(value: Any, solver: str, least: int) -> float:
+def passes(value: Any, may_be_fraction: bool, least: int) -> float:
     """Check `max_iter`."""
-    if solver != "minibatch":
+    if not may_be_fraction:
         if isinstance(value, float) and value % 1:
             raise ValueError(f'max_iter={value} is not a whole number; use solver="minibatch".')
         return integer("max_iter", value, least)

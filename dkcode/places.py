@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
-from dkcode import tuning_io as tuning
+from dkcode import tuning
 
 Place = str | os.PathLike[str]
 

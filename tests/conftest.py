@@ -2,6 +2,8 @@ import pytest
 from helpers import local_cluster
 from hypothesis import HealthCheck, settings
 
+from dkcode import tuning
+
 settings.register_profile(
     "quick",
     derandomize=True,
@@ -13,9 +15,20 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+@pytest.fixture
+def tune(monkeypatch):
+    """Change names of dkcode.tuning for one test, in this process: tune(BLOCK_BYTES=1000)."""
+
+    def change(**values):
+        for name, value in values.items():
+            monkeypatch.setattr(tuning, name, value)
+
+    return change
+
+
 @pytest.fixture(autouse=True)
-def quick_retries(monkeypatch):
-    monkeypatch.setattr("dkcode.tuning_io.READ_RETRY_PAUSES", (0.001,) * 3)
+def quick_retries(tune):
+    tune(READ_RETRY_PAUSES=(0.001,) * 3)
 
 
 @pytest.fixture(scope="session")
@@ -34,6 +47,6 @@ def cluster(two_workers):
 
 
 @pytest.fixture
-def lazy_memmaps(monkeypatch):
+def lazy_memmaps(tune):
     """Treat small memmaps as large ones are treated."""
-    monkeypatch.setattr("dkcode.tuning_io.SMALL_MEMMAP_BYTES", 0)
+    tune(SMALL_MEMMAP_BYTES=0)

@@ -231,7 +231,7 @@ def test_a_store_that_changes_during_a_fit(is_append, model):
 
 
 def test_passes_do_not_list_the_store(monkeypatch):
-    monkeypatch.setattr("dkcode.tuning_io.CHANGE_CHECK_SHARE", 0)
+    monkeypatch.setattr("dkcode.tuning.CHANGE_CHECK_SHARE", 0)
     monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 1)
     full = psutil.virtual_memory()._replace(available=0)  # so that no block is kept
     monkeypatch.setattr(psutil, "virtual_memory", lambda: full)

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from scipy.spatial.distance import cdist
 from sklearn.metrics.pairwise import pairwise_kernels, rbf_kernel
 
-from dkcode import tuning_maths as tuning
+from dkcode import tuning
 from dkcode.maths.kernels import gram_sums
 from dkcode.maths.kernels.features import choose_landmarks
 from dkcode.maths.kernels.functions import KERNELS, Gaussian, Linear

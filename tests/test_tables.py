@@ -51,8 +51,8 @@ def small_blocks(monkeypatch, tmp_path):
 @pytest.fixture
 def small_pieces(monkeypatch):
     """Some hundred lines then take the path of a large file."""
-    monkeypatch.setattr("dkcode.tuning_io.CSV_PIECE_BYTES", 500)
-    monkeypatch.setattr("dkcode.tuning_io.CSV_CHUNK_BYTES", 500)
+    monkeypatch.setattr("dkcode.tuning.CSV_PIECE_BYTES", 500)
+    monkeypatch.setattr("dkcode.tuning.CSV_CHUNK_BYTES", 500)
 
 
 def text_file(content, name="x.csv"):

@@ -1,1 +1,1 @@
-"""All that depends on the hardware."""
+"""All that depends on the hardware. `binding.py` says what a back end supplies."""

@@ -1,46 +1,21 @@
-"""dkcode fit --dry-run: stop a fit as soon as it has its plan."""
+"""dkcode fit --dry-run"""
 
 from argparse import Namespace
-from itertools import pairwise
 from typing import Any
+
+import numpy as np
 
 from dkcode.cli.job import describe_table, resources
 from dkcode.cli.starting import open_for_fit
 from dkcode.cluster.config import read_config
+from dkcode.estimators.access import spec_of
 from dkcode.estimators.inputs import open_weights
-from dkcode.io.sources import Source
+from dkcode.fitting import fits
 from dkcode.runtime.budget import Budget
-from dkcode.runtime.journal import Journal
-from dkcode.runtime.plan import Demand, Plan
+from dkcode.runtime.cluster import active_executor
 
 
-class _Planned(Exception):
-    """Carries the facts of the plan."""
-
-
-class _Rehearsal(Journal):
-    def __init__(self, workers: tuple[tuple[int, int], ...]) -> None:
-        super().__init__()
-        self._workers = workers
-
-    def plan(self, rows: Source, weights: Source | None, demand: Demand, budget: Budget) -> Plan:
-        budget = Budget(budget.client, self._workers) if self._workers else budget
-        plan = super().plan(rows, weights, demand, budget)
-        tallest = max(stop - start for start, stop in pairwise(plan.edges))
-        raise _Planned(
-            {
-                "solver": demand.solver,
-                "blocks": len(plan.edges) - 1,
-                "rows_per_block": tallest,
-                "memory_per_block": tallest * rows.row_bytes,
-                "sample_rows": min(plan.sample_rows, rows.shape[0]),
-                "keeps_blocks": plan.keep,
-                "memory_needed_per_worker" if budget.workers else "memory_needed": plan.least_limit,
-            }
-        )
-
-
-def rehearse(model: Any, earlier: Any, options: Namespace) -> dict[str, Any]:
+def describe_plan(model: Any, earlier: Any, options: Namespace) -> dict[str, Any]:
     """No cluster is started; a file's workers are taken as it describes them."""
     workers: tuple[tuple[int, int], ...] = ()
     if options.cluster and (config := read_config(options.cluster)).kind != "existing":
@@ -50,8 +25,17 @@ def rehearse(model: Any, earlier: Any, options: Namespace) -> dict[str, Any]:
     with resources(options):
         table = open_for_fit(model, earlier, options)
         weights = open_weights(options.weights, len(table))
-        try:
-            model._fit_beside([model], table, weights, _Rehearsal(workers))
-        except _Planned as planned:
-            return describe_table(table) | planned.args[0]
-    raise AssertionError("Every fit makes a plan.")
+        spec, budget = spec_of(model, table), active_executor().budget()
+        rows, weights = fits.counted_rows(spec, table.source, weights)
+    budget = Budget(budget.client, workers) if workers else budget
+    route, plan, _ = fits.plan([spec], rows, weights, budget)
+    tallest = int(np.diff(plan.edges).max())
+    return describe_table(table) | {
+        "solver": route.solver,
+        "blocks": plan.n_blocks,
+        "rows_per_block": tallest,
+        "memory_per_block": tallest * rows.row_bytes,
+        "sample_rows": min(plan.sample_rows, rows.shape[0]),
+        "keeps_blocks": plan.keep,
+        "memory_needed_per_worker" if budget.workers else "memory_needed": plan.least_limit,
+    }

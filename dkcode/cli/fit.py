@@ -6,12 +6,8 @@ from typing import Any
 
 import dkcode
 from dkcode import places
-from dkcode.cli.job import (
-    resources,
-    save_model,
-    show,
-    show_fit,
-)
+from dkcode.cli.dry_run import describe_plan
+from dkcode.cli.job import resources, save_model, show, show_fit
 from dkcode.cli.options import SCHEMES
 from dkcode.cli.output import checked_output
 from dkcode.cli.starting import model_to_start_from, open_for_fit
@@ -30,9 +26,7 @@ def run(options: Namespace) -> None:
     model = estimator_for(options, len(earlier.components_) if options.k is None else options.k)
     output = checked_output(options)
     if options.dry_run:
-        from dkcode.cli.dry_run import rehearse
-
-        return show(rehearse(model, earlier, options), options.json)
+        return show(describe_plan(model, earlier, options), options.json)
     checkpoint = None if options.no_checkpoint else options.checkpoint or f"{output}.checkpoint"
     if checkpoint and places.resolved(checkpoint) == output:
         raise ValueError("The checkpoint and the output must be different files.")

@@ -14,6 +14,7 @@ import dask
 import dkcode
 from dkcode import facts, places
 from dkcode.datasets.table import Table
+from dkcode.estimators.access import note_ending, recipe_of
 from dkcode.estimators.inputs import open_as_trained
 from dkcode.estimators.summary import describe_model
 from dkcode.runtime.budget import format_size
@@ -63,7 +64,8 @@ def open_table(options: Namespace, model: Any = None) -> Table:
         )
     if "sample_dims" in given:
         given |= {"feature_dims": None, "n_axes": None}
-    recipe = model._recipe._replace(reading=model._recipe.reading._replace(**given))
+    recipe = recipe_of(model)
+    recipe = recipe._replace(reading=recipe.reading._replace(**given))
     if options.drop_missing == "rows":
         recipe = recipe._replace(cleaning=recipe.cleaning._replace(skips_rows=True))
     return open_as_trained(model, options.data, recipe)
@@ -82,8 +84,7 @@ def describe_table(table: Table) -> dict[str, Any]:
 
 
 def save_model(model: Any, table: Table, output: str, keep_rows: bool) -> None:
-    if model._recipe.last_rows is None:
-        model._note_ending(table, at_any_cost=True)
+    note_ending(model, table)
     model.save(output, keep_rows=keep_rows)
 
 

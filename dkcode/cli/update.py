@@ -5,14 +5,11 @@ from argparse import Namespace
 from typing import Any
 
 import dkcode
-from dkcode.cli.job import (
-    open_table,
-    resources,
-    save_model,
-    show_fit,
-)
+from dkcode.cli.job import open_table, resources, save_model, show_fit
 from dkcode.cli.output import checked_output
+from dkcode.datasets import ending
 from dkcode.datasets.table import Table
+from dkcode.estimators.access import forget_ending, recipe_of
 
 
 def run(options: Namespace) -> None:
@@ -31,8 +28,7 @@ def run(options: Namespace) -> None:
             )
         if options.from_row is None:
             _require_rows_seen(model, table, options.data)
-        # The start is settled, so partial_fit has nothing to check.
-        model._recipe = model._recipe._replace(last_row=None, last_rows=None)
+        forget_ending(model)  # the start is settled, so partial_fit has nothing to check
         if start == len(table):
             warnings.warn(f"{options.data} has no new rows.", stacklevel=1)
         model.partial_fit(table, sample_weight=options.weights, start=start)
@@ -43,7 +39,7 @@ def run(options: Namespace) -> None:
 
 
 def _require_rows_seen(model: Any, table: Table, name: str) -> None:
-    seen, is_known = model.n_samples_seen_, model._knows_ending(table)
+    is_known = ending.is_in_place(recipe_of(model), table, seen := model.n_samples_seen_)
     if is_known is None:
         raise ValueError(
             f"There is no telling whether {name} begins with the {seen:,} rows that the model saw: "

@@ -17,8 +17,7 @@ from typing import Any
 import dask
 from distributed import Client, LocalCluster, Security
 
-from dkcode import places
-from dkcode import tuning_io as tuning
+from dkcode import places, tuning
 from dkcode.cluster.config import Config, plain_word, read_config
 from dkcode.extras import require
 from dkcode.runtime.budget import machine_memory

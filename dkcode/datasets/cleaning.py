@@ -11,16 +11,14 @@ from dkcode.io.checks import NothingToFit, check_rows
 from dkcode.io.missing import incomplete
 from dkcode.io.sources import DaskSource, Source
 from dkcode.io.sources.derived import MappedSource
-from dkcode.matrices import Rows, dense, entries, unit_rows, with_entries
-from dkcode.records import recorded
-from dkcode.runtime.blocks import Block, Blocks
+from dkcode.matrices import Block, Rows, dense, entries, unit_rows, with_entries
+from dkcode.runtime.blocks import Blocks
 from dkcode.runtime.plan import Demand
-from dkcode.runtime.progress import Progress
+from dkcode.runtime.run import Run
 
 SCALINGS = ("standard", "deviation", "unit")
 
 
-@recorded
 class Cleaning(NamedTuple):
     kept: np.ndarray | None = None  # a mask of the columns
     skips_rows: bool = False
@@ -99,9 +97,9 @@ def complete_rows(rows: Source, weights: Source | None) -> tuple[Source, Source 
     """Leave out the rows that are to be skipped, so that the others can be counted."""
     if not rows.skips_missing:
         return rows, weights
-    with Progress("drop_missing") as progress:
-        blocks = _unchecked(rows, weights, progress)
-        sizes = blocks.reduce(_count_complete)
+    with Run("drop_missing") as run:
+        blocks = _unchecked(rows, weights, run)
+        sizes = blocks.opened(run).reduce(_count_complete, run)
     if not sum(sizes):
         raise NothingToFit('Every row has a missing value. Try drop_missing="columns".')
     meta = np.empty((0, rows.shape[1]), rows.dtype)
@@ -132,15 +130,16 @@ class _Survey:
         )
 
 
-def _unchecked(rows: Source, weights: Source | None, progress: Progress) -> Blocks:
+def _unchecked(rows: Source, weights: Source | None, run: Run) -> Blocks:
     raw = MappedSource(rows, _as_read, rows.shape[1], is_sparse=rows.is_sparse)
     raw.skips_missing, raw.is_checked, raw.lazy = False, False, True
-    return Blocks.open(raw, weights, Demand(1, row_bytes=2 * rows.bytes_a_row(8)), progress)
+    return Blocks.planned(raw, weights, Demand(1, row_bytes=2 * rows.bytes_a_row(8)), run)
 
 
 def _survey(rows: Source, drop_missing: str | None) -> _Survey:
-    with Progress("open_data") as progress:
-        return _unchecked(rows, None, progress).reduce(partial(_survey_block, drop_missing))
+    with Run("open_data") as run:
+        blocks = _unchecked(rows, None, run).opened(run)
+        return blocks.reduce(partial(_survey_block, drop_missing), run)
 
 
 def _survey_block(drop_missing: str | None, block: Block) -> _Survey:

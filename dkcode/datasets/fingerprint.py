@@ -10,17 +10,15 @@ from zlib import crc32
 import numpy as np
 from scipy.sparse import issparse
 
-from dkcode import places
+from dkcode import places, tuning
 from dkcode.datasets.cleaning import Cleaning
 from dkcode.io.sources import Source
 from dkcode.io.watch import facts_of_files
-from dkcode.matrices import entries, for_entries, standard
-from dkcode.runtime.blocks import Block, Blocks
+from dkcode.matrices import Block, entries, for_entries, standard
+from dkcode.runtime.blocks import Blocks
 from dkcode.runtime.plan import Demand
-from dkcode.runtime.progress import Progress
+from dkcode.runtime.run import Run
 
-_WHOLE_BYTES = 2**25
-_STRETCH_ROWS = 256
 #: `_digest` holds three words for each value.
 _SCRATCH_BYTES = 24
 
@@ -33,21 +31,21 @@ def fingerprint(rows: Source, weights: Source | None = None) -> dict[str, Any]:
     """
     n_rows = rows.shape[0]
     stretches = [(0, n_rows)]
-    if not (is_small := n_rows * rows.row_bytes <= _WHOLE_BYTES):
-        size = min(_STRETCH_ROWS, max(2**16 // rows.row_bytes, 1))
+    if not (is_small := n_rows * rows.row_bytes <= tuning.HASHED_WHOLE_BYTES):
+        size = min(tuning.HASHED_STRETCH_ROWS, max(2**16 // rows.row_bytes, 1))
         starts = np.linspace(0, n_rows - size, 256 if rows.resident else 3, dtype=int).tolist()
         stretches = [(start, start + size) for start in starts]
     of_files = None if is_small else _version_of_files(rows)
     reads_all = not (is_small or of_files)
     scratch = rows.row_entries if is_small or (reads_all and rows.is_sparse) else 1
-    with Progress("fingerprint", is_silent=not reads_all) as progress:
-        blocks = Blocks.open(rows, weights, Demand(1, _SCRATCH_BYTES * scratch), progress)
+    with Run("fingerprint", is_silent=not reads_all) as run:
+        blocks = Blocks.planned(rows, weights, Demand(1, _SCRATCH_BYTES * scratch), run).opened(run)
         which = [
             index
             for index, (first, last) in enumerate(pairwise(blocks.plan.edges))
             if reads_all or any(start < last and first < stop for start, stop in stretches)
         ]
-        digests = blocks.reduce(partial(_digests, stretches, reads_all), which)
+        digests = blocks.reduce(partial(_digests, stretches, reads_all), run, which)
         values, of_weights, of_all = digests.tolist()
         facts = {
             "the data's shape": list(map(int, rows.shape)),
@@ -59,7 +57,7 @@ def fingerprint(rows: Source, weights: Source | None = None) -> dict[str, Any]:
         if is_small:
             return facts
         if weights:
-            (total,) = blocks.reduce_weights(_digest_of_weights).tolist()
+            (total,) = blocks.reduce_weights(_digest_of_weights, run).tolist()
             facts["the checksum of all of sample_weight"] = f"{total:016x}"
     # A URL alone may not reach what the caller opened with credentials.
     may_list = rows.is_from_place and of_files

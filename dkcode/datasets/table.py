@@ -16,17 +16,15 @@ from dkcode.io.formats.layout import listed
 from dkcode.io.grid import Coordinate, Grid
 from dkcode.io.sources import DaskSource, Source
 from dkcode.io.watch import watches_for
-from dkcode.matrices import Rows, dense
-from dkcode.records import recorded
-from dkcode.runtime.blocks import Block, Blocks
+from dkcode.matrices import Block, Rows, dense
+from dkcode.runtime.blocks import Blocks
 from dkcode.runtime.plan import Demand
-from dkcode.runtime.progress import Progress
+from dkcode.runtime.run import Run
 
 #: Begins the name of a dask array of rows whose columns are scaled.
 SCALED_ROWS = "dkcode-scaled-rows"
 
 
-@recorded
 class Recipe(NamedTuple):
     """How a model's rows are made from data. It is saved with the model."""
 
@@ -75,10 +73,10 @@ class Table:
         source.is_checked, source.skips_missing = False, False
         if source.array.dtype.kind in "biu":
             source.dtype = source.array.dtype
-        blocks = Blocks.open(source, None, Demand(1), Progress("open_data"))
+        blocks = Blocks.planned(source, None, Demand(1), Run("open_data"))
         meta = source.like(np.empty((0, self.shape[1]), source.dtype))
         name = "rows" if self.cleaning.spread is None else SCALED_ROWS
-        return blocks.lazily(_rows, name, meta, np.diff(blocks.plan.edges).tolist())
+        return blocks.lazily(_rows, name, meta)
 
     def without_dropped(self) -> Opened:
         """Return the rows, after cleaning, as if they had been stored so."""

@@ -13,22 +13,22 @@ from dask.optimization import cull
 from dask.task_spec import Task, TaskRef
 from scipy.sparse import issparse
 
-from dkcode import places
+from dkcode import places, tuning
 from dkcode.datasets.table import Table
 from dkcode.io import stores
 from dkcode.io.destinations import destination, lies_in
 from dkcode.io.formats.graphs import packed_array_of, require_decoded
+from dkcode.io.keys import unique_name
 from dkcode.io.lost_chunks import CODEC
 from dkcode.io.output_store import ChunkWriter, OutputStore
 from dkcode.io.sources import MemmapSource, in_memory, unmasked
 from dkcode.io.sources.chunked import packing_of
 from dkcode.io.watch import Watch
 from dkcode.matrices import dense
-from dkcode.runtime.blocks import MAX_TASKS
 from dkcode.runtime.budget import usable
-from dkcode.runtime.executor import Work, active_scheduler, unique_name
-from dkcode.runtime.plan import BLOCK_BYTES, require_room
-from dkcode.runtime.progress import Progress
+from dkcode.runtime.executor import MAX_TASKS, Work
+from dkcode.runtime.plan import require_room
+from dkcode.runtime.run import Run
 
 Shape = tuple[int, ...]
 
@@ -151,7 +151,7 @@ def _plain(values: Any) -> np.ndarray:
 
 
 def _rows_in_block(array: Any) -> int:
-    return max(BLOCK_BYTES // max(prod(array.shape[1:]) * array.dtype.itemsize, 1), 1)
+    return max(tuning.BLOCK_BYTES // max(prod(array.shape[1:]) * array.dtype.itemsize, 1), 1)
 
 
 def _default_chunks(array: da.Array) -> Shape:
@@ -193,18 +193,16 @@ def _fill(store: ChunkWriter, array: da.Array, sources: list[zarr.Array]) -> Non
         keys.append(key := (name, *index))
         values = TaskRef((aligned.name, *index))
         graph[key] = Task(key, _write, store, region, values, next(to_confirm))
-    scheduler = active_scheduler()
+    run = Run("write_zarr").stage("write")
     task_bytes = 4 * max(prod(shape), prod(array.chunksize)) * array.dtype.itemsize
-    budget = scheduler.budget()
+    budget = run.executor.budget()
     if not budget.workers:  # a stored object's values, and their copies on the way to the codec
         require_room("this process", budget.client, 3 * prod(shape) * array.dtype.itemsize)
     limits.append(max(usable(budget.client) // task_bytes, 1))
-    with Progress("write_zarr") as progress:
-        progress.begin(store.name, len(keys), len(keys) * shape[0])
-        progress.attach(scheduler)
-        scheduler.run(
-            Work(cull(graph, keys)[0], keys, keys, progress, min(filter(None, limits)), "write")
-        )
+    with run:
+        run.progress.begin(store.name, len(keys), len(keys) * shape[0])
+        executor = run.executor.limited(min(filter(None, limits)))
+        executor.run(Work(cull(graph, keys)[0], keys, keys, run.monitor()))
 
 
 def _write(

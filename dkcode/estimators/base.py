@@ -1,9 +1,6 @@
-"""What every estimator shares: lazy maps, saving, and how it displays."""
+"""What every estimator shares: its methods on rows, saving, and how it displays."""
 
-from abc import abstractmethod
-from collections.abc import Callable
 from copy import copy, deepcopy
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -11,22 +8,15 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags
 
 from dkcode import facts, parameters, places
-from dkcode.datasets.cleaning import Cleaning
 from dkcode.estimators import inputs
 from dkcode.estimators.summary import describe_model
-from dkcode.estimators.training import Data, Job, Report, Trainable
+from dkcode.estimators.training import Data, Trainable
 from dkcode.io.sources import Source
-from dkcode.maths.codebooks.one_hot import OneHot
-from dkcode.matrices import Rows, dense
-from dkcode.runtime.blocks import Block, Blocks
-from dkcode.runtime.plan import Demand
-from dkcode.runtime.progress import Progress
+from dkcode.matrices import dense
+from dkcode.models import applying
+from dkcode.models.applying import Output
 from dkcode.storage.model_file import ModelRecord, write_model
 
-__all__ = ["CodingEstimator", "Data", "Job", "Report", "Result"]
-
-#: A NumPy array for data in memory, and otherwise a lazy dask array.
-Result = Any
 # Each replaces its name, in braces, in the estimators' docstrings.
 _DOCS = {
     "budgets": """\
@@ -58,24 +48,33 @@ class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainab
             if mark:
                 cls.__doc__ = before + text.replace("\n", before[before.rfind("\n") :]) + after
 
-    @abstractmethod
-    def _row_errors(self) -> Callable[[Block], np.ndarray]:
-        """Return what gives a block's squared errors, as precisely as its rows' type allows."""
+    def transform(self, X: Data) -> Output:
+        """Return each row's code, shape (n_rows, K); for a clusterer, its distance to each centre.
 
-    def _row_labels(self) -> Callable[[Block], np.ndarray] | None:
-        """For a clusterer, return what gives a block's labels."""
-        return None
+        With a precomputed kernel, X holds k(x, y) for each new row x and each training row y.
+        """
+        rows = self._open(X)
+        if (model := self._model()).is_clustering:
+            model.require_distances()
+        return applying.codes(model, rows, self._title("transform"))
 
-    def _judges(self) -> tuple[Any, Any]:
-        return self._row_errors(), self._row_labels()
+    def reconstruction_error(self, X: Data) -> Output:
+        """Return each row's squared distance to its reconstruction or centre, shape (n_rows,)."""
+        rows = self._open(X)
+        (model := self._model()).require_distances()
+        return applying.numbers(model, model.errors, rows, self._title("error"))
 
-    def _error_columns(self, rows: Source) -> int:
-        """The floats that a row takes on its way through `_row_errors`."""
-        return 0
+    def score(self, X: Data, y: Any = None, sample_weight: Data = None) -> float:
+        """Return minus the weighted mean of the squared errors; for a clusterer, minus their sum.
 
-    def _preparation(self) -> Callable[[Block], Block] | None:
-        """Return what is applied to each block of a fit."""
-        return self._screen()
+        PCA returns the weighted mean log-likelihood, as scikit-learn's does without `whiten`.
+        """
+        self._require_fitted()
+        table = inputs.open_as_trained(self, X, self._recipe)
+        self._require_rows_like(table.source)
+        (model := self._model()).require_distances()
+        weights = inputs.open_weights_of(table, sample_weight)
+        return applying.score(model, table.source, weights, self._title("score"))
 
     def save(self, path: places.Place, keep_rows: bool = False) -> None:
         """Write the model to one file, replacing it atomically. `dkcode.load` reads it back.
@@ -161,75 +160,22 @@ class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainab
                 found[name] = _storable(name, value)
         return found
 
-    def _screen(self) -> Callable[[Block], Block] | None:
-        """Return what refuses rows that the scheme cannot take."""
-        return None
-
     def _saved_parameters(self) -> dict[str, Any]:
         return self.get_params(deep=False)
 
-    def _require_same_k(self, n_atoms: int) -> None:
-        if n_atoms != self._n_features_out:
-            raise ValueError(f"K has changed to {n_atoms}. Call fit to start again.")
-
     def _open(self, X: Data) -> Source:
         self._require_fitted()
-        return inputs.open_as_trained(self, X, self._recipe).source
+        self._require_rows_like(rows := inputs.open_as_trained(self, X, self._recipe).source)
+        return rows
 
-    def _open_weighted(self, X: Data, sample_weight: Data) -> tuple[Source, Source | None]:
+    def _decoded(self, X: Data) -> Output:
         self._require_fitted()
-        table = inputs.open_as_trained(self, X, self._recipe)
-        return table.source, inputs.open_weights_of(table, sample_weight)
+        model, cleaning = self._model(), self._recipe.cleaning
+        codes = inputs.open_codes(X, model.n_atoms)
+        return applying.decoded(model, model.decode, codes, cleaning, self._title("inverse"))
 
-    def _demand(self, rows: Source, row_bytes: int) -> Demand:
-        n_atoms, width = self.components_.shape
-        return Demand(
-            row_work=OneHot().row_work(n_atoms, rows.row_entries),
-            row_bytes=row_bytes,
-            task_bytes=OneHot().scratch_bytes(n_atoms, width),
-        )
-
-    def _map(
-        self,
-        name: str,
-        rows: Source,
-        function: Callable[[Block], Rows],
-        meta: Rows,
-        scratch_columns: int,
-        of_codes: bool = False,
-    ) -> Result:
-        """`meta` is a result for no rows. A row takes `scratch_columns` floats on its way."""
-        if of_codes:
-            rows, cleaning = copy(rows), self._recipe.cleaning
-            rows.skips_missing = cleaning.skips_rows
-            function, meta = partial(_in_own_units, cleaning, function), cleaning.undone(meta)
-            scratch_columns += 2 * meta.shape[1] * cleaning.changes_rows
-        row_bytes = 8 * scratch_columns + meta.dtype.itemsize * int(np.prod(meta.shape[1:]))
-        with Progress(f"{type(self).__name__}.{name}") as progress:
-            screen = None if of_codes else self._screen()
-            blocks = Blocks.open(rows, None, self._demand(rows, row_bytes), progress, screen)
-            return blocks.map(function, f"{type(self).__name__}-{name}", meta)
-
-    def _total(
-        self,
-        rows: Source,
-        weights: Source | None,
-        function: Callable[[Block], Any],
-        scratch_columns: int,
-    ) -> Any:
-        with Progress(f"{type(self).__name__}.score") as progress:
-            demand = self._demand(rows, 8 * scratch_columns)
-            return Blocks.open(rows, weights, demand, progress, self._screen()).reduce(function)
-
-    def _mean(
-        self,
-        rows: Source,
-        weights: Source | None,
-        function: Callable[[Block], np.ndarray],
-        scratch: int,
-    ) -> float:
-        total, weight = self._total(rows, weights, partial(_weighted_sum, function), scratch)
-        return float(total / weight)
+    def _title(self, method: str) -> str:
+        return f"{type(self).__name__}.{method}"
 
     @property
     def _n_features_out(self) -> int:
@@ -260,11 +206,3 @@ def _storable(name: str, value: Any) -> Any:
     except (TypeError, ValueError):
         raise ValueError(f"{name} must be a name, a number or an array, not {value!r}.") from None
     return array.tolist() if array.dtype == object else array
-
-
-def _in_own_units(cleaning: Cleaning, decode: Callable[[Block], np.ndarray], block: Block) -> Rows:
-    return cleaning.undone(decode(block))
-
-
-def _weighted_sum(function: Callable[[Block], np.ndarray], block: Block) -> np.ndarray:
-    return np.array([block.weights @ function(block), block.weights.sum()])

@@ -1,17 +1,18 @@
 """The general estimator, of which the named ones are presets."""
 
+from dataclasses import dataclass
 from typing import Any
 
-from dkcode.estimators.base import Data
 from dkcode.estimators.parts import AbsentPart, describe_part
 from dkcode.estimators.scheme_base import SchemeEstimator
-from dkcode.fitting.step import Scheme
 from dkcode.io.sources import Source
 from dkcode.maths.codebooks.base import Codebook
 from dkcode.maths.codebooks.named import Linear
+from dkcode.maths.objectives import Objective, objective_of
 from dkcode.maths.operators import BoundedAtoms, OperatorClass
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class CodingScheme(SchemeEstimator):
     """Fit atoms from an operator class, with codes from a codebook.
 
@@ -28,52 +29,25 @@ class CodingScheme(SchemeEstimator):
 
     _saved_as = "CodingScheme"
 
-    def __init__(
-        self,
-        n_components: int | None = None,
-        *,
-        codebook: Codebook | None = None,
-        operators: OperatorClass | None = None,
-        solver: str = "auto",
-        init: Any = "k-means++",
-        max_iter: float | None = None,
-        tol: float = 1e-4,
-        batch_size: int | None = None,
-        max_time: float | None = None,
-        half_life: float | None = None,
-        random_state: Any = None,
-        verbose: int = 0,
-    ) -> None:
-        self.n_components = n_components
-        self.codebook = codebook
-        self.operators = operators
-        self.solver = solver
-        self.init = init
-        self.max_iter = max_iter
-        self.tol = tol
-        self.batch_size = batch_size
-        self.max_time = max_time
-        self.half_life = half_life
-        self.random_state = random_state
-        self.verbose = verbose
+    codebook: Codebook | None = None
+    operators: OperatorClass | None = None
 
-    def _scheme(self) -> Scheme:
-        scheme = Scheme(
+    def _objective(self) -> Objective:
+        objective = objective_of(
             Linear() if self.codebook is None else self.codebook,
             BoundedAtoms() if self.operators is None else self.operators,
         )
         for name, base in (("codebook", Codebook), ("operators", OperatorClass)):
-            if not isinstance(part := getattr(scheme, name), base):
+            if not isinstance(part := getattr(objective, name), base):
                 raise TypeError(
                     f"{name} must be an instance of dkcode.{name.rstrip('s')}s.{base.__name__}, "
                     f"not {part!r}."
                 )
-        return scheme
+        return objective
 
-    def _open(self, X: Data) -> Source:
+    def _require_rows_like(self, rows: Source) -> None:
         if isinstance(self.codebook, AbsentPart):  # now, and not when a lazy result is computed
             self.codebook.refuse()
-        return super()._open(X)
 
     def _saved_parameters(self) -> dict[str, Any]:
         settings = super()._saved_parameters()

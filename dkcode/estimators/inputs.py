@@ -7,6 +7,7 @@ import dask.array as da
 import numpy as np
 from scipy.sparse import issparse
 
+from dkcode import tuning
 from dkcode.datasets.cleaning import Cleaning
 from dkcode.datasets.table import SCALED_ROWS, Recipe, Table, open_matrix, open_watched
 from dkcode.estimators.columns import in_order_of, match_columns
@@ -15,10 +16,7 @@ from dkcode.io.grid import Grid
 from dkcode.io.sources import Source
 from dkcode.io.sources.derived import Constant
 from dkcode.matrices import entries, stack
-from dkcode.runtime.clock import Clock
-
-# An iterator's small arrays are joined up to this size.
-_BATCH_BYTES = 2**24
+from dkcode.runtime.run import Clock
 
 
 def open_array(data: Any) -> Source:
@@ -112,7 +110,7 @@ def batches(arrays: Iterator[Any], weights: Any, clock: Clock) -> Iterator[tuple
     if weights is not None and not isinstance(weights, Iterator):
         raise ValueError("With an iterator of rows, sample_weight must be an iterator too.")
     run: list[tuple[Any, Any]] = []
-    n_bytes, most = 0, 2**15
+    n_bytes, most = 0, tuning.FIRST_BATCH_BYTES
     for rows in arrays:
         own: Any = weights and next(weights, ...)
         if own is ...:
@@ -128,11 +126,11 @@ def batches(arrays: Iterator[Any], weights: Any, clock: Clock) -> Iterator[tuple
             continue
         # Copied, as an iterator may fill one buffer again and again.
         rows = rows.tocsr(copy=True) if issparse(rows) else rows.copy()
-        n_bytes = n_bytes * bool(run) + entries(rows).nbytes + 200
+        n_bytes = (n_bytes if run else 0) + entries(rows).nbytes + 200  # and the object itself
         run.append((rows, None if own is None else np.array(own)))
-        if n_bytes >= min(most, _BATCH_BYTES) or clock.seconds_left < 0:
+        if n_bytes >= min(most, tuning.BATCH_BYTES) or clock.seconds_left < 0:
             yield _joined(run)
-            most = min(2 * most, _BATCH_BYTES)
+            most = min(2 * most, tuning.BATCH_BYTES)
     if run:
         yield _joined(run)
 

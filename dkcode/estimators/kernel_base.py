@@ -1,39 +1,24 @@
 """The parameters of a kernel, which both kernel estimators have."""
 
-import warnings
-from abc import abstractmethod
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags
 
-from dkcode import caller, parameters
-from dkcode.backends.cpu.blas import one_blas_thread
-from dkcode.estimators.base import CodingEstimator, Data, Job
-from dkcode.estimators.inputs import as_table
+from dkcode import parameters
+from dkcode.estimators.base import CodingEstimator
 from dkcode.estimators.parts import AbsentPart, code_checksum, describe_part
-from dkcode.estimators.streaming import going_on
-from dkcode.fitting.kernel.landmarks import KernelSettings, Pilot
-from dkcode.fitting.kernel.stream import Reduction, in_span, known_rows, new_features, without_rows
-from dkcode.fitting.stream import Stream, reservoir_size
+from dkcode.fitting.fits import Result
+from dkcode.fitting.kernel.stream import known_rows, without_rows
 from dkcode.io.checks import refuse_negative
-from dkcode.io.sources import Source, in_memory
-from dkcode.maths.kernels.features import Features
+from dkcode.io.sources import Source
 from dkcode.maths.kernels.functions import KERNELS, Kernel, OwnKernel, Polynomial
-from dkcode.maths.kernels.span import SpanPoints
-from dkcode.maths.statistics import Statistics, WorstRows
-from dkcode.runtime.blocks import Block, Blocks
-from dkcode.runtime.journal import Journal
-from dkcode.runtime.plan import Demand
-from dkcode.runtime.sample import Weighted
-
-_LANDMARKS = 512
+from dkcode.matrices import Block
+from dkcode.runtime.blocks import Prepare
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class KernelEstimator(CodingEstimator):
     _shared_docs = """\
 kernel : str or callable, default="rbf"
@@ -65,12 +50,11 @@ n_iter_, n_passes_ : int
 converged_ : bool
 {counts}"""
 
-    kernel: Any
-    gamma: float | None
-    degree: int
-    coef0: float
-    n_landmarks: int | None
-    landmarks_: np.ndarray
+    kernel: Any = "rbf"
+    gamma: float | None = None
+    degree: int = 3
+    coef0: float = 1
+    n_landmarks: int | None = None
 
     def _bare_kernel(self) -> Kernel:
         if isinstance(self.kernel, AbsentPart):
@@ -83,129 +67,32 @@ converged_ : bool
         degree = parameters.integer("degree", self.degree, 1)
         return Polynomial(degree=degree, coef0=parameters.non_negative("coef0", self.coef0))
 
-    def _most_landmarks(self, n_atoms: int) -> int:
-        wanted = parameters.optional_integer("n_landmarks", self.n_landmarks, 1)
-        return wanted or max(_LANDMARKS, 4 * n_atoms)
+    def _kernel_fields(self, inner: Any) -> dict[str, Any]:
+        """Those that both specs have. `inner` is the spec of a fit to the rows' features."""
+        init = inner.problem.init if hasattr(inner, "problem") else ""
+        if self.kernel == "chi2" and not isinstance(init, str) and init.min() < 0:
+            raise ValueError("init has negative entries, which the chi2 kernel cannot take.")
+        return self._common() | {
+            "n_atoms": inner.n_atoms,
+            "inner": inner,
+            "kernel": self._bare_kernel(),
+            "gamma": parameters.optional_positive("gamma", self.gamma),
+            "n_landmarks": parameters.optional_integer("n_landmarks", self.n_landmarks, 1),
+        }
 
-    def _space(self, rows: Source, n_atoms: int) -> KernelSettings:
-        self._refuse_sparse(rows)
-        gamma = parameters.optional_positive("gamma", self.gamma)
-        n_landmarks = min(self._most_landmarks(n_atoms), rows.shape[0])
-        space = KernelSettings(self._bare_kernel(), gamma, n_landmarks)
-        if self.gamma is not None and not space.kernel.has_width:
-            caller.warn("gamma is ignored: only rbf, poly, laplacian and chi2 take it.")
-        if space.is_stored and rows.shape[0] != rows.shape[1]:
-            raise ValueError(f"A precomputed Gram matrix must be square, not {rows.shape}.")
-        return space
-
-    def _remember(self, kernel: Kernel, landmarks: np.ndarray) -> None:
+    def _adopt_model(self, result: Result) -> None:
+        kernel = result.model.kernel
         self.gamma_ = kernel.gamma if kernel.has_width else None
-        self.origin_, self.landmarks_ = kernel.origin, landmarks
-
-    def _leave_stream(self, pilot: Pilot, blocks: Blocks) -> None:
-        """Keep the landmarks' candidates, as new rows may call for other landmarks."""
-        if pilot.numbers is None:
-            (rows, weights), total = pilot.common, blocks.total_weight
-            is_partial = not pilot.sample.is_whole or len(rows) < len(pilot.sample)
-            if len(self.landmarks_) <= len(rows) and is_partial:
-                # Landmarks include rare rows that the sample missed. Each stands for itself.
-                own = np.full(len(self.landmarks_), weights.sum() / blocks.n_weighted)
-                rows, weights = np.vstack([rows, self.landmarks_]), np.append(weights, own)
-            kept = Weighted(rows.copy(), weights * (total / weights.sum()))
-            self._stream = Stream.after_fit(kept, total, total * self.loss_)
+        self.origin_, self.landmarks_ = kernel.origin, result.model.landmarks
 
     def _can_stream(self) -> bool:
-        return self.kernel != "precomputed"
-
-    @abstractmethod
-    def _plain(self) -> tuple[Any, int]:
-        """Return an estimator for the rows' features, and K, or 0 if the data decides it."""
-
-    @abstractmethod
-    def _adopt_review(self, plain: Any, features: Features, earlier: Weighted | None) -> None:
-        """Take over a fit to features. If there was a model, `earlier` holds rows that it knew."""
-
-    @abstractmethod
-    def _reduction(self, rng: np.random.Generator) -> tuple[Features, Reduction]:
-        """Return features in the span of this model's landmarks, and what sums them up."""
-
-    def _may_shift(self) -> bool:
-        """Whether only distances in the Hilbert space matter."""
-        return True
-
-    def _count_rows(self, rows: np.ndarray) -> int:
-        """A stream has no model until this is above K."""
-        return len(rows)
-
-    def _learn(self, job: Job, ageing: float) -> None:
-        """A step in the old landmarks' span would be lost in the next, so only reviews count."""
-        before, job = going_on(self._stream, job, ageing)
-        (plain, n_atoms), rows, rng = self._plain(), job.rows, job.rng
-        space, size = self._space(rows, n_atoms), reservoir_size(n_atoms, rows)
-        is_fitted = self.__sklearn_is_fitted__()
-        if n_atoms and is_fitted:
-            self._require_same_k(n_atoms)
-        scratch = 8 * 4 * self._most_landmarks(n_atoms)
-        demand = space.with_landmarks(Demand(1, scratch, least_sample=size), rows)
-        blocks = Blocks.open(rows, job.weights, demand, job.progress, self._screen())
-        errors = self._row_errors() if is_fitted else None
-        stream, _ = before.absorb(blocks, size, errors and partial(_losses, errors), errors, rng)
-        self._stream, kept = stream, stream.reservoir.rows
-        n_rows = len(kept) if is_fitted else self._count_rows(kept)
-        if isinstance(stream.anchor, SpanPoints):
-            n_rows += len(stream.anchor.mixes.weights)
-        is_frozen = is_fitted and plain.max_iter == 0
-        if stream.needs_review and n_rows > max(n_atoms, 1) and not is_frozen:
-            space = replace(space, n_landmarks=self._most_landmarks(n_atoms))
-            earlier = known_rows(before) if is_fitted else None
-            stream = stream.as_reviewed(self._review(plain, space, earlier, job))
-        elif not is_fitted:
-            return
-        self.loss_, self.loss_is_estimate_ = float(stream.loss / stream.weight), True
-        self.n_passes_ = blocks.passes
-        self._stream = stream.thinned(size, self._judges, rng)
-
-    def _review(
-        self, plain: Any, space: KernelSettings, earlier: Weighted | None, job: Job
-    ) -> float:
-        """Fit again, with new landmarks, to all that the stream keeps. Return the total loss."""
-        with one_blas_thread():
-            features = new_features(self._stream, space, self._may_shift(), job.progress, job.rng)
-            source, weights, beyond = in_span(self._stream, features)
-        self._prepare(plain, features, job.rows, int(job.rng.integers(2**31)))
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            plain._fit_beside([plain], as_table(source), in_memory(weights), Journal())
-        with one_blas_thread():
-            self._adopt_review(plain, features, earlier if earlier and len(earlier.rows) else None)
-        self._record_plain(plain, outside := beyond / weights.sum())
-        return (plain.loss_ + outside) * self._stream.weight
-
-    def _prepare(self, plain: Any, features: Features, rows: Source, seed: int) -> None:
-        """Make an estimator ready for these features of the rows."""
-        if plain._n_init_rows():
-            atoms = plain._given_atoms()
-            if atoms.shape[1] != rows.shape[1]:
-                raise ValueError(
-                    f"init has {atoms.shape[1]} columns, but the data has {rows.shape[1]}."
-                )
-            plain.init = features(self._checked_init(atoms).astype(rows.dtype))
-        plain.random_state = seed if plain.random_state is None else plain.random_state
-        plain.verbose = plain.verbose or self.verbose
-
-    def _record_plain(self, plain: Any, outside: float) -> None:
-        """`outside` is the mean loss that the features leave out."""
-        self.loss_ = float(plain.loss_ + outside)
-        self.history_ = plain.history_ + outside * getattr(plain, "_objective_scale", 1)
-        self.n_iter_, self.converged_ = plain.n_iter_, plain.converged_
-        self.n_passes_, self.loss_is_estimate_ = plain.n_passes_, plain.loss_is_estimate_
+        return super()._can_stream() and self.kernel != "precomputed"
 
     def _stream_without_rows(self) -> Any:
         stream = self._stream
         if not stream or not self._n_besides_landmarks(stream.reservoir.rows):
             return stream
-        with one_blas_thread():
-            rng = np.random.default_rng([stream.seed, stream.n_batches])
-            return without_rows(stream, *self._reduction(rng))
+        return without_rows(stream, self._spec(), self._model())
 
     def _n_rows_needed(self) -> int:
         return 0 if self.kernel == "precomputed" else len(self.landmarks_)
@@ -221,35 +108,15 @@ converged_ : bool
     def _kernel(self) -> Kernel:
         return replace(self._bare_kernel(), gamma=self.gamma_ or 1.0, origin=self.origin_)
 
-    def _screen(self) -> Callable[[Block], Block] | None:
+    def _check(self) -> Prepare:
         return _refuse_negative if self.kernel == "chi2" else None
 
-    def _checked_init(self, rows: np.ndarray) -> np.ndarray:
-        if self.kernel == "chi2" and rows.min() < 0:
-            raise ValueError("init has negative entries, which the chi2 kernel cannot take.")
-        return rows
-
-    def _open(self, X: Data) -> Source:
-        rows = super()._open(X)
-        self._refuse_sparse(rows)
-        return rows
-
-    def _refuse_sparse(self, rows: Source) -> None:
+    def _require_rows_like(self, rows: Source) -> None:
         if rows.is_sparse:
             raise TypeError(
                 f"{type(self).__name__} takes dense rows, not sparse ones. "
                 "Reduce them with PCA first."
             )
-
-    def _require_diagonal(self) -> None:
-        if self.kernel == "precomputed":
-            raise ValueError("Distances need each row's k(x, x), which a precomputed kernel lacks.")
-
-    def _demand(self, rows: Source, row_bytes: int) -> Demand:
-        kernel, n_landmarks, width = self._kernel(), len(self.landmarks_), rows.shape[1]
-        tiles = KernelSettings(kernel, None, min(n_landmarks, 2048)).scratch_bytes(width)
-        model = sum(value.nbytes for value in vars(self).values() if isinstance(value, np.ndarray))
-        return Demand(n_landmarks * kernel.entry_work(width), row_bytes, tiles + 2 * model)
 
     def _identity(self) -> dict[str, Any]:
         return super()._identity() | {
@@ -271,12 +138,6 @@ converged_ : bool
         tags.input_tags.positive_only = self.kernel == "chi2"
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
-
-
-def _losses(errors_of: Callable[[Block], np.ndarray], block: Block) -> Statistics:
-    errors, weights = errors_of(block), block.weights
-    worst = WorstRows.among(block.rows, weights, errors, 1)
-    return Statistics(np.empty(0), np.empty(0), weights @ errors, weights.sum(), worst)
 
 
 def _refuse_negative(block: Block) -> Block:

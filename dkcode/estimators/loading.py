@@ -10,13 +10,13 @@ from dkcode.estimators.coding_scheme import CodingScheme
 from dkcode.estimators.kernel_coding import KernelCoding
 from dkcode.estimators.kernel_kmeans import KernelKMeans
 from dkcode.estimators.kmeans import KMeans
-from dkcode.estimators.migration import current_stream
 from dkcode.estimators.nmf import NMF
 from dkcode.estimators.parts import restore_part
 from dkcode.estimators.pca import PCA
 from dkcode.estimators.sparse_coding import DictionaryLearning, SparseCoding
 from dkcode.maths.codebooks.base import Codebook
 from dkcode.maths.operators import OperatorClass
+from dkcode.storage.migrations import current_stream
 from dkcode.storage.model_file import ModelRecord, read_model
 
 _ESTIMATORS: dict[str, Any] = {

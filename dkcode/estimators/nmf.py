@@ -1,23 +1,24 @@
 """The NMF estimator."""
 
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 from sklearn.utils import Tags
 
 from dkcode import parameters
 from dkcode.estimators.scheme_base import SchemeEstimator
-from dkcode.fitting.specs import Fit
-from dkcode.fitting.step import Scheme
+from dkcode.fitting.fits import Result
 from dkcode.io.checks import refuse_negative
 from dkcode.maths.codebooks.named import NonNegative
+from dkcode.maths.objectives import Objective, objective_of
 from dkcode.maths.operators import AcuteAtoms, NonNegativeAtoms
-from dkcode.runtime.blocks import Block
+from dkcode.matrices import Block
+from dkcode.runtime.blocks import Prepare
 
 _OPERATORS = {"nonnegative": NonNegativeAtoms(), "acute": AcuteAtoms()}
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class NMF(SchemeEstimator):
     """Write each row as a non-negative mix of K atoms of length one.
 
@@ -36,37 +37,13 @@ class NMF(SchemeEstimator):
 
     _saved_as = "NMF"
 
-    def __init__(
-        self,
-        n_components: int | None = None,
-        *,
-        atoms: str = "nonnegative",
-        solver: str = "auto",
-        init: Any = "k-means++",
-        max_iter: float | None = None,
-        tol: float = 1e-4,
-        batch_size: int | None = None,
-        max_time: float | None = None,
-        half_life: float | None = None,
-        random_state: Any = None,
-        verbose: int = 0,
-    ) -> None:
-        self.n_components = n_components
-        self.atoms = atoms
-        self.solver = solver
-        self.init = init
-        self.max_iter = max_iter
-        self.tol = tol
-        self.batch_size = batch_size
-        self.max_time = max_time
-        self.half_life = half_life
-        self.random_state = random_state
-        self.verbose = verbose
+    atoms: str = "nonnegative"
 
-    def _scheme(self) -> Scheme:
-        return Scheme(NonNegative(), _OPERATORS[parameters.choice("atoms", self.atoms, _OPERATORS)])
+    def _objective(self) -> Objective:
+        operators = _OPERATORS[parameters.choice("atoms", self.atoms, _OPERATORS)]
+        return objective_of(NonNegative(), operators)
 
-    def _screen(self) -> Callable[[Block], Block] | None:
+    def _check(self) -> Prepare:
         return _refuse_negative if self.atoms == "nonnegative" else None
 
     def _given_atoms(self) -> np.ndarray:
@@ -75,9 +52,9 @@ class NMF(SchemeEstimator):
             raise ValueError('init has negative entries. For such atoms, use atoms="acute".')
         return atoms
 
-    def _conclude(self, fit: Fit) -> None:
-        self.reconstruction_err_ = float(np.sqrt(fit.score.loss))
-        super()._conclude(fit)
+    def _adopt_model(self, result: Result) -> None:
+        super()._adopt_model(result)
+        self.reconstruction_err_ = float(np.sqrt(result.total_loss))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

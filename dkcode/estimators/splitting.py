@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from dkcode import parameters
-from dkcode.estimators.base import Data
 from dkcode.estimators.inputs import as_table
-from dkcode.matrices import Rows
-from dkcode.runtime.blocks import Block, Blocks
+from dkcode.estimators.training import Data
+from dkcode.matrices import Block, Rows
+from dkcode.runtime.blocks import Blocks
 from dkcode.runtime.plan import Demand
-from dkcode.runtime.progress import Progress
-from dkcode.runtime.sample import luck_of
+from dkcode.runtime.run import Run
+from dkcode.runtime.sample import uniform_numbers
 
 
 def split(X: Data, held_out: float = 0.2, seed: int = 0) -> tuple[Any, Any]:
@@ -29,26 +29,17 @@ def split(X: Data, held_out: float = 0.2, seed: int = 0) -> tuple[Any, Any]:
     table = as_table(X)
     rows = copy(table.opened.source)
     rows.is_checked = not (table.cleaning.skips_rows or table.cleaning.kept is not None)
-    blocks = Blocks.open(rows, None, Demand(1, row_bytes=rows.bytes_a_row(8)), Progress("split"))
+    blocks = Blocks.planned(rows, None, Demand(1, row_bytes=rows.bytes_a_row(8)), Run("split"))
     spans = list(pairwise(blocks.plan.edges))
-    held = np.array([np.count_nonzero(luck_of(a, b - a, seed) < share) for a, b in spans])
+    held = np.array([np.count_nonzero(uniform_numbers(a, b - a, seed) < share) for a, b in spans])
     meta = np.empty((0, rows.shape[1]), rows.dtype)
-    training, unseen = (
-        blocks.lazily(
-            partial(_side, share, seed, is_held),
-            name,
-            rows.like(meta),
-            sizes.tolist(),
-        )
-        for is_held, name, sizes in (
-            (False, "training", np.diff(blocks.plan.edges) - held),
-            (True, "held-out", held),
-        )
-    )
+    meta, others = rows.like(meta), np.diff(blocks.plan.edges) - held
+    training = blocks.lazily(partial(_side, share, seed, False), "training", meta, others.tolist())
+    unseen = blocks.lazily(partial(_side, share, seed, True), "held-out", meta, held.tolist())
     if X is table or table.feature_names or ((grid := table.recipe.grid) and grid.coordinates):
         return table.with_rows(training), table.with_rows(unseen)
     return training, unseen
 
 
 def _side(share: float, seed: int, is_held: bool, block: Block) -> Rows:
-    return block.rows[(luck_of(block.start, len(block.weights), seed) < share) == is_held]
+    return block.rows[(uniform_numbers(block.start, len(block.weights), seed) < share) == is_held]

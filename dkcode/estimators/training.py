@@ -1,53 +1,43 @@
-"""The frame of a fit: from an array, from an iterator, or one batch at a time."""
+"""`fit` and `partial_fit`: open the data, hand a spec to `fitting`, and take its result."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from copy import copy
 from functools import wraps
-from typing import Any, NamedTuple, Self
+from math import inf
+from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClusterMixin, TransformerMixin, is_clusterer
+from sklearn.base import BaseEstimator, ClusterMixin, TransformerMixin
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from dkcode import parameters, places
+from dkcode import caller, parameters, places
 from dkcode.datasets import ending
-from dkcode.datasets.cleaning import complete_rows
 from dkcode.datasets.fingerprint import facts_of_cleaning, fingerprint
 from dkcode.datasets.table import Recipe, Table
 from dkcode.estimators import inputs
 from dkcode.estimators.columns import match_columns, require_matching_init
-from dkcode.fitting.loop import Report
+from dkcode.fitting import fits, solvers
+from dkcode.fitting.fits import Result, Spec
 from dkcode.io.checks import NothingToFit
 from dkcode.io.sources import Source
-from dkcode.io.sources.derived import Tail, aged
-from dkcode.runtime.clock import Clock
+from dkcode.io.sources.derived import Tail
+from dkcode.models import applying
+from dkcode.runtime.blocks import Prepare
 from dkcode.runtime.journal import Journal
-from dkcode.runtime.progress import Progress
+from dkcode.runtime.run import Clock, Run
 from dkcode.storage.checkpoint import checkpointing
 
 #: Anything that `open_data` takes or returns.
 Data = Any
 
 
-class Job(NamedTuple):
-    """What a fit is given."""
-
-    rows: Source
-    weights: Source | None
-    rng: np.random.Generator
-    progress: Progress
-    report: Report
-    journal: Journal
-
-
 class Trainable(BaseEstimator, ABC):
-    random_state: Any
-    verbose: int
-    half_life: float | None
+    """A subclass turns its parameters into a spec, and a model into its attributes and back."""
+
     n_samples_seen_: int
     _recipe = Recipe()
     #: What `partial_fit` goes on from.
@@ -91,15 +81,15 @@ class Trainable(BaseEstimator, ABC):
             table = inputs.as_table(X)
             weights = inputs.open_weights_of(table, sample_weight)
             with self._journal(checkpoint, table, weights) as journal:
-                self._fit_beside([self], table, weights, journal, X)
-            if not journal.clock.interruption:
+                interruption = fit_together([self], table, weights, journal, X)
+            if not interruption:
                 self._note_ending(table)
-        if journal.clock.interruption:
-            raise journal.clock.interruption
+        if interruption:
+            raise interruption
         return self
 
     def _can_stream(self) -> bool:
-        return True
+        return solvers.can_stream(getattr(self, "solver", None))
 
     @available_if(lambda self: self._can_stream())
     def partial_fit(
@@ -117,62 +107,76 @@ class Trainable(BaseEstimator, ABC):
         with self._undone_on_failure():
             rows = self._take(X, sample_weight, parameters.integer("start", start, 0))
             if rows and self.__sklearn_is_fitted__():
-                self.__dict__.pop("labels_", None)
-                self._label(rows)
+                self._label(rows, None)
         return self
 
     @abstractmethod
-    def _fit(self, models: list[Any], job: Job) -> None:
-        """Check the parameters, fit, and set the fitted attributes of each model."""
+    def _spec(self) -> Spec:
+        """Check the parameters."""
 
     @abstractmethod
-    def _learn(self, job: Job, ageing: float) -> None:
-        """Take in one batch, after multiplying the weights of earlier rows by `ageing`."""
+    def _model(self) -> Any:
+        """Return the frozen model that the fitted attributes describe."""
+
+    @abstractmethod
+    def _adopt_model(self, result: Any) -> None:
+        """Set the fitted attributes that are this estimator's own."""
 
     @abstractmethod
     def _identity(self) -> dict[str, Any]:
         """The parameters that decide the result, as numbers, text and arrays."""
 
-    def _fit_beside(
-        self,
-        models: list[Any],
-        table: Table,
-        weights: Source | None,
-        journal: Journal,
-        X: Data = None,
-    ) -> None:
-        """Fit models that differ only in K from the same reads. This is the last and largest."""
-        if seconds := self._max_time():
-            if len(models) > 1:
-                raise ValueError("max_time is for one fit, not for several K together.")
-            journal.clock.limit(seconds)
-        for model in models:
-            model._start_anew(X, table)
-            model.n_samples_seen_ = table.shape[0]
-        journal.follow(rng := parameters.generator(self.random_state))
-        with self._job(table.source, weights, rng, journal) as job:
-            self._fit(models, job)
-        for model in models:
-            if table.source.skips_missing:
-                vars(model).pop("labels_", None)
-            model._label(table.source)
+    def _check(self) -> Prepare:
+        """Return what refuses rows that the model cannot take."""
+        return None
+
+    def _require_rows_like(self, rows: Source) -> None:
+        """Refuse a kind of rows, before any is read."""
+
+    def _common(self) -> dict[str, Any]:
+        """The fields that every spec has."""
+        return {
+            "random_state": self.random_state,
+            "is_verbose": bool(self.verbose),
+            "max_time": parameters.optional_positive("max_time", getattr(self, "max_time", None)),
+            "half_life": parameters.optional_positive("half_life", self.half_life),
+            "check": self._check(),
+        }
+
+    def _adopt(self, result: Result, earlier_model: Any = None) -> None:
+        self._stream = result.stream
+        if not result.model:
+            return
+        self.loss_, self.loss_is_estimate_ = result.loss, result.is_estimate
+        self.n_passes_ = result.n_passes
+        if result.model.is_clustering:
+            self.inertia_ = result.total_loss
+        if result.model is not earlier_model:
+            self.history_, self.n_iter_ = np.array(result.history), len(result.history)
+            self.converged_ = result.converged
+            self._adopt_model(result)
+
+    def _earlier(self) -> Result:
+        """What the next batch goes on from."""
+        model = self._model() if self.__sklearn_is_fitted__() else None
+        return Result(model, self._stream, is_estimate=getattr(self, "loss_is_estimate_", False))
 
     def _fit_iterator(self, arrays: Iterator[Any], weights: Any) -> Self:
         if not self._can_stream():
             raise ValueError("This solver or kernel needs several passes, so it takes no iterator.")
         clock, fresh = Clock(), copy(self)
         fresh._forget()
-        clock.limit(self._max_time() or np.inf)
+        clock.limit((spec := fresh._spec()).max_time or inf)
 
         def consume() -> dict[str, Any]:
             for rows, own in inputs.batches(arrays, weights, clock):
                 fresh._take(rows, own, 0, getattr(fresh, "n_samples_seen_", 0))
                 if fresh.__sklearn_is_fitted__():
-                    clock.so_far = dict(vars(fresh)).copy
+                    clock.offer(dict(vars(fresh)).copy)
                 clock.check()
             if not hasattr(fresh, "n_samples_seen_"):
                 raise ValueError("The data has no rows: the iterator gave none.")
-            fresh._require_rows(fresh.n_samples_seen_)
+            spec.require_rows(fresh.n_samples_seen_)
             fresh._require_fitted()
             return fresh.__dict__
 
@@ -192,7 +196,7 @@ class Trainable(BaseEstimator, ABC):
         rows, weights = copy(table.source), inputs.open_weights_of(table, sample_weight)
         if start > rows.shape[0]:
             raise ValueError(f"The first new row is to be {start:,}, but there are {len(table):,}.")
-        if start and start == seen and self._knows_ending(table) is False:
+        if start and start == seen and ending.is_in_place(self._recipe, table, seen) is False:
             raise ValueError(
                 f"The rows before row {start:,} are not those that the model saw, so they would be "
                 "skipped. If all the rows are new, leave out start. To skip these all the same, "
@@ -203,45 +207,17 @@ class Trainable(BaseEstimator, ABC):
         if start:
             rows, weights = Tail(rows, start), weights and Tail(weights, start)
         rows.first_row += first_row
-        rng = parameters.generator(self.random_state)
-        with suppress(NothingToFit), self._job(rows, weights, rng, Journal()) as job:
-            self._learn(job, 0.5 ** (job.rows.shape[0] / (self.half_life or np.inf)))
+        self._require_rows_like(rows)
+        with suppress(NothingToFit), Run(type(self).__name__) as run:
+            result = fits.learn(self._spec(), earlier := self._earlier(), rows, weights, run)
+            self._adopt(result, earlier.model)
+            _warn(result)
         self.n_samples_seen_ = (start or seen) + rows.shape[0]
         self._note_ending(table)
         return rows
 
     def _note_ending(self, table: Table, at_any_cost: bool = False) -> None:
-        """If the rows seen are those of the table, remember how they end."""
-        rows, checksum = table.opened.source, None
-        if self.n_samples_seen_ == len(table) and (at_any_cost or ending.is_quick_to_read(rows)):
-            checksum = ending.checksum_before(rows, len(table))
-        self._recipe = self._recipe._replace(last_row=None, last_rows=checksum)
-
-    def _knows_ending(self, table: Table) -> bool | None:
-        """Whether the last rows seen are in their place in the table; None if it cannot tell."""
-        rows, recipe, seen = table.opened.source, self._recipe, self.n_samples_seen_
-        if recipe.last_rows is not None:
-            return ending.checksum_before(rows, seen) == recipe.last_rows
-        checksum = None if recipe.last_row is None else ending.checksum_of_last_row(rows, seen)
-        return None if checksum is None else checksum == recipe.last_row
-
-    @contextmanager
-    def _job(
-        self, rows: Source, weights: Source | None, rng: np.random.Generator, journal: Journal
-    ) -> Iterator[Job]:
-        half_life = parameters.optional_positive("half_life", self.half_life)
-        rows, weights = complete_rows(rows, weights)
-        with Progress(type(self).__name__) as progress:
-
-            def report(iteration: int, loss: float) -> None:
-                progress.note(f"loss {loss:.6g}")
-                if self.verbose:
-                    progress.log(f"iteration {iteration}, loss {loss:.6g}")
-
-            weights = aged(weights, rows.shape[0], half_life)
-            yield Job(rows, weights, rng, progress, report, journal)
-        for source in filter(None, (rows, weights)):
-            source.require_unchanged()
+        self._recipe = ending.noted(self._recipe, table, self.n_samples_seen_, at_any_cost)
 
     def _journal(
         self, checkpoint: places.Place | None, table: Table, weights: Source | None
@@ -250,12 +226,6 @@ class Trainable(BaseEstimator, ABC):
             return nullcontext(Journal())
         facts = self._identity() | facts_of_cleaning(table.cleaning)
         return checkpointing(checkpoint, facts | fingerprint(table.source, weights))
-
-    def _max_time(self) -> float | None:
-        return parameters.optional_positive("max_time", getattr(self, "max_time", None))
-
-    def _require_rows(self, n_rows: int) -> None:
-        """Refuse a K that this many rows cannot serve."""
 
     def _require_fitted(self) -> None:
         if self.__sklearn_is_fitted__():
@@ -278,9 +248,15 @@ class Trainable(BaseEstimator, ABC):
             if name in ("_stream", "_recipe") or (name.endswith("_") and name[0] != "_"):
                 delattr(self, name)
 
-    def _label(self, rows: Source) -> None:
-        if is_clusterer(self) and "labels_" not in vars(self):
-            self.labels_ = self._labels(rows)
+    def _label(self, rows: Source, known: np.ndarray | None) -> None:
+        """The fit's own labels leave out the rows that were dropped."""
+        if isinstance(self, ClusterMixin):
+            is_known = known is not None and not rows.skips_missing
+            self.labels_ = known if is_known else self._labels(rows)
+
+    def _labels(self, rows: Source) -> applying.Output:
+        model, title = self._model(), f"{type(self).__name__}.predict"
+        return applying.numbers(model, model.labels, rows, title, np.int32)
 
     @contextmanager
     def _undone_on_failure(self) -> Iterator[None]:
@@ -293,6 +269,32 @@ class Trainable(BaseEstimator, ABC):
 
     def __sklearn_is_fitted__(self) -> bool:
         return "loss_" in vars(self)
+
+
+def fit_together(
+    estimators: list[Any],
+    table: Table,
+    weights: Source | None = None,
+    journal: Journal | None = None,
+    X: Data = None,
+) -> KeyboardInterrupt | None:
+    """Fit estimators that differ only in K, the largest last. Return what cut that short."""
+    for estimator in estimators:
+        estimator._start_anew(X, table)
+        estimator._require_rows_like(table.source)
+    with Run(type(estimators[-1]).__name__, journal) as run:
+        results = fits.fit([each._spec() for each in estimators], table.source, weights, run)
+    for estimator, result in zip(estimators, results, strict=True):
+        estimator.n_samples_seen_ = len(table)
+        estimator._adopt(result)
+        _warn(result)
+        estimator._label(table.source, result.labels)
+    return run.clock.interruption
+
+
+def _warn(result: Result) -> None:
+    for doubt in result.doubts:
+        caller.warn(str(doubt), type(doubt))
 
 
 def _refusing_iterators(method: Callable[..., Any]) -> Callable[..., Any]:

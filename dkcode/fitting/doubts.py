@@ -1,15 +1,16 @@
-"""Say why a fit is of little use: it is worse than the mean alone, or blind to small columns."""
+"""Warnings of a fit that is of little use, such as one that is worse than the mean alone."""
 
 import numpy as np
+from sklearn.exceptions import ConvergenceWarning
 
-from dkcode.fitting.specs import Fit, Score
-from dkcode.fitting.step import Scheme
+from dkcode import tuning
+from dkcode.fitting.problem import Fit
 from dkcode.maths.codebooks.named import OMP, Linear, LpBall, NonNegative
+from dkcode.maths.objectives import Objective
 from dkcode.maths.resolution import UNRESOLVED, drowned_columns
+from dkcode.maths.statistics import Score
 from dkcode.matrices import squared_lengths
 
-# A fit that only equals the mean, as one atom may, is not worse. An estimate is rougher.
-_MARGIN, _MARGIN_OF_ESTIMATE = 1.01, 1.25
 # A loss under this share of the rows' squared length cannot be told from their variance.
 _ROUNDING = 1e-11
 # A column with under this share of the loss is as good as empty.
@@ -17,38 +18,74 @@ _EMPTY = 1e-8
 _TOO_FEW_ROWS = "It has learnt from too few rows. Raise max_iter or max_time, or give it more."
 
 
-def why_worse_than_mean(score: Score, scheme: Scheme, is_estimate: bool) -> str | None:
-    """Return the words of a warning, or None if the fit is no worse."""
+def of_codes(fit: Fit, objective: Objective) -> list[Warning]:
+    if not fit.losses:
+        return []
+    score, found = fit.score, if_worse_than_mean(fit.score, objective, fit.is_estimate)
+    is_unused = score.usage.sum() < 1e-12 * score.loss
+    if is_unused and (objective.codebook.is_penalised or not found):
+        return _doubt(
+            "Every code is zero, so nothing was learnt. The rows' root-mean-square length is "
+            f"{np.sqrt(score.loss / score.weight):.3g}; a penalty such as alpha must be well under "
+            "that."
+        )
+    return found or (_if_blind_to_columns(fit) if objective.mixes_atoms else [])
+
+
+def of_centres(fit: Fit, objective: Objective, dtype: np.dtype, on_sphere: bool) -> list[Warning]:
+    if fit.is_estimate:  # only a budget can leave centres worse than a mean, where that is allowed
+        return [] if on_sphere else if_worse_than_mean(fit.score, objective, is_estimate=True)
+    rounding = 4 * np.finfo(dtype).eps * float(np.abs(fit.atoms).max())
+    is_exact = fit.losses and np.sqrt(fit.score.loss / fit.score.weight) <= rounding
+    return if_clusters_are_empty("The data has", fit.score.usage) if is_exact else []
+
+
+def if_clusters_are_empty(who_sees: str, counts: np.ndarray) -> list[Warning]:
+    if (n_used := np.count_nonzero(counts)) == len(counts):
+        return []
+    return _doubt(
+        f"{who_sees} only {n_used} distinct {'rows' if n_used > 1 else 'row'}, fewer than "
+        f"n_clusters={len(counts)}. The other clusters are empty."
+    )
+
+
+def if_worse_than_mean(score: Score, objective: Objective, is_estimate: bool) -> list[Warning]:
     if not np.any(score.totals):
-        return None
+        return []
     totals = np.asarray(score.totals)
     energy, mean = totals[1] / totals[0], totals[2:] / totals[0]
     loss, variance = score.loss / score.weight, max(energy - mean @ mean, 0)
-    margin = _MARGIN_OF_ESTIMATE if is_estimate else _MARGIN
+    margin = tuning.BASELINE_MARGIN_OF_ESTIMATE if is_estimate else tuning.BASELINE_MARGIN
     if loss <= margin * variance + _ROUNDING * energy:
-        return None
-    return _comparison(loss, variance) + _cause(score, scheme, is_estimate, mean, loss - variance)
+        return []
+    cause = _cause(score, objective, is_estimate, mean, loss - variance)
+    return _doubt(_comparison(loss, variance) + cause)
 
 
-def why_subspace_worse_than_mean(loss: float, variance: float) -> str | None:
+def if_subspace_worse_than_mean(loss: float, variance: float) -> list[Warning]:
     """For the estimates of a PCA that has read only some of the blocks."""
-    is_worse = loss > _MARGIN_OF_ESTIMATE * variance > 0
-    return _comparison(loss, variance) + _TOO_FEW_ROWS if is_worse else None
+    is_worse = loss > tuning.BASELINE_MARGIN_OF_ESTIMATE * variance > 0
+    return _doubt(_comparison(loss, variance) + _TOO_FEW_ROWS) if is_worse else []
 
 
-def why_blind_to_columns(fit: Fit) -> str | None:
-    """Return the words of a warning if all that is left to fit is too small for the codes."""
+def _if_blind_to_columns(fit: Fit) -> list[Warning]:
+    """Warn if all that is left to fit is too small for the codes."""
     score, atoms, code_gram = fit.score, fit.atoms, fit.code_gram
     if not 0 < score.loss < UNRESOLVED * score.usage @ squared_lengths(atoms):
-        return None
+        return []
     weighted = code_gram @ atoms if code_gram.ndim == 2 else code_gram[:, None] * atoms
     squares = np.abs(np.einsum("ij,ij->j", weighted, atoms))  # of each rebuilt column
     is_seen = squares > UNRESOLVED * squares.sum()
     is_lost = ~is_seen & (squares > _EMPTY * score.loss)
     # An exact fit has as small a loss, but it leaves no atom to spare beside the large columns.
     if is_seen.sum() >= len(atoms) or not is_lost.any():
-        return None
-    return drowned_columns(int(squares.argmax()), is_lost.sum(), "the codes cannot follow those")
+        return []
+    largest = int(squares.argmax())
+    return _doubt(drowned_columns(largest, is_lost.sum(), "the codes cannot follow those"))
+
+
+def _doubt(message: str) -> list[Warning]:
+    return [ConvergenceWarning(message)]
 
 
 def _comparison(loss: float, variance: float) -> str:
@@ -57,9 +94,15 @@ def _comparison(loss: float, variance: float) -> str:
     )
 
 
-def _cause(score: Score, scheme: Scheme, is_estimate: bool, mean: np.ndarray, excess: float) -> str:
+def _cause(
+    score: Score, objective: Objective, is_estimate: bool, mean: np.ndarray, excess: float
+) -> str:
     """Any scheme that can give the mean itself could have done as well, so ask why it cannot."""
-    codebook, operators, length = scheme.codebook, scheme.operators, float(np.linalg.norm(mean))
+    codebook, operators, length = (
+        objective.codebook,
+        objective.operators,
+        float(np.linalg.norm(mean)),
+    )
     (atom,) = operators.adopt(mean[None])
     along = max(atom @ mean, 0) ** 2 / (atom @ atom or 1)
     if length**2 - along > excess / 2:

@@ -4,21 +4,18 @@ In an ordered store, the blocks that training read say nothing of the others.
 """
 
 from collections.abc import Callable, Sequence
-from copy import copy
 from functools import partial, reduce
 from itertools import pairwise
 from operator import add
 
 import numpy as np
 
-from dkcode.runtime.blocks import Block, Blocks
-from dkcode.runtime.journal import Journal
+from dkcode import tuning
+from dkcode.matrices import Block
+from dkcode.runtime.blocks import Blocks
 from dkcode.runtime.plan import even_edges
+from dkcode.runtime.run import Run
 
-# As many blocks are measured as the fit has read, within these limits.
-_LEAST_BLOCKS, _MOST_BLOCKS = 8, 32
-# Of those blocks, this many rows are encoded in all, in this many runs.
-_ROWS, _RUNS = 2**14, 64
 # Multiples of this fall evenly between 0 and 1, and in step with nothing.
 _GOLDEN = (5**0.5 - 1) / 2
 
@@ -27,18 +24,16 @@ Measure = Callable[[Block], np.ndarray]
 
 
 def mean_of_all(
-    blocks: Blocks, known_blocks: Sequence[int], known: np.ndarray, measure: Measure
+    blocks: Blocks, known_blocks: Sequence[int], known: np.ndarray, measure: Measure, run: Run
 ) -> np.ndarray:
     """Estimate means over all rows, given those over the rows of `known_blocks`."""
     others = sorted(set(range(len(blocks))).difference(known_blocks))
     if not others:
         return known
-    chosen = _choose(others, round(len(blocks) * blocks.journal.rows_read / blocks.n_rows))
-    # The fit's clock may have run out, and its checkpoint may stand within another stage.
-    aside = copy(blocks)
-    aside.journal, aside.stage = Journal(), "estimate"
-    sums = aside.reduce(partial(_in_runs, measure, len(chosen)), chosen)
-    blocks.journal.rows_read += aside.journal.rows_read
+    chosen = _choose(others, round(len(blocks) * run.journal.rows_read / blocks.n_rows))
+    aside = run.aside().stage("estimate")  # the checkpoint may stand within another stage
+    sums = blocks.reduce(partial(_in_runs, measure, len(chosen)), aside, chosen)
+    run.journal.rows_read += blocks.rows_in(chosen)
     if not sums[-1]:
         return known
     share = blocks.rows_in(others) / blocks.n_rows
@@ -47,7 +42,8 @@ def mean_of_all(
 
 def _choose(among: Sequence[int], n_read: int) -> list[int]:
     """One from each of some equal stretches. Even steps would keep pace with training's own."""
-    count = min(max(min(n_read, len(among) // 2), _LEAST_BLOCKS), _MOST_BLOCKS, len(among))
+    count = max(min(n_read, len(among) // 2), tuning.LEAST_ESTIMATE_BLOCKS)
+    count = min(count, tuning.MOST_ESTIMATE_BLOCKS, len(among))
     stretches = enumerate(pairwise(even_edges(len(among), count)))
     return [among[start + _offset(place, stop - start)] for place, (start, stop) in stretches]
 
@@ -55,10 +51,10 @@ def _choose(among: Sequence[int], n_read: int) -> list[int]:
 def _in_runs(measure: Measure, n_blocks: int, block: Block) -> np.ndarray:
     """Return the sums and last the weight, from runs of rows that stand for the whole block."""
     n_rows = len(block.weights)
-    n_runs = _RUNS // n_blocks if n_rows > _ROWS // n_blocks else 1
+    n_runs = tuning.ESTIMATE_RUNS // n_blocks if n_rows > tuning.ESTIMATE_ROWS // n_blocks else 1
     sums = []
     for place, (start, stop) in enumerate(pairwise(even_edges(n_rows, n_runs))):
-        size = min(_ROWS // (n_blocks * n_runs), stop - start)
+        size = min(tuning.ESTIMATE_ROWS // (n_blocks * n_runs), stop - start)
         first = start + _offset(place, stop - start - size + 1)
         rows = slice(first, first + size)
         weights = block.weights[rows] * ((stop - start) / size)

@@ -1,144 +1,178 @@
 """The step and the review of a scheme that learns from a stream."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
+from dkcode import tuning
 from dkcode.backends.cpu import nearest
+from dkcode.backends.cpu.blas import one_blas_thread
+from dkcode.fitting import doubts
+from dkcode.fitting.fits import Result
+from dkcode.fitting.learning import Learner
+from dkcode.fitting.problem import Fit, Problem
 from dkcode.fitting.schedules import shards
-from dkcode.fitting.specs import SchemeSolver
-from dkcode.fitting.step import Alternation, State
-from dkcode.fitting.stream import Errors, Stream
+from dkcode.fitting.scoring import mean_totals
+from dkcode.fitting.step import Alternation, alternate
+from dkcode.fitting.stream import Stream, no_rows
+from dkcode.io.sources import Source
 from dkcode.maths.groups import means_of, small_groups
 from dkcode.maths.numbering import like_old_atoms, order_by_rows
-from dkcode.maths.statistics import Anchor, Points, Statistics
-from dkcode.matrices import Rows, squared_lengths
-from dkcode.runtime.blocks import Block, Blocks
+from dkcode.maths.stand_ins import stand_ins
+from dkcode.maths.statistics import Anchor, Points, Score, Statistics
+from dkcode.matrices import Block, Rows, squared_lengths
+from dkcode.runtime.blocks import Blocks
+from dkcode.runtime.plan import Demand
+from dkcode.runtime.run import Run
 from dkcode.runtime.sample import Sample, Weighted, shuffled
 
-# Sums whose loss is further than this share from the reservoir's are out of date.
-_STALE = 0.1
 
+class SchemeLearner(Learner):
+    """Each batch takes one step. Before that, a review may put better atoms in their place."""
 
-@dataclass(frozen=True)
-class Online:
-    """`blocks` holds the latest batch."""
+    def __init__(self, spec: Any, earlier: Result, rows: Source, run: Run) -> None:
+        spec = spec.for_rows(rows)
+        super().__init__(spec, earlier, rows, run, spec.problem.n_atoms)
+        self._problem: Problem = spec.problem
+        self._atoms = self._problem.given_atoms(rows.dtype)
+        if model := earlier.model:
+            self._atoms = model.atoms.astype(np.result_type(model.atoms, rows.dtype))
+        # Now, as the batch may change the codebook's radius.
+        if isinstance(anchor := earlier.stream.anchor, Anchor):
+            objective = self._problem.objective
+            with one_blas_thread():
+                points = stand_ins(anchor, objective.codebook, objective.operators, run.rng)
+            self.earlier = replace(earlier, stream=replace(earlier.stream, anchor=points))
 
-    solver: SchemeSolver
-    blocks: Blocks
+    def demand(self) -> Demand:
+        demand = self.spec.demand(self.rows)
+        return replace(demand, least_sample=self.size, wanted_sample=2 * self.size)
 
-    @cached_property
-    def _alternation(self) -> Alternation:
-        return Alternation(self.solver.scheme, self.blocks, shards(len(self.blocks), 1))
+    def summariser(self, blocks: Blocks) -> Callable[[Block], Statistics] | None:
+        self._problem = self.spec.measured(blocks, self.run, self.earlier.stream.weight)
+        return self._summariser(self._atoms) if self.earlier.model else None
 
-    def summariser(self, atoms: np.ndarray) -> Callable[[Block], Statistics]:
-        return self._alternation.summariser_at(State(atoms, atoms))
+    def update(self, stream: Stream, fresh: Statistics | None, blocks: Blocks) -> Result:
+        before, atoms = self.earlier.stream, self._atoms
+        with one_blas_thread():
+            sums: Any = before.memory + fresh if before.memory and fresh else None
+            if fresh and not sums:  # a fit leaves no memory
+                sums = self._sums(before.with_points(), self._beyond_points(before), atoms) + fresh
+            if is_reviewed := not sums or stream.needs_review:
+                beyond, earlier = self._beyond_points(stream), before.with_points()
+                found, loss = self._review(stream, beyond, blocks)
+                if found is not atoms:
+                    if self.earlier.model:
+                        found = self._renumbered(atoms, found, earlier, stream.reservoir.rows)
+                    atoms, sums, fresh = found, None, None
+                if not sums or abs(sums.loss - loss) > tuning.STALE_SUMS * loss:
+                    fresh = fresh or blocks.reduce(self._summariser(found), self.run)
+                    sums = self._sums(earlier, beyond, found) + fresh
+                stream = stream.as_reviewed(sums.loss)
+            if self._problem.stages.learns:
+                rule = Alternation(self._problem.objective, shards(1, 1), 1, tuning.WORST_ROWS)
+                (state,) = alternate([rule], [atoms], lambda *_: [sums], self.run)
+                atoms, sums = state.atoms, state.statistics
+            return self._result(replace(stream, memory=sums.scaled(1)), atoms, is_reviewed)
 
-    def learn(
-        self,
-        before: Stream,
-        atoms: np.ndarray | None,
-        size: int,
-        errors: Errors | None,
-        rng: np.random.Generator,
-    ) -> tuple[Stream, np.ndarray]:
-        """`errors` is None until there is a model. `size` is the reservoir's."""
-        summarise = self.summariser(atoms) if errors and atoms is not None else None
-        stream, fresh = before.absorb(self.blocks, size, summarise, errors, rng)
-        sums = before.memory + fresh if before.memory and fresh else None
-        if atoms is not None and fresh and not sums:  # a fit leaves no memory
-            sums = self._sums(before.with_points(), self._beyond_points(before), atoms) + fresh
-        if not sums or stream.needs_review:
-            beyond, earlier = self._beyond_points(stream), before.with_points()
-            found, loss = self._review(stream, beyond, atoms, rng)
-            if found is not atoms:
-                if errors and atoms is not None:
-                    found = self._renumbered(atoms, found, earlier, stream.reservoir.rows)
-                atoms, sums, fresh = found, None, None
-            if not sums or abs(sums.loss - loss) > _STALE * loss:
-                fresh = fresh or self.blocks.reduce(self.summariser(found))
-                sums = self._sums(earlier, beyond, found) + fresh
-            stream = stream.as_reviewed(sums.loss)
-        assert atoms is not None
-        atoms, memory = self.step(atoms, sums)
-        return replace(stream, memory=memory), atoms
+    def _result(self, stream: Stream, atoms: np.ndarray, is_reviewed: bool) -> Result:
+        sums: Any = stream.memory
+        score, losses = replace(Score.of(sums), weight=stream.weight), (sums.loss / stream.weight,)
+        fit = Fit(atoms, score, losses, False, sums.code_gram, is_estimate=True)
+        result = replace(self.spec.result(self._problem, fit, self.rows, 0), stream=stream)
+        # The reservoir tells the loss of the mean only while it stands for all rows.
+        is_known = (
+            not stream.anchor and len(stream.reservoir.weights) >= tuning.STREAM_BASELINE_ROWS
+        )
+        if (
+            is_reviewed
+            and is_known
+            and self._problem.stages.learns
+            and not result.model.is_clustering
+        ):
+            score = replace(Score.of(sums), totals=mean_totals(stream.reservoir))
+            more = doubts.if_worse_than_mean(score, self._problem.objective, is_estimate=True)
+            return replace(result, doubts=[*result.doubts, *more])
+        return result
 
-    def step(self, atoms: np.ndarray, sums: Statistics) -> tuple[np.ndarray, Statistics]:
-        """Update the atoms from the statistics of all rows, and restate those."""
-        if self.solver.settings.max_iter == 0:
-            return atoms, sums.scaled(1)
-        state = self._alternation.advance(1, State(atoms, atoms), sums)
-        return state.atoms, state.statistics.scaled(1)
+    def _summariser(self, atoms: np.ndarray) -> Callable[[Block], Statistics]:
+        return self._problem.objective.summariser(atoms, tuning.WORST_ROWS, self.rows.is_sparse)
 
     def _beyond_points(self, stream: Stream) -> Anchor | None:
         """The part of the loss that no atoms change."""
         if not isinstance(gone := stream.anchor, Points):
             return None
-        n_atoms, width = self.solver.settings.n_atoms, gone.points.shape[1]
-        shape = (n_atoms, n_atoms) if self.solver.scheme.codebook.mixes_atoms else (n_atoms,)
+        n_atoms, width = self._problem.n_atoms, gone.points.shape[1]
+        shape = (n_atoms, n_atoms) if self._problem.objective.mixes_atoms else (n_atoms,)
         return Anchor(np.zeros((n_atoms, width)), np.zeros(shape), gone.loss, 0.0, gone.penalty)
 
     def _sums(self, held: Weighted, beyond: Anchor | None, atoms: np.ndarray) -> Statistics:
         rows, weights = held
         if not len(weights):  # one row without weight gives sums of the right shapes
-            rows, weights = self.blocks.source.like(atoms[:1]), np.zeros(1)
-        sums = self.summariser(atoms)(Block(rows, weights, 0)).scaled(1)
+            rows, weights = self.rows.like(atoms[:1]), np.zeros(1)
+        sums = self._summariser(atoms)(Block(rows, weights, 0)).scaled(1)
         return sums + beyond.at(atoms) if beyond else sums
 
     def _review(
-        self,
-        stream: Stream,
-        beyond: Anchor | None,
-        atoms: np.ndarray | None,
-        rng: np.random.Generator,
+        self, stream: Stream, beyond: Anchor | None, blocks: Blocks
     ) -> tuple[np.ndarray, float]:
         """Train on all that is kept. Return the atoms, or clearly better ones, with their loss."""
-        settings, held = self.solver.settings, stream.with_points()
+        problem, atoms, held, run = self._problem, self._atoms, stream.with_points(), self.run
 
         def loss(atoms: np.ndarray) -> float:
             return self._sums(held, beyond, atoms).loss
 
         before = np.inf if atoms is None else loss(atoms)
-        if settings.max_iter == 0 and atoms is not None:
+        if not problem.stages.learns and atoms is not None:
             return atoms, before
-        sample = Sample(shuffled(int(rng.integers(2**63)), [held]), self.blocks, is_whole=False)
-        fit = self.solver.sample_fit(
-            self.solver.scheme, sample, settings.n_atoms, rng, lambda state: None, beyond
-        )
-        seeds = fit.seed(settings.init if isinstance(settings.init, str) else "k-means++", 1)
-        if settings.max_iter == 0:
+        sample = Sample(shuffled(run.next_seed(), [held]), blocks, False, run)
+        trainer = problem.stages.trainer(problem, sample, run.stage("review"), anchor=beyond)
+        seeds = trainer.seed(problem.init if isinstance(problem.init, str) else "k-means++")
+        if not problem.stages.learns:
             return seeds, loss(seeds)
         if atoms is None:
             starts = [seeds]
-        elif beyond and self.solver.scheme.codebook.mixes_atoms and stream.has_changed:
+        elif beyond and problem.objective.mixes_atoms and stream.has_changed:
             starts = [atoms, seeds]  # stand-ins favour the old atoms, however those were placed
         else:  # after a great change, new seeds are a better start than the old atoms
             starts = [seeds if loss(seeds) < before else atoms]
-        batch_size = self.solver.batch_size(self.blocks.source, len(sample))
-        trained = (fit.train(start, batch_size, settings.tol).atoms for start in starts)
-        settled = (fit.settle(sample, own, max_rounds=5).atoms for own in trained)
+        trained = (trainer.train_thoroughly(start).state.atoms for start in starts)
+        tol, n_rounds = tuning.TRIAL_TOL, tuning.REVIEW_ROUNDS
+        settled = (trainer.settle("review", sample, own, tol, n_rounds).atoms for own in trained)
         after, found = min(((loss(own), own) for own in settled), key=itemgetter(0))
-        # Atoms fit the rows that they were trained on better than they fit the others.
-        luck = 0 if stream.is_whole or not stream.memory else 3 * settings.n_atoms / len(sample)
-        if atoms is None or after < (1 - min(luck, 0.2)) * before:
-            return found, after
-        return atoms, before
+        is_fair = stream.is_whole or not stream.memory  # the old atoms have no other rows to serve
+        bias = 0 if is_fair else tuning.sampling_bias(problem.n_atoms, len(sample))
+        return (found, after) if atoms is None or after < (1 - bias) * before else (atoms, before)
 
     def _renumbered(
         self, old: np.ndarray, new: np.ndarray, earlier: Weighted, latest: Rows
     ) -> np.ndarray:
         """Give the atoms that live on the numbers, and the signs, that they had."""
-        scheme, (rows, weights) = self.solver.scheme, earlier
-        if scheme.codebook.mixes_atoms or not len(weights):
-            return like_old_atoms(scheme.codebook, scheme.operators, old, new, latest)
+        objective, (rows, weights) = self._problem.objective, earlier
+        if objective.mixes_atoms or not len(weights):
+            return like_old_atoms(objective.codebook, objective.operators, old, new, latest)
         # Only earlier rows count, or a large new cluster would take its neighbour's number.
         was, now = (nearest.assign(rows, weights, atoms).labels for atoms in (old, new))
         return new[order_by_rows(was, now, weights, len(new))]
 
 
+def stream_after(fit: Fit, rows: Source, mixes_atoms: bool) -> Stream:
+    """Let a fit's rows count in `partial_fit` without keeping any of them."""
+    score = fit.score
+    stream = Stream.after_fit(no_rows(rows), score.weight, score.total)
+    if mixes_atoms:
+        gram = fit.code_gram if fit.code_gram.ndim == 2 else np.diag(fit.code_gram)
+        return stream.anchored(Anchor(fit.atoms, gram, score.total, score.weight, score.penalty))
+    # A cluster's rows pull on any centre just as their mean does.
+    used = score.usage > 0
+    means = fit.atoms if used.all() else fit.atoms[used]
+    return stream.anchored(Points(means, score.usage[used], score.loss))
+
+
+@one_blas_thread()
 def without_rows(stream: Stream, atoms: np.ndarray) -> Stream:
     """Put sums in the place of the reservoir."""
     if not (n_rows := len(stream.reservoir.weights)):

@@ -1,4 +1,4 @@
-"""Which blocks each step reads, and how long their statistics are remembered."""
+"""Which blocks each step reads, and how long their sums are remembered."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dkcode import tuning
+
 
 class Batch(NamedTuple):
-    """Statistics from `blocks` enter the memory's `slot` at `rate`."""
+    """Sums from `blocks` enter the memory's `slot` at `rate`."""
 
     blocks: Sequence[int]
     slot: int
@@ -27,7 +29,7 @@ class Schedule(NamedTuple):
 
 
 def shards(n_blocks: int, n_shards: int) -> Schedule:
-    """Remember each shard's latest statistics, and renew one shard a step.
+    """Remember each shard's latest sums, and renew one shard a step.
 
     No part of the data is ever forgotten, so its order does not matter. This is incremental EM
     (Neal and Hinton, 1998); with one shard it is plain alternation.
@@ -41,18 +43,18 @@ def shards(n_blocks: int, n_shards: int) -> Schedule:
 
 
 def moving_average(
-    n_batches: int, n_lanes: int, n_steps: int, n_rounds: int, seed: int, momentum: float = 0.0
+    n_batches: int, n_groups: int, n_steps: int, n_rounds: int, seed: int, momentum: float = 0.0
 ) -> Schedule:
     """Average random batches. Rate and momentum fall along a cosine. Rows must be shuffled.
 
-    Block i is in lane i mod `n_lanes`. A batch has one block from each lane.
+    Block i is in group i mod `n_groups`. A batch has one block from each group.
     """
     # An average remembers about one pass at most; a batch that is the whole needs none.
-    last_rate = max(0.1, 1 / n_batches)
+    last_rate = max(tuning.LAST_RATE, 1 / n_batches)
 
     @lru_cache(maxsize=1)
     def batches(pass_number: int) -> list[list[int]]:
-        blocks = np.arange(n_batches * n_lanes).reshape(n_batches, n_lanes)
+        blocks = np.arange(n_batches * n_groups).reshape(n_batches, n_groups)
         return np.random.default_rng([seed, pass_number]).permuted(blocks, axis=0).tolist()
 
     def batch(step: int) -> Batch:

@@ -1,64 +1,127 @@
-"""What k-means does differently on the whole data."""
+"""The last stage, which measures the atoms on all rows; and its stand-in under a budget."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from dkcode.backends.cpu.nearest import Matcher
-from dkcode.fitting.kmeans import KMeansSampleFit
-from dkcode.fitting.specs import SchemeSolver, Score
-from dkcode.fitting.step import Alternation, State, levelled_off
-from dkcode.maths.moves import move_atoms, propose_outliers
-from dkcode.matrices import squared_lengths, unit_rows
-from dkcode.runtime.blocks import Block, Blocks
+from dkcode import tuning
+from dkcode.fitting.estimate import mean_of_all
+from dkcode.fitting.problem import Fit, Problem
+from dkcode.fitting.step import State
+from dkcode.fitting.stopping import stopped_falling
+from dkcode.maths.statistics import Score, totals_of
+from dkcode.matrices import Block, squared_lengths
+from dkcode.runtime.blocks import Blocks
+from dkcode.runtime.run import Run
+from dkcode.runtime.sample import Sample, Weighted, sampled_blocks
 
 
-class KMeansSolver(SchemeSolver):
-    """For the one-hot codebook."""
+def score(
+    problems: Sequence[Problem], states: Sequence[State], blocks: Blocks, run: Run
+) -> list[Fit]:
+    def scores(atoms: Sequence[np.ndarray], run: Run) -> Sequence[Score]:
+        return blocks.reduce_each([_scorer(problems[-1], blocks, own) for own in atoms], run)
 
-    sample_fit = KMeansSampleFit
-    passes_after_whole_sample = 2
-
-    def scorer(self, blocks: Blocks, atoms: np.ndarray) -> Callable[[Block], Score]:
-        match = Matcher(atoms)
-        return partial(_score_block, match, not blocks.source.lazy)
-
-    def alternation(self, blocks: Blocks) -> Alternation:
-        alternation, tol = super().alternation(blocks), self.settings.tol
-        if self.settings.solver == "full":
-            return replace(alternation, settled=partial(_barely_moved, tol))
-        return replace(alternation, settled=partial(levelled_off, tol), escape=_claim_rare_clusters)
-
-
-def on_sphere(block: Block) -> Block:
-    """Scale rows to length one. A zero row has no direction, so it loses its weight."""
-    rows, has_direction = unit_rows(block.rows)
-    return Block(rows, block.weights * has_direction, block.start)
+    found = scores(atoms := [state.atoms for state in states], run)
+    if not problems[-1].objective.codebook.is_exact:  # the last atoms may not be the best
+        best = list(map(_best_atoms, states, found))
+        if any(new is not old for new, old in zip(best, atoms, strict=True)):
+            atoms, found = best, scores(best, run.part("again"))
+    return [
+        Fit(own, total, state.losses, state.converged, _code_gram(state, total))
+        for own, total, state in zip(atoms, found, states, strict=True)
+    ]
 
 
-def _score_block(match: Matcher, with_labels: bool, block: Block) -> Score:
-    labels, errors, counts, residuals = match(block.rows, block.weights)
-    loss, atoms = block.weights @ errors, match.atoms
-    # The clusters' sums give those of the rows, with no other look at them.
-    energy = loss + 2 * np.einsum("ij,ij", residuals, atoms) + counts @ squared_lengths(atoms)
-    sums = np.einsum("i,ij->j", counts, atoms) + residuals.sum(axis=0)
-    totals = np.hstack([counts.sum(), energy, sums])
-    return Score(loss, 0.0, counts.sum(), counts, (labels,) * with_labels, totals)
+class BestSoFar:
+    """Keeps the fits of the finished starts, and offers the clock the best at each moment."""
+
+    def __init__(self, problems: Sequence[Problem], blocks: Blocks, run: Run) -> None:
+        self._problems, self._problem, self._blocks, self._run = problems, problems[-1], blocks, run
+        self._finished: list[list[Fit]] = []
+        self._sample_totals: np.ndarray | float = 0.0
+
+    def note_sample(self, sample: Sample) -> None:
+        """Where no scoring pass may follow, the sample must tell the loss of the mean."""
+        if self._problem.is_timed or self._problem.stages.share < 1:
+            few = sample.thinned(tuning.BASELINE_ROWS, self._run)
+            self._sample_totals = few.apply(mean_totals, self._run)
+
+    def add(self, fits: list[Fit]) -> None:
+        self._finished.append(fits)
+
+    def fits(self) -> list[Fit]:
+        each = zip(*self._finished, strict=True)
+        return [min(fits, key=lambda fit: fit.score.total) for fits in each]
+
+    def offer(self, state: State, on_sample: bool = True) -> None:
+        def so_far() -> list[Fit]:
+            self.add([self._estimate(state, on_sample)])
+            return self.fits()
+
+        if len(self._problems) == 1 and state.memory:
+            self._run.clock.offer(so_far)
+
+    def estimates(self, states: Sequence[State]) -> list[Fit]:
+        """For states that were trained on the sample alone."""
+        self._run.clock.offer(None)  # it would only begin this again
+        return [self._estimate(state, on_sample=True) for state in states]
+
+    def _estimate(self, state: State, on_sample: bool) -> Fit:
+        """Take the loss from the last steps where they know it, and measure it elsewhere."""
+        blocks, objective = self._blocks, self._problem.objective
+        sums = state.statistics.scaled(blocks.total_weight / state.statistics.weight)
+        met, unseen = Score.of(sums), objective.on_sample()[1] if on_sample else 0.0
+        # The loss, the penalty, and then `Score.totals`: all for a weight of one.
+        known = np.zeros(4 + state.atoms.shape[1])
+        known[:2] = met.loss / met.weight + unseen, met.penalty / met.weight
+        known[2:] = self._sample_totals
+        measure = partial(_sums, _scorer(self._problem, blocks, state.atoms), len(known))
+        means = mean_of_all(blocks, self._known_blocks(state, on_sample), known, measure, self._run)
+        # Rows that lack their totals would make the others speak for all.
+        totals = means[2:] if np.isclose(means[2], 1) else 0.0
+        loss, penalty = means[:2] * met.weight
+        found = replace(met, loss=loss, penalty=penalty, totals=totals)
+        losses = (found.total / found.weight,) if on_sample or not state.losses else state.losses
+        return Fit(state.atoms, found, losses, False, sums.code_gram, is_estimate=True)
+
+    def _known_blocks(self, state: State, on_sample: bool) -> Sequence[int]:
+        """The blocks for which the loss met in the last steps can stand."""
+        blocks = self._blocks
+        if blocks.weights:  # all were read, and a few would miss the weight
+            return range(len(blocks))
+        if not on_sample:
+            is_fresh = state.losses and stopped_falling(tuning.STALE_GAIN, state)
+            return range(len(blocks)) if is_fresh or self._run.clock.interruption else ()
+        if self._problem.is_timed:  # the clock chose both the blocks and the last step
+            return ()
+        return sampled_blocks(blocks, self._problem.stages.share)
 
 
-def _claim_rare_clusters(state: State) -> np.ndarray:
-    """Give atoms to far rows that the sample missed, wherever that lowers the loss."""
-    statistics = state.statistics
-    return move_atoms(state.atoms, statistics.usage, propose_outliers(statistics.worst))
+def mean_totals(sample: Weighted) -> np.ndarray:
+    """`Score.totals` for a weight of one."""
+    totals = totals_of(*sample, squared_lengths(sample.rows))
+    return totals / totals[0]
 
 
-def _barely_moved(tol: float, state: State) -> bool:
-    """scikit-learn's rule: the squared shift is at most `tol` times the mean column variance."""
-    statistics, shift = state.statistics, state.shift
-    atoms, shares = state.atoms.astype(np.float64), statistics.usage / statistics.weight
-    within = max(statistics.mean_loss - shares @ np.square(shift).sum(axis=1), 0)
-    variance = within + shares @ np.square(atoms - shares @ atoms).sum(axis=1)
-    rounding = 1e-30 * np.vdot(atoms, atoms) + 1e-26 * statistics.mean_loss
-    return bool(np.vdot(shift, shift) <= tol * variance / atoms.shape[1] + rounding)
+def _scorer(problem: Problem, blocks: Blocks, atoms: np.ndarray) -> Callable[[Block], Score]:
+    return problem.objective.scorer(atoms, blocks.source.is_sparse, not blocks.source.lazy)
+
+
+def _best_atoms(state: State, last: Score) -> np.ndarray:
+    if state.best_atoms is not None and last.total / last.weight > min(state.losses):
+        return state.best_atoms
+    return state.atoms
+
+
+def _sums(scorer: Callable[[Block], Score], size: int, block: Block) -> np.ndarray:
+    found = scorer(block)
+    return np.hstack([found.loss, found.penalty, np.broadcast_to(found.totals, size - 2)])
+
+
+def _code_gram(state: State, found: Score) -> np.ndarray:
+    if not state.memory or state.statistics.code_gram.ndim == 1:
+        return found.usage
+    return state.statistics.code_gram * (found.weight / state.statistics.weight)

@@ -1,34 +1,22 @@
-"""The one step: encode a batch, blend its statistics into the memory, update the atoms."""
+"""The one step, and its driver: encode a batch, blend in its sums, update the atoms."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import reduce
+from math import inf
 from operator import add
+from typing import Any
 
 import numpy as np
 
-from dkcode.fitting.loop import iterate
+from dkcode import tuning
 from dkcode.fitting.schedules import Batch, Schedule
-from dkcode.maths.codebooks.base import Codebook, Summariser
-from dkcode.maths.operators import OperatorClass
+from dkcode.maths.objectives import Objective
 from dkcode.maths.statistics import Anchor, Statistics
-from dkcode.records import recorded
-from dkcode.runtime.blocks import Block, Blocks
+from dkcode.runtime.blocks import Blocks
+from dkcode.runtime.run import Observer, Run
 
 
-@dataclass(frozen=True)
-class Scheme:
-    """A coding scheme is a choice of these two."""
-
-    codebook: Codebook
-    operators: OperatorClass
-
-    def update_work(self, n_atoms: int, width: int) -> int:
-        """About the time that a step takes whatever its rows, in float32 multiply-adds."""
-        return n_atoms * width * (256 + 32 * n_atoms * self.codebook.mixes_atoms)
-
-
-@recorded
 @dataclass(frozen=True)
 class State:
     """Everything that the next step depends on."""
@@ -36,14 +24,24 @@ class State:
     atoms: np.ndarray
     #: The atoms as this round began.
     earlier_atoms: np.ndarray
-    #: Statistics for `atoms`, by slot of the schedule. Emptied when atoms are moved by hand.
+    #: Sums for `atoms`, by slot of the schedule. Emptied when an escape moves the atoms.
     memory: tuple[Statistics, ...] = ()
     #: The last update, before momentum was added.
     updated_atoms: np.ndarray | None = None
     n_steps: int = 0
-    #: The mean loss met in each finished round.
+    #: The mean loss met in each finished round, and the atoms that met the lowest.
     losses: tuple[float, ...] = ()
+    best_atoms: np.ndarray | None = None
     converged: bool = False
+    #: A step at which an escape has chosen to act again.
+    next_escape: int | None = None
+    #: If `atoms` were extrapolated: the state before that, and how far the next leap may go.
+    before_leap: "State | None" = None
+    reach: float | None = None
+
+    @classmethod
+    def at(cls, atoms: np.ndarray) -> "State":
+        return cls(atoms, atoms)
 
     @property
     def statistics(self) -> Statistics:
@@ -57,106 +55,133 @@ class State:
 
 @dataclass(frozen=True)
 class Alternation:
-    """Fits a scheme to blocks. Full passes and minibatches differ only in the schedule."""
+    """The rule of one fit's steps. Full passes and minibatches differ only in the schedule."""
 
-    scheme: Scheme
-    blocks: Blocks
+    objective: Objective
     schedule: Schedule
+    max_steps: int
+    #: The number of worst-fitted rows carried, and so of dead atoms that one step can revive.
+    n_worst: int
     #: Says after a round whether the fit has converged.
     settled: Callable[[State], bool] | None = None
-    #: The number of worst-fitted rows carried, and so of dead atoms that one step can revive.
-    n_worst: int = 16
-    #: May move atoms after a step, to escape a local optimum. Returns the same array if not.
-    escape: Callable[[State], np.ndarray] | None = None
-    #: Stands in for the codebook's own, where the atoms do not live in the space of the rows.
-    summariser: Callable[[np.ndarray, int], Callable[[Block], Statistics]] | None = None
-    #: Stands for earlier rows, beside those of the blocks.
-    anchor: Anchor | None = None
-    observers: tuple[Callable[[State], None], ...] = ()
+    #: May give a state other atoms after a step, to leave a local optimum.
+    escape: Callable[[State], State] | None = None
+    #: After this many rounds, the fit goes on only to make up for an escape.
+    enough_rounds: float = inf
 
-    def run(self, atoms: np.ndarray, max_rounds: int) -> State:
-        def stop(state: State) -> bool:
-            return state.converged or len(state.losses) >= max_rounds
+    def is_finished(self, state: State) -> bool:
+        is_calm = self.knows_all_rows(state) and self.ends_round(state)
+        has_enough = is_calm and len(state.losses) >= self.enough_rounds
+        return state.converged or state.n_steps >= self.max_steps or has_enough
 
-        return iterate(partial(self.step, max_rounds), State(atoms, atoms), stop, self.observers)
+    def ends_round(self, state: State) -> bool:
+        return state.n_steps % self.schedule.n_steps == 0
 
-    def step(self, max_rounds: int, state: State) -> State:
-        which = self.schedule.batch(state.n_steps).blocks
-        fresh = self.blocks.reduce(self.summariser_at(state), which)
-        if self.anchor:
-            fresh += self.anchor.at(state.atoms).scaled(len(which) / len(self.blocks))
-        return self.advance(max_rounds, state, fresh)
+    def knows_all_rows(self, state: State) -> bool:
+        """Until every slot is filled, the memory speaks for only a part of the data."""
+        return len(state.memory) == self.schedule.n_slots
 
-    def summariser_at(self, state: State) -> Callable[[Block], Statistics]:
-        return (self.summariser or self._own_summariser)(state.atoms, self.n_worst)
-
-    def advance(self, max_rounds: int, state: State, fresh: Statistics) -> State:
-        """Finish a step, given the statistics of its batch."""
-        atoms, slots = state.atoms, dict(enumerate(state.memory))
-        batch = self.schedule.batch(state.n_steps)
+    def advance(self, state: State, fresh: Statistics) -> State:
+        """Take a step, given the sums of its batch. It reads nothing."""
+        slots, batch = dict(enumerate(state.memory)), self.schedule.batch(state.n_steps)
         if batch.rate < 1 and batch.slot in slots:
             fresh = slots[batch.slot].blended(fresh, batch.rate)
-        slots[batch.slot] = fresh
-        begins_round = state.n_steps % self.schedule.n_steps == 0
         state = replace(
             state,
-            memory=tuple(slots.values()),
+            memory=tuple((slots | {batch.slot: fresh}).values()),
             n_steps=state.n_steps + 1,
-            earlier_atoms=atoms if begins_round else state.earlier_atoms,
+            earlier_atoms=state.atoms if self.ends_round(state) else state.earlier_atoms,
         )
-        # Until every slot is filled, the memory speaks for only a part of the data.
-        if len(slots) == self.schedule.n_slots:
+        if self.knows_all_rows(state):
             state = self._update(state, batch)
-        if ends_round := state.n_steps % self.schedule.n_steps == 0:
-            state = replace(state, losses=(*state.losses, state.statistics.mean_loss))
-        # Moving atoms empties the memory, which several slots take a whole round to fill.
-        may_escape = (ends_round or self.schedule.n_slots == 1) and len(state.losses) < max_rounds
-        if self.escape and may_escape and (moved := self.escape(state)) is not state.atoms:
-            atoms = self.scheme.operators.project(moved)
-            return replace(state, atoms=atoms, updated_atoms=None, memory=())
-        return replace(state, converged=bool(ends_round and self.settled and self.settled(state)))
-
-    def _own_summariser(self, atoms: np.ndarray, n_worst: int) -> Callable[[Block], Statistics]:
-        is_sparse = self.blocks.source.is_sparse
-        return partial(_summarise, self.scheme.codebook.summariser(atoms, n_worst, is_sparse))
+        if ends_round := self.ends_round(state):
+            losses = (*state.losses, state.statistics.mean_loss)
+            best = state.earlier_atoms if losses[-1] == min(losses) else state.best_atoms
+            state = replace(state, losses=losses, best_atoms=best)
+        # An escape empties the memory, which several slots take a whole round to fill.
+        has_time = len(state.losses) < self.max_steps // self.schedule.n_steps
+        if self.escape and has_time and (ends_round or self.schedule.n_slots == 1):
+            atoms, state = state.atoms, self.escape(state)
+            if state.atoms is not atoms:
+                atoms = self.objective.operators.project(state.atoms)
+                return replace(state, atoms=atoms, updated_atoms=None, memory=())
+        is_settled = ends_round and self.settled and self.settled(state)
+        return replace(state, converged=True) if is_settled else state
 
     def _update(self, state: State, batch: Batch) -> State:
-        atoms, memory, total = state.atoms, list(state.memory), state.statistics
+        memory, total = list(state.memory), state.statistics
         if not total.weight:
             raise ValueError("There is nothing to fit: the rows are all zero, or have no weight.")
         if len(dead := np.flatnonzero(total.usage == 0)):
-            memory[batch.slot] = self.scheme.codebook.recode(memory[batch.slot], atoms, dead)
+            memory[batch.slot] = self.objective.recode(memory[batch.slot], state.atoms, dead)
             total = reduce(add, memory)
-            if self.scheme.codebook.mixes_atoms and len(rows := total.worst.rows[: len(dead)]):
-                atoms = atoms.copy()  # no code uses these atoms, so the statistics still hold
-                atoms[dead[: len(rows)]] = self.scheme.operators.adopt(rows)
-        atoms = updated = self.scheme.operators.update(atoms, total)
+        atoms = updated = self.objective.update(state.atoms, total)
         if batch.momentum and state.updated_atoms is not None:
             move = (updated - state.updated_atoms) * (total.usage > 0)[:, None]
-            atoms = self.scheme.operators.project(updated + batch.momentum * move)
+            atoms = self.objective.operators.project(updated + batch.momentum * move)
         atoms = atoms.astype(state.atoms.dtype, copy=False)
         shift = np.subtract(atoms, state.atoms, dtype=np.float64)
         restated = tuple(part.after(shift) for part in memory)
         return replace(state, atoms=atoms, updated_atoms=updated, memory=restated)
 
 
-def levelled_off(tol: float, state: State) -> bool:
-    """Whether the round's move of the atoms was worth at most `tol` of the loss."""
-    statistics, shift = state.statistics, state.shift
-    worth = np.vdot(statistics.absorbed(shift), shift)
-    return bool(worth <= tol * statistics.loss or not statistics.loss)
+class Extrapolation(Alternation):
+    """Full rounds, each from a little beyond where the last ended (Ang and Gillis, 2019).
+
+    A round that raises the loss is taken back. The result is the last state's `before_leap`.
+    """
+
+    def advance(self, state: State, fresh: Statistics) -> State:
+        before, reach = state.before_leap or state, state.reach or tuning.FIRST_REACH
+        after = super().advance(replace(before, atoms=state.atoms), fresh)
+        if before.losses and after.losses[-1] > before.losses[-1]:
+            has_leapt = state.atoms is not before.atoms
+            kept = replace(before, n_steps=after.n_steps, converged=not has_leapt)
+            return replace(kept, before_leap=kept, reach=reach / tuning.REACH_SHRINKAGE)
+        beyond = after.atoms + (reach if before.losses else 0.0) * (after.atoms - before.atoms)
+        atoms = self.objective.operators.project(beyond).astype(after.atoms.dtype, copy=False)
+        reach = min(tuning.REACH_GROWTH * reach, 1)
+        return replace(after, atoms=atoms, before_leap=after, reach=reach)
 
 
-def stopped_falling(tol: float, patience: int, state: State) -> bool:
-    """Whether the last `patience` rounds lowered the loss by at most `tol` of it, each."""
-    earlier, recent = state.losses[:-patience], state.losses[-patience:]
-    if not recent[-1]:
-        return True
-    if earlier:
-        return min(earlier) - min(recent) <= patience * tol * min(recent)
-    # New codes gain about as much again as the move of the atoms did.
-    return len(recent) == 1 and all(state.statistics.usage) and levelled_off(tol / 2, state)
+#: Given some fits' rules and atoms, and the numbers of a batch's blocks, returns each fit's sums.
+Read = Callable[[list[tuple[Alternation, np.ndarray]], Sequence[int]], Sequence[Statistics]]
 
 
-def _summarise(summarise: Summariser, block: Block) -> Statistics:
-    return summarise(block.rows, block.weights)
+def alternate(
+    rules: Sequence[Alternation],
+    starts: Sequence[np.ndarray],
+    read: Read,
+    run: Run,
+    observers: Iterable[Observer] = (),
+) -> list[State]:
+    """Step each fit until it is finished. The fits have one schedule, and share every read."""
+
+    def unfinished(states: list[State]) -> list[int]:
+        return [i for i, state in enumerate(states) if not rules[i].is_finished(state)]
+
+    def step(states: list[State]) -> list[State]:
+        live, states = unfinished(states), list(states)
+        batch = rules[0].schedule.batch(states[live[0]].n_steps)
+        sums = read([(rules[i], states[i].atoms) for i in live], batch.blocks)
+        for i, fresh in zip(live, sums, strict=True):
+            states[i] = rules[i].advance(states[i], fresh)
+        return states
+
+    first = [State.at(atoms) for atoms in starts]
+    return run.iterate(step, first, lambda states: not unfinished(states), observers)
+
+
+def reader(blocks: Blocks, run: Run, anchor: Anchor | None = None) -> Read:
+    """An `anchor` stands for earlier rows. Each batch gets its share of it."""
+
+    def read(fits: list[tuple[Alternation, np.ndarray]], which: Sequence[int]) -> Any:
+        sparse = blocks.source.is_sparse
+        each = [rule.objective.summariser(atoms, rule.n_worst, sparse) for rule, atoms in fits]
+        found = blocks.reduce_each(each, run, which)
+        if not anchor:
+            return found
+        earlier = (anchor.at(atoms).scaled(len(which) / len(blocks)) for _, atoms in fits)
+        return list(map(add, found, earlier))
+
+    return read

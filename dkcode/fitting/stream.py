@@ -13,32 +13,23 @@ from typing import Self
 import numpy as np
 from scipy.sparse import csr_array, issparse
 
+from dkcode import tuning
 from dkcode.io.sources import Source
 from dkcode.maths.kernels.span import SpanPoints
 from dkcode.maths.statistics import Anchor, Points, Statistics
-from dkcode.matrices import Rows, stack
-from dkcode.records import recorded
-from dkcode.runtime.blocks import Block, Blocks, Several
+from dkcode.matrices import Block, Rows, stack
+from dkcode.models.base import Model
+from dkcode.runtime.blocks import Blocks
+from dkcode.runtime.run import Run
 from dkcode.runtime.sample import Weighted, chances_for, drawn
+from dkcode.runtime.tree import Several
 
-_ROWS_AN_ATOM = 256
-_RESERVOIR_BYTES = 2**26
-# A review is due when the weight has grown by this share, or the mean loss by that one.
-_GROWTH, _SURPRISE = 0.5, 0.03
-# Or when the mean loss has fallen by this share: shorter rows shrink an automatic radius.
-_RELIEF = 0.15
 # A weight under this is forgotten, before it can underflow.
 _LEAST_WEIGHT = 1e-100
 
 Errors = Callable[[Block], np.ndarray]
 
 
-def reservoir_size(n_atoms: int, rows: Source) -> int:
-    wanted = max(_ROWS_AN_ATOM * n_atoms, 8192)
-    return max(min(wanted, _RESERVOIR_BYTES // rows.bytes_a_row(rows.dtype.itemsize)), 16 * n_atoms)
-
-
-@recorded
 @dataclass(frozen=True)
 class Stream:
     reservoir: Weighted
@@ -60,6 +51,10 @@ class Stream:
     @classmethod
     def after_fit(cls, kept: Weighted, weight: float, loss: float) -> Self:
         return cls(kept, False, 0, weight, loss, (weight, loss))
+
+    def generator(self) -> np.random.Generator:
+        """For the next batch, so that a saved model goes on as if it had never been saved."""
+        return np.random.default_rng([self.seed, self.n_batches])
 
     def anchored(self, anchor: Anchor | Points | SpanPoints) -> Self:
         """Drop the reservoir. `anchor` must stand for every row so far."""
@@ -85,14 +80,14 @@ class Stream:
 
     @property
     def needs_review(self) -> bool:
-        return self.weight >= (1 + _GROWTH) * self.reviewed[0] or self.has_changed
+        return self.weight >= (1 + tuning.REVIEW_GROWTH) * self.reviewed[0] or self.has_changed
 
     @property
     def has_changed(self) -> bool:
         """Whether the mean loss has moved since the last review."""
         weight, loss = self.reviewed
         then, now = loss / (weight or np.inf), self.loss / self.weight
-        return not (1 - _RELIEF) * then <= now <= (1 + _SURPRISE) * then
+        return not (1 - tuning.REVIEW_FALL) * then <= now <= (1 + tuning.REVIEW_RISE) * then
 
     def as_reviewed(self, loss: float) -> Self:
         return replace(self, loss=loss, reviewed=(self.weight, loss))
@@ -112,7 +107,7 @@ class Stream:
         size: int,
         summarise: Callable[[Block], Statistics] | None,
         errors: Errors | None,
-        rng: np.random.Generator,
+        run: Run,
     ) -> tuple[Self, Statistics | None]:
         """Read a batch once. Return the stream with it, and its statistics if there is a model."""
         weight = self.weight + blocks.total_weight
@@ -120,9 +115,8 @@ class Stream:
         wanted = 2 * size * blocks.total_weight / max(weight - anchored, blocks.total_weight)
         if self.is_whole and len(self.reservoir.weights) + blocks.n_weighted <= size:
             wanted = blocks.n_weighted
-        seed, blocks.stage = int(rng.integers(2**63)), "stream"
         draw = _Draw(chances_for(wanted, blocks), summarise, errors, size, self.loss, len(blocks))
-        pieces, counted, *fresh = blocks.reduce(partial(draw, seed)).summaries
+        pieces, counted, *fresh = blocks.reduce(partial(draw, run.next_seed()), run).summaries
         joined = map(stack, zip(self.reservoir, *pieces, strict=True))
         return replace(
             self,
@@ -133,22 +127,16 @@ class Stream:
             loss=self.loss + sum(statistics.loss for statistics in fresh),
         ), next(iter(fresh), None)
 
-    def thinned(
-        self,
-        size: int,
-        judges: Callable[[], tuple[Errors, Errors | None]],
-        rng: np.random.Generator,
-    ) -> Self:
+    def thinned(self, size: int, model: Model, rng: np.random.Generator) -> Self:
         """Bring the reservoir well under `size`, sparing badly fitted rows and small clusters."""
         rows, weights = self.reservoir
         if len(weights) <= size:
             return self
-        block, (errors, groups) = Block(rows, weights, 0), judges()
-        labels = groups(block) if groups else np.zeros(len(weights), np.intp)
-        terms = weights, weights * errors(block), weights / np.bincount(labels, weights)[labels]
-        chances = _chances_for(
-            3 * size // 4, np.sum([term / (term.sum() or 1) for term in terms], axis=0)
-        )
+        labels = model.labels(block := Block(rows, weights, 0))
+        losses, sizes = weights * model.precise().errors(block), np.bincount(labels, weights)
+        terms = weights, losses, weights / sizes[labels]
+        importance = np.sum([term / (term.sum() or 1) for term in terms], axis=0)
+        chances = _chances_for(int(tuning.THINNED_SHARE * size), importance)
         # Even steps through the chances, cluster by cluster, keep each cluster's weight.
         order = np.lexsort((rng.random(len(labels)), labels))
         steps = np.floor(np.append(0, np.cumsum(chances[order])) + rng.random())
@@ -174,7 +162,7 @@ class _Draw:
         # Rows of a new kind must get in at once, however long the stream is.
         per_error = self.size / (self.earlier_loss + self.n_blocks * fresh.loss or 1)
         worst = per_error * fresh.worst.weights[:1] @ fresh.worst.errors[:1]
-        if chances.min() < 1 and worst > 4 * chances.mean():
+        if chances.min() < 1 and worst > tuning.SURPRISING_ROW * chances.mean():
             chances = chances + per_error * block.weights * self.errors(block)
         return Several(((drawn(block, chances, seed),), block.weights.sum(), fresh))
 

@@ -1,79 +1,177 @@
-"""Training on a sample in memory: seeding, a search among local optima, and minibatches."""
+"""The stages that read only the sample: seeding, minibatches, and a search among local optima."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from math import inf
-from typing import ClassVar
+from typing import NamedTuple
 
 import numpy as np
 
-from dkcode.fitting.extrapolation import run_extrapolated
-from dkcode.fitting.loop import iterate
+from dkcode import tuning
+from dkcode.fitting.problem import Problem, Start
 from dkcode.fitting.schedules import moving_average, shards
-from dkcode.fitting.step import Alternation, Scheme, State, stopped_falling
+from dkcode.fitting.step import Alternation, Extrapolation, State, alternate, reader
+from dkcode.fitting.stopping import stopped_falling
+from dkcode.maths.objectives import Objective
 from dkcode.maths.seeding import SEEDINGS
 from dkcode.maths.statistics import Anchor
 from dkcode.matrices import dense, squared_lengths, unit_rows
-from dkcode.runtime.plan import TASK_WORK
+from dkcode.runtime.run import Run
 from dkcode.runtime.sample import Sample, Weighted
 
-# Moves are judged on this many rows an atom.
-_HEAD_ROWS_AN_ATOM = 128
-# Multiply-adds, about a fifth of a second, that a stage may always spend.
-FREE_WORK = 2**33
-_FAILURES_ALLOWED = 5
 
-
-@dataclass(frozen=True)
-class _Search:
+class Search(NamedTuple):
     best: State
     n_failures: int = 0
     n_rounds: int = 0
 
 
 @dataclass(frozen=True)
-class SampleFit:
-    """The stages of a fit that read only the sample."""
+class Trainer:
+    """For any objective. `kmeans.py` overrides the moves."""
 
-    scheme: Scheme
+    problem: Problem
     sample: Sample
-    n_atoms: int
-    rng: np.random.Generator
+    run: Run
     #: Sees each state that could serve as the model.
-    observe: Callable[[State], None]
+    observe: Callable[[State], None] = lambda state: None
+    #: In a stream, it stands for earlier rows beside those of the sample.
     anchor: Anchor | None = None
-    _least_search_rounds: ClassVar[int] = 20
-    #: The rows an atom to which a budget may shrink a batch.
-    _least_batch: ClassVar[int] = 4
+
+    def seed(self, method: str, effort: int = 1) -> np.ndarray:
+        """Pick rows of the sample as atoms, from `effort` times as many rows as usual."""
+        n_atoms, run = self.problem.n_atoms, self.run
+        n_rows = effort * tuning.seeding_rows(n_atoms, self._row_work, self.sample.entries)
+        pick = partial(_seeds, method, self._as_seen_by_seeding, n_atoms, run.next_seed())
+        rows = self.sample.thinned(n_rows, run).apply(pick, run)
+        return self.objective.operators.adopt(rows).astype(rows.dtype)
+
+    def train_thoroughly(self, atoms: np.ndarray) -> Start:
+        """Take minibatches; and try moves and take full rounds, as far as those cost little."""
+        state, free_rounds = State.at(atoms), self._free_rounds(self.sample)
+        is_small = len(self._search_rows) == len(self.sample)
+        is_small = is_small and free_rounds >= tuning.FREE_ROUNDS_OF_SMALL_SAMPLE
+        if not is_small:
+            state, _ = self._minibatches(atoms, self._batch_rows)
+        is_cheap = is_small or self._free_rounds(self._search_rows) >= self._rounds_to_search
+        if is_cheap and self.objective.codebook.traps_atoms:
+            state = self._search(state.atoms)
+        if n_rounds := tuning.final_rounds(free_rounds):
+            state = self.settle("settle", self.sample, state.atoms, self._final_tol, n_rounds)
+        return Start(state)
+
+    def train_on_minibatches(self, atoms: np.ndarray) -> Start:
+        """Take only minibatches, within the budget of passes."""
+        least = len(self.sample) // tuning.MOST_STEPS_ON_WORKERS
+        size = self.problem.batch_size or max(self._batch_rows, least)
+        n_rows, budget = self.sample.drawn_from.n_weighted, self.problem.stages.pass_budget
+        state, n_encoded = self._minibatches(atoms, size, (budget or inf) * n_rows)
+        return Start(state, n_encoded / n_rows)
+
+    def best_of(self, starts: list[Start]) -> Start:
+        if len(starts) == 1:
+            return starts[0]
+        blocks = self.sample.blocks(tuning.COMPARISON_BLOCKS, self.run)
+        sparse = blocks.source.is_sparse
+        scorers = [self.objective.scorer(start.state.atoms, sparse, False) for start in starts]
+        return starts[np.argmin([score.total for score in blocks.reduce_each(scorers, self.run)])]
+
+    def settle(self, key: str, part: Sample, atoms: np.ndarray, tol: float, most: int) -> State:
+        """Take at most `most` full rounds on a part of the sample. `key` names them."""
+        blocks, run = part.blocks(self._n_blocks(part), self.run), self.run.part(key)
+        kind, settled = self._settling(tol)
+        rule = kind(self.objective, shards(len(blocks), 1), most, tuning.WORST_ROWS, settled)
+        (state,) = alternate([rule], [atoms], reader(blocks, run, self.anchor), run)
+        return state.before_leap or state
+
+    @cached_property
+    def objective(self) -> Objective:
+        return self.problem.objective.on_sample()[0]
+
+    def _minibatches(self, atoms: np.ndarray, size: int, most: float = inf) -> tuple[State, float]:
+        """Return the state, and how many rows were encoded: about `most` at most."""
+        n_rows, run = len(self.sample), self.run.part("minibatches")
+        n_batches = max(round(n_rows / size), 1)
+        n_steps, n_rounds = n_batches, self._minibatch_rounds(n_batches)  # n_steps make a round
+        if most < n_rounds * n_rows:
+            within = tuning.batch_size_within(int(most), self.problem.n_atoms, self._least_an_atom)
+            n_batches = max(round(n_rows / (size := min(size, within))), 1)
+            n_all = max(int(most * n_batches / n_rows + 1e-9), 1)
+            n_rounds = min(n_rounds, max(n_all // tuning.LEAST_STEPS_A_ROUND, 1))
+            n_steps = n_all // n_rounds
+        n_groups = tuning.blocks_a_batch(size * self._row_work, self._block_work)
+        n_groups = min(n_groups, n_rows // n_batches)
+        blocks = self.sample.blocks(n_batches * n_groups, run, n_groups)
+        momentum, n_all = self.objective.codebook.momentum, n_rounds * n_steps
+        schedule = moving_average(n_batches, n_groups, n_steps, n_rounds, run.next_seed(), momentum)
+        escape = self._escape(n_all, n_rows / n_batches)
+        rule = Alternation(self.objective, schedule, n_all, tuning.WORST_ROWS, escape=escape)
+        read = reader(blocks, run, self.anchor)
+        (state,) = alternate([rule], [atoms], read, run, [lambda states: self.observe(*states)])
+        return state, n_all * n_rows / n_batches
+
+    def _search(self, atoms: np.ndarray) -> State:
+        """Try moves, each followed by a few full rounds, and keep what helps."""
+        most_rounds = max(self._free_rounds(self._search_rows), tuning.LEAST_SEARCH_ROUNDS)
+
+        def settled(key: str, atoms: np.ndarray) -> State:
+            return self.settle(key, self._search_rows, atoms, tuning.TRIAL_TOL, tuning.TRIAL_ROUNDS)
+
+        def attempt(search: Search) -> Search:
+            best, n_failures, n_rounds = search
+            if (moved := self._move(best, n_failures)) is best.atoms:
+                return Search(best, n_failures + 1, n_rounds)
+            trial = settled("search/trial", self.objective.operators.project(moved))
+            if trial.losses[-1] < best.losses[-1] * (1 - tuning.TRIAL_GAIN):
+                return Search(trial, 0, n_rounds + trial.n_steps)
+            return Search(best, n_failures + 1, n_rounds + trial.n_steps)
+
+        def stop(search: Search) -> bool:
+            return search.n_failures > tuning.SEARCH_FAILURES or search.n_rounds >= most_rounds
+
+        first, observers = Search(settled("before search", atoms)), [lambda s: self.observe(s.best)]
+        return self.run.part("search").iterate(attempt, first, stop, observers).best
+
+    @cached_property
+    def _search_rows(self) -> Sample:
+        """The part of the sample on which moves are judged."""
+        n_rows = tuning.search_rows(self.problem.n_atoms, self._row_work)
+        return self.sample.thinned(n_rows, self.run)
 
     @cached_property
     def _row_work(self) -> int:
-        return self.scheme.codebook.row_work(self.n_atoms, self.sample.entries)
+        return self.objective.codebook.row_work(self.problem.n_atoms, self.sample.entries)
 
-    @cached_property
+    @property
     def _block_work(self) -> int:
-        """The least that is worth a task, and the K × d sums that it returns."""
-        return max(TASK_WORK, 1536 * self.n_atoms * self.sample.shape[1])
+        return tuning.block_work(self.problem.n_atoms, self.sample.shape[1])
 
-    @cached_property
-    def _head(self) -> Sample:
-        cheap = min(max(FREE_WORK // (500 * self._row_work), 4096), 2**14)
-        return self.sample.thinned(max(_HEAD_ROWS_AN_ATOM * self.n_atoms, cheap))
+    @property
+    def _batch_rows(self) -> int:
+        return self.problem.batch_rows(self.sample.drawn_from.source, len(self.sample))
+
+    def _n_blocks(self, part: Sample) -> int:
+        return min(len(part) * self._row_work // self._block_work, tuning.SAMPLE_BLOCKS)
 
     def _free_rounds(self, part: Sample) -> int:
         """How many rounds over these rows cost too little to matter."""
-        update = self.scheme.update_work(self.n_atoms, part.shape[1])
-        return FREE_WORK // (len(part) * self._row_work + update)
+        update = self.objective.update_work(self.problem.n_atoms, part.shape[1])
+        return tuning.FREE_WORK // (len(part) * self._row_work + update)
 
-    def seed(self, method: str, effort: int) -> np.ndarray:
-        """Seed from as many rows as a bounded time and memory allow, `effort` times over."""
-        affordable = min(2**29 // self._row_work, 2**19 // self.sample.entries)
-        n_rows = max(4 * self.n_atoms, min(affordable, max(32 * self.n_atoms, 4096)))
-        seed = int(self.rng.integers(2**63))
-        pick = partial(_seeds, method, self._as_seen_by_seeding, self.n_atoms, seed)
-        rows = self.sample.thinned(effort * n_rows).apply("seed", pick)
-        return self.scheme.operators.adopt(rows).astype(rows.dtype)
+    # k-means overrides the rest.
+
+    @property
+    def _rounds_to_search(self) -> int:
+        return tuning.FREE_ROUNDS_TO_SEARCH
+
+    @property
+    def _least_an_atom(self) -> int:
+        return tuning.LEAST_BATCH_AN_ATOM
+
+    @property
+    def _final_tol(self) -> float:
+        return self.problem.tol
 
     @staticmethod
     def _as_seen_by_seeding(part: Weighted) -> Weighted:
@@ -82,31 +180,16 @@ class SampleFit:
         shares = lengths / (lengths.max() or 1) + 1e-30
         return Weighted(unit_rows(part.rows)[0], part.weights * shares)
 
-    def train(self, atoms: np.ndarray, batch_size: int, tol: float) -> State:
-        """Use minibatches, or full passes and trial moves wherever they are the cheaper way."""
-        is_small = len(self._head) == len(self.sample) and self._free_rounds(self.sample) >= 20
-        state = State(atoms, atoms)
-        if not is_small:
-            state = self.minibatches(atoms, batch_size)[0]
-        is_cheap = is_small or self._free_rounds(self._head) >= self._least_search_rounds
-        if is_cheap and self.scheme.codebook.traps_atoms:
-            state = self._search(state.atoms)
-        if (rounds := min(2 * self._free_rounds(self.sample), 300)) > 8:
-            state = self.settle(self.sample, state.atoms, tol, rounds)
-        return state
+    def _settling(self, tol: float) -> tuple[type[Alternation], Callable[[State], bool]]:
+        """A leap that fails gains nothing, so one such round does not end the settling."""
+        return Extrapolation, partial(stopped_falling, tol, patience=2)
 
-    def _n_blocks(self, part: Sample) -> int:
-        return min(len(part) * self._row_work // self._block_work, 32)
+    def _minibatch_rounds(self, n_steps: int) -> int:
+        return max(-(-tuning.MINIBATCH_STEPS // n_steps), tuning.LEAST_MINIBATCH_ROUNDS)
 
-    def _alternation(self, part: Sample, settled: Callable[[State], bool]) -> Alternation:
-        blocks = part.blocks(self._n_blocks(part))
-        return Alternation(self.scheme, blocks, shards(len(blocks), 1), settled, anchor=self.anchor)
-
-    def settle(
-        self, part: Sample, atoms: np.ndarray, tol: float = 2e-4, max_rounds: int = 20
-    ) -> State:
-        alternation = self._alternation(part, partial(stopped_falling, tol, 2))
-        return run_extrapolated(alternation, atoms, max_rounds)
+    def _escape(self, n_steps: int, batch_size: float) -> Callable[[State], State] | None:
+        """Return what moves atoms between that many minibatches, without trying the move first."""
+        return None
 
     def _move(self, state: State, n_failures: int) -> np.ndarray:
         """Put a badly fitted row in place of an atom that another could stand in for."""
@@ -118,67 +201,27 @@ class SampleFit:
         np.fill_diagonal(gaps, gaps.max() + 1)
         cheapest = np.argsort(statistics.usage * gaps.min(axis=1), kind="stable")
         row = statistics.worst.rows[n_failures % len(statistics.worst.rows)]
-        atoms[cheapest[n_failures % len(atoms)]] = self.scheme.operators.adopt(row[None])[0]
+        atoms[cheapest[n_failures % len(atoms)]] = self.objective.operators.adopt(row[None])[0]
         return atoms
 
-    def _search(self, atoms: np.ndarray) -> State:
-        """Try moves, each followed by a few full rounds, and keep what helps."""
-        affordable_rounds = max(self._free_rounds(self._head), 50)
 
-        def attempt(search: _Search) -> _Search:
-            best = search.best
-            if (moved := self._move(best, search.n_failures)) is best.atoms:
-                return replace(search, n_failures=search.n_failures + 1)
-            trial = self.settle(self._head, self.scheme.operators.project(moved))
-            n_rounds = search.n_rounds + trial.n_steps
-            if trial.losses[-1] < best.losses[-1] * (1 - 1e-3):
-                return _Search(trial, 0, n_rounds)
-            return _Search(best, search.n_failures + 1, n_rounds)
+def seed(trainer: Trainer) -> list[np.ndarray]:
+    """Return the first atoms of each start."""
+    problem, run = trainer.problem, trainer.run.stage("seed")
+    if (given := problem.given_atoms(trainer.sample.drawn_from.source.dtype)) is not None:
+        return [given] * problem.n_init
+    effort = 1 if problem.stages.train else tuning.UNTRAINED_SEEDING_EFFORT
+    draw = partial(replace(trainer, run=run).seed, str(problem.init), effort)
+    return run.once(lambda _: [draw() for _ in range(problem.n_init)])
 
-        def stop(search: _Search) -> bool:
-            return search.n_failures > _FAILURES_ALLOWED or search.n_rounds >= affordable_rounds
 
-        self.observe(first := self.settle(self._head, atoms))
-        return iterate(attempt, _Search(first), stop, [lambda s: self.observe(s.best)]).best
-
-    def _minibatch_rounds(self, n_steps: int) -> int:
-        return max(-(-200 // n_steps), 2)
-
-    def _escape(self, n_steps: int, batch_size: float) -> Callable[[State], np.ndarray] | None:
-        """Return what moves atoms between that many minibatches, untried."""
-        return None
-
-    def minibatches(
-        self, atoms: np.ndarray, batch_size: int, most_rows: float = inf
-    ) -> tuple[State, float]:
-        """Return the state, and how many rows were encoded: about `most_rows` at most."""
-        n_batches = max(round(len(self.sample) / batch_size), 1)
-        n_steps, n_rounds = n_batches, self._minibatch_rounds(n_batches)
-        if most_rows < n_rounds * len(self.sample):
-            # Many small steps get further than a few large ones.
-            least = min(
-                self._least_batch * self.n_atoms, max(int(most_rows) // 6, 4 * self.n_atoms)
-            )
-            batch_size = min(batch_size, max(int(most_rows) // 64, least))
-            n_batches = max(round(len(self.sample) / batch_size), 1)
-            n_all = max(int(most_rows * n_batches / len(self.sample) + 1e-9), 1)
-            n_rounds = min(n_rounds, max(n_all // 4, 1))
-            n_steps = n_all // n_rounds
-        # An even number of blocks a batch keeps pairs of threads busy.
-        pairs = min(max(batch_size * self._row_work // (4 * self._block_work), 1), 16)
-        is_light = batch_size * self._row_work < TASK_WORK // 2
-        n_lanes = 1 if is_light else min(2 * pairs, len(self.sample) // n_batches)
-        blocks = self.sample.blocks(n_batches * n_lanes, n_lanes)
-        seed, momentum = int(self.rng.integers(2**63)), self.scheme.codebook.momentum
-        alternation = Alternation(
-            self.scheme,
-            blocks,
-            moving_average(n_batches, n_lanes, n_steps, n_rounds, seed, momentum),
-            escape=self._escape(n_rounds * n_steps, len(self.sample) / n_batches),
-            anchor=self.anchor,
-            observers=(self.observe,),
-        )
-        return alternation.run(atoms, n_rounds), n_rounds * n_steps * len(self.sample) / n_batches
+def train(trainer: Trainer, seeds: list[np.ndarray]) -> list[Start]:
+    """Return the best of the trained starts; or all the seeds, if the solver does not train."""
+    method, run = trainer.problem.stages.train, trainer.run.stage("train")
+    if not method:
+        return [Start(State.at(atoms)) for atoms in seeds]
+    each = [replace(trainer, run=run.part(f"start {number}")) for number in range(len(seeds))]
+    return [each[0].best_of(list(map(method, each, seeds)))]
 
 
 def _seeds(

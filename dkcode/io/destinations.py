@@ -3,8 +3,7 @@
 import os
 from pathlib import Path
 
-from dkcode import places
-from dkcode import tuning_io as tuning
+from dkcode import places, tuning
 from dkcode.io.claims import is_scratch
 from dkcode.io.folders import Folder
 from dkcode.io.nodes import METADATA_FILES, Node, node_at, nodes_around

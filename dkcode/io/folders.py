@@ -10,8 +10,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from dkcode import places
-from dkcode import tuning_io as tuning
+from dkcode import places, tuning
 
 
 class Folder:

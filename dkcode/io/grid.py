@@ -8,19 +8,16 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from dkcode.io.formats.layout import Layout, listed
-from dkcode.records import recorded
 
 # Coordinates that were computed in different ways differ in their last bits.
 _ROUNDINGS = {np.dtype(np.float32): 1e-6, np.dtype(np.float64): 1e-12}
 
 
-@recorded
 class Coordinate(NamedTuple):
     dims: tuple[str, ...]
     values: np.ndarray  # numbers, times or text
 
 
-@recorded
 class Grid(NamedTuple):
     """The named dimensions that are flattened into columns, in that order."""
 

@@ -16,7 +16,7 @@ from zarr.core.sync import sync
 from zarr.errors import BaseZarrError
 from zarr.storage import FsspecStore, LocalStore, MemoryStore, StorePath, WrapperStore
 
-from dkcode import tuning_io as tuning
+from dkcode import tuning
 
 #: False from the moment dkcode creates an array until its last chunk is written.
 COMPLETE = "dkcode_complete"

@@ -15,8 +15,7 @@ from fsspec.config import apply_config
 from zarr.errors import BaseZarrError
 from zarr.storage import FsspecStore, LocalStore, MemoryStore, StorePath, ZipStore
 
-from dkcode import places
-from dkcode import tuning_io as tuning
+from dkcode import places, tuning
 from dkcode.io import lost_chunks
 from dkcode.io.lost_chunks import COMPLETE, inner_store, local_folder
 

@@ -20,8 +20,7 @@ import zarr
 from dask.task_spec import DataNode, Task
 from zarr.storage import FsspecStore
 
-from dkcode import places
-from dkcode import tuning_io as tuning
+from dkcode import places, tuning
 from dkcode.io import stores
 from dkcode.io.folders import local_files
 from dkcode.io.keys import Graph

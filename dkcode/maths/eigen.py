@@ -6,7 +6,7 @@ import numpy as np
 import scipy.linalg
 from scipy.linalg.lapack import dpstrf
 
-from dkcode import tuning_maths as tuning
+from dkcode import tuning
 from dkcode.maths.graded import LARGE
 
 # An eigenvalue under this share of the scatter of its own columns is rounding.

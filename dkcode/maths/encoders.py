@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dkcode import tuning_maths as tuning
+from dkcode import tuning
 
 
 class Ridge:

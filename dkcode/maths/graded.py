@@ -14,19 +14,15 @@ from scipy.sparse import issparse
 from dkcode.maths.centring import Centred, centred
 from dkcode.maths.moments import Moments, probed
 from dkcode.matrices import Rows, squared_lengths
-from dkcode.records import recorded
 
 #: Squares that differ by more than this factor are kept apart, which leaves ten digits.
 LARGE = 1e6
-#: This many columns may always count as large, and a factor may have this many rows.
-ROOM = 64
 # If all directions but one hold less than this share of the scatter, squaring rounds them away.
 _DWARFED = 1e-9
 # What QR leaves of a column that repeats another, as a share of its length.
 _QR_ROUNDING = 4 * np.finfo(float).eps
 
 
-@recorded
 @dataclass(frozen=True)
 class GradedMoments(Moments):
     """`scatter` and `trace` leave out the factor's share."""
@@ -35,7 +31,7 @@ class GradedMoments(Moments):
     mean_remainder: np.ndarray  # what rounding took from the mean
     #: About the scatter of one of the small columns.
     small: float
-    room: int  # as `ROOM`
+    room: int  # this many columns may count as large, and the factor may have this many rows
     probe: np.ndarray | None
 
     @property

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.sparse import issparse
 
-from dkcode import tuning_maths as tuning
+from dkcode import tuning
 from dkcode.backends.cpu import nearest
 from dkcode.backends.cpu.products import transposed_product
 from dkcode.maths.kernels.gram_sums import membership

@@ -8,10 +8,8 @@ import numpy as np
 from dkcode.backends.cpu.centring import centre, scatter_times
 from dkcode.maths.centring import Centred, add_outer, centred
 from dkcode.matrices import Rows
-from dkcode.records import recorded
 
 
-@recorded
 @dataclass(frozen=True)
 class Moments:
     """Holds the scatter matrix C about the mean, or only C·P for a thin matrix P, the probe."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csr_array, issparse
 
-from dkcode import tuning_maths as tuning
+from dkcode import tuning
 from dkcode.backends.cpu.products import transposed_product
 from dkcode.backends.cpu.splitting import halve
 from dkcode.maths.kernels.gram_sums import membership

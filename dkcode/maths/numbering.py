@@ -4,7 +4,7 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 from scipy.sparse import csr_array, issparse
 
-from dkcode import tuning_maths as tuning
+from dkcode import tuning
 from dkcode.maths.codebooks.base import Codebook
 from dkcode.maths.operators import OperatorClass
 from dkcode.matrices import Rows, squared_lengths, stack

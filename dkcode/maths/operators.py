@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from dkcode import tuning_maths as tuning
+from dkcode import tuning
 from dkcode.backends.cpu.atom_updates import project_atoms, sweep_atoms
 from dkcode.backends.cpu.encoders.active_set import bounded_codes
 from dkcode.maths.statistics import Statistics

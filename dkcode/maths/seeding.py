@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy.sparse import issparse
 
-from dkcode import tuning_maths as tuning
+from dkcode import tuning
 from dkcode.backends.cpu.products import product
 from dkcode.matrices import Rows, dense, recentred, squared_lengths
 

@@ -9,7 +9,6 @@ import numpy as np
 from dkcode.maths.eigen import are_empty, graded_eigenpairs, leading_eigenpairs, other_directions
 from dkcode.maths.graded import LARGE, GradedMoments, are_graded, factor_of
 from dkcode.maths.moments import Moments
-from dkcode.records import recorded
 
 #: From the leading eigenvalues to the number of components that are asked for.
 Count = Callable[[np.ndarray, Moments], int]
@@ -19,7 +18,6 @@ NOISE = 1e-13
 _PRODUCT_ROUNDING = 2 * np.finfo(float).eps
 
 
-@recorded
 @dataclass(frozen=True)
 class Spectrum:
     """Eigenpairs of the scatter matrix, largest first."""

@@ -6,7 +6,7 @@ that have those sums, times T, give rows that pull on new atoms much as the old 
 
 import numpy as np
 
-from dkcode import tuning_maths as tuning
+from dkcode import tuning
 from dkcode.maths.codebooks.base import Codebook
 from dkcode.maths.moments import Moments
 from dkcode.maths.operators import OperatorClass

@@ -7,10 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from dkcode.matrices import Rows, dense
-from dkcode.records import recorded
 
 
-@recorded
 @dataclass(frozen=True)
 class WorstRows:
     """The `limit` worst-fitted rows, worst first. Sums alone cannot replace a dead atom."""
@@ -19,18 +17,23 @@ class WorstRows:
     weights: np.ndarray
     errors: np.ndarray
     limit: int
+    #: Only for a picture, which names its rows, and shows some even if all fit exactly.
+    numbers: Any = None
 
     @classmethod
-    def among(cls, rows: Rows, weights: np.ndarray, errors: np.ndarray, limit: int) -> Self:
-        """Rows without weight, or with no error, never count as worst."""
+    def among(
+        cls, rows: Rows, weights: np.ndarray, errors: np.ndarray, limit: int, numbers: Any = None
+    ) -> Self:
+        """Rows without weight never count as worst; nor, without `numbers`, those with no error."""
         # A few rows set a bar that rules out most of the others.
         step = max(isqrt(len(errors) // (16 * limit + 1)), 1)
         few = np.sort(errors[::step] * (weights[::step] > 0))
         bar = few[-limit] if 0 < limit <= len(few) else 0
-        chosen = np.flatnonzero(errors >= bar if bar else errors > 0)
+        chosen = np.flatnonzero(errors >= bar if bar or numbers is not None else errors > 0)
         chosen = chosen[weights[chosen] > 0]
         chosen = chosen[np.argsort(-errors[chosen], kind="stable")[:limit]]
-        return cls(dense(rows[chosen]), weights[chosen], errors[chosen], limit)
+        numbers = None if numbers is None else numbers[chosen]
+        return cls(dense(rows[chosen]), weights[chosen], errors[chosen], limit, numbers)
 
     def __add__(self, other: Self) -> Self:
         if not len(self.rows):
@@ -42,6 +45,7 @@ class WorstRows:
             np.concatenate([self.weights, other.weights]),
             np.concatenate([self.errors, other.errors]),
             other.limit,
+            None if other.numbers is None else np.append(self.numbers, other.numbers),
         )
 
     def first(self, count: int) -> Self:
@@ -50,7 +54,6 @@ class WorstRows:
         )
 
 
-@recorded
 @dataclass(frozen=True)
 class Statistics:
     """Weighted float64 sums over rows X with codes Y, for the atoms T that gave the codes.
@@ -108,10 +111,43 @@ class Statistics:
         return replace(self, residuals=self.residuals - self.absorbed(shift))
 
 
-@recorded
+@dataclass(frozen=True)
+class Score:
+    """How well atoms fit rows, in weighted sums."""
+
+    loss: float
+    penalty: float
+    weight: float
+    usage: np.ndarray  # (K,) the squares of each atom's coefficients
+    labels: tuple[np.ndarray, ...] = ()  # by block, if they were asked for
+    #: From `totals_of`, which tell the loss of the mean alone; or 0 if they are not known.
+    totals: np.ndarray | float = 0.0
+
+    @classmethod
+    def of(cls, sums: Statistics) -> Self:
+        return cls(sums.loss - 2 * sums.penalty, sums.penalty, sums.weight, sums.usage)
+
+    @property
+    def total(self) -> float:
+        """What a fit minimises, on the scale of `Statistics.loss`."""
+        return self.loss + 2 * self.penalty
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(*(value + vars(other)[name] for name, value in vars(self).items()))
+
+
+def totals_of(rows: Rows, weights: np.ndarray, squares: np.ndarray) -> np.ndarray:
+    """The sums of the weights, of the rows' squared lengths, and then of the rows."""
+    return np.hstack([weights.sum(), weights @ squares, weights @ rows])
+
+
 @dataclass(frozen=True)
 class Anchor:
-    """The sums of rows that are gone, for the atoms T that were fitted to them."""
+    """Stands for rows that a stream no longer holds, by the sums of their codes Y.
+
+    The atoms T were fitted to those rows, so Yᵀ(X − YT) is taken as zero. With other atoms T₂, the
+    same codes then lose ‖Y(T₂ − T)‖² more.
+    """
 
     atoms: np.ndarray
     code_gram: np.ndarray  # YᵀY
@@ -135,10 +171,9 @@ class Anchor:
         return replace(moved, loss=self.loss - np.vdot(moved.residuals, shift))
 
 
-@recorded
 @dataclass(frozen=True)
 class Points:
-    """Weighted points that stand for rows that are gone. None of them is such a row."""
+    """Stands for rows that a stream no longer holds, by weighted points. None is such a row."""
 
     points: np.ndarray
     weights: np.ndarray

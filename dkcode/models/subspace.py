@@ -1,4 +1,4 @@
-"""Coding rows with a fitted principal subspace."""
+"""The model of PCA."""
 
 from dataclasses import dataclass
 
@@ -6,27 +6,19 @@ import numpy as np
 from scipy.sparse import issparse
 
 from dkcode.backends.cpu.products import product
-from dkcode.matrices import Rows, dense, recentred, squared_lengths
+from dkcode.io.sources import Source
+from dkcode.maths.tiles import cancelled
+from dkcode.matrices import Block, Rows, dense, recentred, squared_lengths
+from dkcode.models.base import Model
 
 # A variance under this share of the one that it is found beside is mostly rounding.
 _ROUNDING = 1e-13
-# An error under this share of the row's squared length cancels in products, so it is measured.
-_CANCELLING = 1e-7
-# The numbers of sparse rows that are made dense at once, to measure their errors.
-_TILE_NUMBERS = 2**18
-
-
-def fix_signs(components: np.ndarray) -> np.ndarray:
-    """Make each row's largest entry positive; of near ties, which rounding reorders, the first."""
-    sizes = np.abs(components)
-    leaders = np.argmax(sizes >= sizes.max(axis=1, keepdims=True) * (1 - 1e-6), axis=1)
-    return components * np.sign(components[np.arange(len(components)), leaders])[:, None]
 
 
 @dataclass(frozen=True)
-class Subspace:
+class Subspace(Model):
+    atoms: np.ndarray  # (K, d), orthonormal
     mean: np.ndarray  # (d,)
-    components: np.ndarray  # (K, d)
     variances: np.ndarray  # (K,)
     noise_variance: float  # in each direction outside the subspace
     whiten: bool
@@ -40,7 +32,7 @@ class Subspace:
         if self.mean_remainder is not None:
             variances = np.append(self.variances, self.noise_variance)
             return _ROUNDING * min(variances[variances > 0], default=0.0)
-        eps = float(np.finfo(self.components.dtype).eps)
+        eps = float(np.finfo(self.atoms.dtype).eps)
         return max(_ROUNDING, (10 * eps) ** 2) * self.variances[0]
 
     @property
@@ -48,52 +40,62 @@ class Subspace:
         """Of the codes; zero where that is lost in rounding."""
         return np.sqrt(self.variances * (self.variances > self._least_variance))
 
-    def encode(self, rows: Rows) -> np.ndarray:
-        rows, rest = self._recentred(rows)
-        codes = self._sparse_codes(rows, rest) if issparse(rows) else rows @ self.components.T
+    def encode(self, block: Block) -> np.ndarray:
+        rows, rest = self._recentred(block.rows)
+        codes = self._sparse_codes(rows, rest) if issparse(rows) else rows @ self.atoms.T
         if self.whiten:
             codes /= np.where(self.deviations > 0, self.deviations, np.inf)
-        return codes
+        return codes.astype(block.rows.dtype, copy=False)
 
-    def decode(self, codes: Rows) -> np.ndarray:
-        atoms = self.components
+    def decode(self, codes: Block) -> np.ndarray:
+        atoms = self.atoms
         if self.whiten:
             atoms = (atoms * self.deviations[:, None]).astype(atoms.dtype)
-        rows = codes @ atoms
+        rows = codes.rows @ atoms
         rows += self.mean
-        return rows
+        return rows.astype(codes.rows.dtype, copy=False)
 
-    def errors(self, rows: Rows) -> np.ndarray:
-        return self.project(rows)[1]
+    def errors(self, block: Block) -> np.ndarray:
+        return self.project(block.rows)[1].astype(block.rows.dtype, copy=False)
 
-    def log_likelihoods(self, rows: Rows) -> np.ndarray:
+    def total_score(self, block: Block) -> float:
+        return block.weights @ self.log_likelihoods(block)
+
+    def log_likelihoods(self, block: Block) -> np.ndarray:
         """Under the Gaussian model of Tipping and Bishop (1999)."""
-        codes, errors = self.project(rows)
+        codes, errors = self.project(block.rows)
         floor = self._least_variance or np.finfo(float).tiny
         variances, noise = np.maximum(self.variances, floor), max(self.noise_variance, floor)
         n_outside = len(self.mean) - len(variances)
         total = np.square(codes / np.sqrt(variances)).sum(axis=1) + np.log(variances).sum()
         if n_outside:
             total += errors / noise + n_outside * np.log(noise)
-        return -(total + len(self.mean) * np.log(2 * np.pi)) / 2
+        total = total + len(self.mean) * np.log(2 * np.pi)
+        return (-total / 2).astype(block.rows.dtype, copy=False)
+
+    def encoding_scratch(self, rows: Source) -> int:
+        return self.n_atoms + (rows.row_entries if rows.is_sparse else len(self.mean))
+
+    decoding_scratch = encoding_scratch
+
+    def error_scratch(self, rows: Source) -> int:
+        return 2 * self.encoding_scratch(rows)
 
     def project(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         """Return the codes before whitening, and the squared errors."""
         shifted, rest = self._recentred(rows)
         if not issparse(rows):
-            codes = shifted @ self.components.T
-            shifted -= codes @ self.components
+            codes = shifted @ self.atoms.T
+            shifted -= codes @ self.atoms
             if self.mean_remainder is not None:  # large columns' rounding lies in the subspace
-                shifted -= (shifted @ self.components.T) @ self.components
+                shifted -= (shifted @ self.atoms.T) @ self.atoms
             return codes, squared_lengths(shifted)
         # The residuals would be dense, so their lengths come from products.
-        atoms = self.components.astype(np.float64)
+        atoms = self.atoms.astype(np.float64)
         codes, lengths = self._sparse_codes(shifted, rest), squared_lengths(shifted) + rest @ rest
         errors = lengths - 2 * product(shifted, rest[:, None])[:, 0]
         errors += np.einsum("ij,ij->i", codes, codes @ (atoms @ atoms.T) - 2 * codes)
-        close = np.flatnonzero(errors < _CANCELLING * lengths)
-        size = max(_TILE_NUMBERS // len(self.mean), 1)
-        for some in (close[first : first + size] for first in range(0, len(close), size)):
+        for some in cancelled(errors, lengths, len(self.mean)):
             errors[some] = self.project(dense(rows[some]))[1]
         return codes, errors
 
@@ -107,5 +109,5 @@ class Subspace:
         return shifted, (self.mean - taken) + self.mean_remainder
 
     def _sparse_codes(self, shifted: Rows, rest: np.ndarray) -> np.ndarray:
-        atoms = self.components.astype(np.float64)
+        atoms = self.atoms.astype(np.float64)
         return product(shifted, atoms.T) - atoms @ rest

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from dkcode.estimators.access import recipe_of
+
 Axes = Any
 Shape = Sequence[int] | None
 
@@ -28,7 +30,7 @@ def image_shape(model: Any, shape: Shape) -> tuple[int, ...] | None:
         if prod(shape) != width:
             raise ValueError(f"shape={tuple(shape)} does not hold the {width} columns of a row.")
         return tuple(shape) if len(shape) > 1 else None
-    if len(stored := model._recipe.feature_shape) > 1:
+    if len(stored := recipe_of(model).feature_shape) > 1:
         return stored
     side = isqrt(width)
     is_square = side >= 5 and side**2 == width and not hasattr(model, "feature_names_in_")
@@ -63,7 +65,7 @@ def draw_images(
 
 def upright(model: Any, rows: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """Put north at the top of a map that is stored from the south."""
-    if model._recipe.is_south_first and shape == model._recipe.feature_shape:
+    if recipe_of(model).is_south_first and shape == recipe_of(model).feature_shape:
         return rows.reshape(-1, *shape)[:, ::-1].reshape(len(rows), -1)
     return rows
 

@@ -1,96 +1,67 @@
-"""The little of the data that a picture needs."""
+"""The little of the data that a picture needs. Its rows are scaled, as the model takes them."""
 
 from collections.abc import Callable
-from copy import copy
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
-from sklearn import config_context
-from sklearn.base import is_clusterer
 
-from dkcode.io.sources import Source
-from dkcode.matrices import Rows, dense
-from dkcode.runtime.blocks import Block, Blocks
-from dkcode.runtime.progress import Progress
+from dkcode import tuning
+from dkcode.estimators.access import model_of, rows_for
+from dkcode.maths.statistics import WorstRows
+from dkcode.matrices import Block, Rows, dense
+from dkcode.models.applying import blocks_to_measure
+from dkcode.models.base import Model
+from dkcode.runtime.blocks import Blocks
+from dkcode.runtime.run import Run
 from dkcode.runtime.sample import drawn, shuffled
-from dkcode.theory.measuring import open_blocks
-
-_SAMPLED_BLOCKS = 16
-_SAMPLE_BYTES = 2**26
 
 
-def sample_of(model: Any, X: Any, n_rows: int) -> Rows:
-    """About `n_rows` rows, as the model sees them, from blocks all through the data."""
-    rows = model._open(X)
-    n_rows = min(n_rows, max(_SAMPLE_BYTES // rows.bytes_a_row(8), 8))
-    with Progress("plot") as progress:
-        blocks = Blocks.open(rows, None, model._demand(rows, 0), progress)
-        which = blocks.spread(_SAMPLED_BLOCKS / len(blocks))
-        chance = (1.2 * n_rows + 20) / blocks.rows_in(which)
-        return shuffled(0, list(blocks.reduce(partial(_draw, chance), which))).rows[:n_rows]
+def sample_of(estimator: Any, X: Any, n_rows: int) -> Rows:
+    """About `n_rows` rows, from blocks all through the data."""
+    rows, model = rows_for(estimator, X), model_of(estimator)
+    n_rows = min(n_rows, max(tuning.PICTURE_BYTES // rows.bytes_a_row(8), 8))
+    with Run("plot") as run:
+        blocks = Blocks.planned(rows, None, model.demand(rows, 0), run, model.check).opened(run)
+        which = blocks.spread(tuning.PICTURE_BLOCKS / len(blocks))
+        chance = (1.2 * n_rows + 20) / blocks.rows_in(which)  # so that too few are seldom drawn
+        return shuffled(0, list(blocks.reduce(partial(_draw, chance), run, which))).rows[:n_rows]
 
 
-def on_prepared(model: Any, method: str, rows: Rows) -> np.ndarray:
-    """Call a method on rows that are already scaled, and leave its result in those units."""
-    bare = copy(model)
-    for name in ("_recipe", "feature_names_in_", "_sklearn_output_config"):
-        vars(bare).pop(name, None)
-    if (kept := model._recipe.cleaning.kept) is not None:
-        bare.n_features_in_ = int(kept.sum())
-    with config_context(transform_output="default"):
-        return dense(getattr(bare, method)(rows))
+def applied(method: Callable[[Block], Rows], rows: Rows) -> np.ndarray:
+    """Call a model's method on a few rows."""
+    return dense(method(Block(rows, np.ones(rows.shape[0]), 0)))
 
 
-def rebuilt(model: Any, rows: Rows) -> np.ndarray:
-    codes = on_prepared(model, "predict" if is_clusterer(model) else "transform", rows)
-    return on_prepared(model, "inverse_transform", codes)
+def rebuilt(model: Model, rows: Rows) -> np.ndarray:
+    if model.is_clustering:
+        return model.atoms[applied(model.labels, rows)]
+    return applied(model.decode, applied(model.encode, rows))
 
 
-def cluster_sizes(model: Any, X: Any) -> np.ndarray:
-    rows = model._open(X)
-    return _pass(model, rows, partial(_count, model._row_labels(), model._n_features_out))
+def cluster_sizes(estimator: Any, X: Any) -> np.ndarray:
+    return _pass(estimator, X, partial(_count, model_of(estimator)))
 
 
-@dataclass(frozen=True)
-class Worst:
-    """The worst-fitted rows, worst first."""
-
-    numbers: np.ndarray
-    errors: np.ndarray
-    rows: np.ndarray
-    limit: int
-
-    def __add__(self, other: Self) -> Self:
-        numbers, rows = np.append(self.numbers, other.numbers), np.vstack([self.rows, other.rows])
-        errors = np.append(self.errors, other.errors)
-        order = np.argsort(-errors, kind="stable")[: self.limit]
-        return type(self)(numbers[order], errors[order], rows[order], self.limit)
+def worst_of(estimator: Any, X: Any, limit: int) -> WorstRows:
+    (model := model_of(estimator)).require_distances()
+    return _pass(estimator, X, partial(_worst, model.precise(), limit))
 
 
-def worst_of(model: Any, X: Any, limit: int) -> Worst:
-    if hasattr(model, "landmarks_"):
-        model._require_diagonal()
-    rows = model._open(X)
-    return _pass(model, rows, partial(_worst, model._row_errors(), limit))
-
-
-def _pass(model: Any, rows: Source, summarise: Callable[[Block], Any]) -> Any:
-    with Progress("plot") as progress:
-        return open_blocks([model], rows, progress).reduce(summarise)
+def _pass(estimator: Any, X: Any, summarise: Callable[[Block], Any]) -> Any:
+    with Run("plot") as run:
+        blocks = blocks_to_measure([model_of(estimator)], rows_for(estimator, X), run)
+        return blocks.reduce(summarise, run)
 
 
 def _draw(chance: float, block: Block) -> tuple[Any]:
     return (drawn(block, np.full(len(block.weights), chance), 0),)
 
 
-def _count(labels: Callable[[Block], np.ndarray], n_clusters: int, block: Block) -> np.ndarray:
-    return np.bincount(labels(block), block.weights, n_clusters)
+def _count(model: Model, block: Block) -> np.ndarray:
+    return np.bincount(model.labels(block), block.weights, model.n_atoms)
 
 
-def _worst(errors_of: Callable[[Block], np.ndarray], limit: int, block: Block) -> Worst:
-    errors = errors_of(block)
-    counted = np.flatnonzero(block.weights)
-    order = counted[np.argsort(-errors[counted], kind="stable")[:limit]]
-    return Worst(block.start + order, errors[order], dense(block.rows[order]), limit)
+def _worst(model: Model, limit: int, block: Block) -> WorstRows:
+    numbers = block.start + np.arange(len(block.weights))
+    return WorstRows.among(block.rows, block.weights, model.errors(block), limit, numbers)

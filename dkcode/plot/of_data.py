@@ -6,7 +6,9 @@ import numpy as np
 from sklearn.base import is_clusterer
 
 from dkcode import parameters
+from dkcode.estimators.access import model_of, recipe_of
 from dkcode.estimators.pca import PCA
+from dkcode.maths.statistics import WorstRows
 from dkcode.matrices import Rows, dense, unit_rows
 from dkcode.plot.drawing import (
     Axes,
@@ -18,7 +20,7 @@ from dkcode.plot.drawing import (
     upright,
     whole_ticks,
 )
-from dkcode.plot.gathering import Worst, cluster_sizes, on_prepared, rebuilt, sample_of, worst_of
+from dkcode.plot.gathering import applied, cluster_sizes, rebuilt, sample_of, worst_of
 
 
 def usage(model: Any, X: Any, ax: Axes = None) -> Axes:
@@ -26,7 +28,7 @@ def usage(model: Any, X: Any, ax: Axes = None) -> Axes:
     if is_clusterer(model):
         values, words = cluster_sizes(model, X), ("Cluster sizes", "cluster", "rows")
     else:
-        values = np.abs(on_prepared(model, "transform", sample_of(model, X, 10_000))).mean(axis=0)
+        values = np.abs(applied(model_of(model).encode, sample_of(model, X, 10_000))).mean(axis=0)
         words = ("Atom usage", "atom", "mean absolute coefficient")
     ax = axes_or_new(ax)
     ax.bar(np.arange(len(values)), values, width=0.8 if len(values) < 100 else 1)
@@ -41,11 +43,11 @@ def codes(model: Any, X: Any, ax: Axes = None, *, n_rows: int = 3000) -> Axes:
     For a clusterer it scatters the rows, coloured by their labels.
     """
     rows = sample_of(model, X, parameters.integer("n_rows", n_rows, 1))
-    labels = on_prepared(model, "predict", rows) if is_clusterer(model) else None
-    points = on_prepared(model, "transform", rows) if labels is None else rows
+    labels = applied(model_of(model).labels, rows) if is_clusterer(model) else None
+    points = applied(model_of(model).encode, rows) if labels is None else rows
     names = [f"{'atom' if labels is None else 'column'} {k}" for k in range(2)]
     if points.shape[1] > 2 and points.shape[0] > 2:
-        points = on_prepared(PCA(2, tol=1e-2, random_state=0).fit(points), "transform", points)
+        points = applied(model_of(PCA(2, tol=1e-2, random_state=0).fit(points)).encode, points)
         names = ["first principal direction", "second principal direction"]
     points = dense(points)
     if points.shape[1] == 1:
@@ -83,14 +85,15 @@ def worst_rows(
     return draw_worst(model, worst, axes_or_new(ax), shape)
 
 
-def draw_worst(model: Any, worst: Worst, ax: Axes, shape: Shape = None) -> Axes:
+def draw_worst(model: Any, worst: WorstRows, ax: Axes, shape: Shape = None) -> Axes:
     return _compare(model, worst.rows, worst.numbers, "The worst-fitted rows", ax, shape)
 
 
 def _compare(model: Any, rows: Rows, numbers: Any, title: str, ax: Axes, shape: Shape) -> Axes:
     rows = unit_rows(dense(rows))[0] if getattr(model, "spherical", False) else dense(rows)
-    versions = [rows, rebuilt(model, rows)] if hasattr(model, "inverse_transform") else [rows]
-    versions = [model._recipe.cleaning.undone(version) for version in versions]
+    can_decode = hasattr(model, "inverse_transform")
+    versions = [rows, rebuilt(model_of(model), rows)] if can_decode else [rows]
+    versions = [recipe_of(model).cleaning.undone(version) for version in versions]
     names = [f"{number:,}" for number in (() if numbers is None else numbers)]
     if image := image_shape(model, shape):
         both = upright(model, np.vstack(versions), image)

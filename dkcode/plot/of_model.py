@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import is_clusterer
+from sklearn.utils.validation import check_is_fitted
 
 from dkcode import parameters
+from dkcode.estimators.access import recipe_of
 from dkcode.plot.drawing import (
     Axes,
     Shape,
@@ -20,7 +22,7 @@ from dkcode.plot.drawing import (
 
 def loss(model: Any, ax: Axes = None) -> Axes:
     """Draw the objective met in each training pass, and that of the returned model."""
-    model._require_fitted()
+    check_is_fitted(model)
     ax, history = axes_or_new(ax), model.history_
     inner = getattr(model, "estimator_", model)
     is_penalised = getattr(inner, "objective_", inner.loss_) != inner.loss_
@@ -42,10 +44,10 @@ def atoms(model: Any, ax: Axes = None, *, shape: Shape = None, limit: int | None
     `shape` is that of one row: (height, width), (height, width, 3), or (n_columns,) for spectra.
     By default it is the shape in the training data, or a square if the width allows.
     """
-    model._require_fitted()
+    check_is_fitted(model)
     if hasattr(model, "landmarks_"):
         raise ValueError("Atoms in a kernel's space cannot be drawn. Try plot.codes or plot.usage.")
-    ax, cleaning, image = axes_or_new(ax), model._recipe.cleaning, image_shape(model, shape)
+    ax, cleaning, image = axes_or_new(ax), recipe_of(model).cleaning, image_shape(model, shape)
     limit = parameters.optional_integer("limit", limit, 1) or (256 if image else 10)
     # Centres are points, in the data's units. Other atoms are directions.
     rows = (cleaning.undone if is_clusterer(model) else cleaning.widened)(model.components_[:limit])
@@ -62,7 +64,7 @@ def atoms(model: Any, ax: Axes = None, *, shape: Shape = None, limit: int | None
 
 def scree(model: Any, ax: Axes = None) -> Axes:
     """Draw the share of the variance that each component of a PCA explains."""
-    model._require_fitted()
+    check_is_fitted(model)
     shares = getattr(getattr(model, "estimator_", model), "explained_variance_ratio_", None)
     if shares is None:
         raise ValueError(f"A scree plot is for PCA, not for {type(model).__name__}.")

@@ -76,7 +76,7 @@ def _section(model: Any, table: Table | None, held_out: bool) -> str:
 
 def _certificate(model: Any, table: Table, held_out: bool) -> str:
     try:
-        return certify(model, table, held_out=held_out)._repr_html_()
+        return certify(model, table, held_out=held_out).as_html()
     except ValueError as error:  # the page says why there is none; bad rows fail the next pass too
         return facts.as_html("Certificate", {"none": str(error)})
 

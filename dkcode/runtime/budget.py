@@ -1,14 +1,12 @@
 """How much memory a job may use."""
 
 from dataclasses import dataclass
+from math import inf
 
 import dask
 from dask.utils import parse_bytes
 
-# The interpreter, the compiler and the formats' libraries take up to this much without any row.
-INTERPRETER_BYTES = 450_000_000
-# Beyond this share of their limit, dask's workers spill to disk.
-_ARRAY_SHARE = 0.6
+from dkcode import tuning
 
 
 @dataclass(frozen=True)
@@ -18,8 +16,9 @@ class Budget:
     client: int
     #: The limit and thread count of each worker. Empty when tasks run in the client.
     workers: tuple[tuple[int, int], ...] = ()
-    #: The client's threads, when tasks run there.
+    #: When tasks run in the client: its threads, and the memory that no process uses now.
     threads: int = 1
+    free: float = inf
 
 
 def configured_limit() -> int | None:
@@ -45,12 +44,12 @@ def machine_memory() -> int:
 
 def usable(limit: int) -> int:
     """The part of a process's limit that arrays may fill."""
-    return max(int(min(limit - INTERPRETER_BYTES, limit * _ARRAY_SHARE)), 0)
+    return max(int(min(limit - tuning.INTERPRETER_BYTES, limit * tuning.ARRAY_SHARE)), 0)
 
 
 def limit_for(array_bytes: int) -> int:
     """The least limit of which `array_bytes` are usable."""
-    return int(max(array_bytes + INTERPRETER_BYTES, array_bytes / _ARRAY_SHARE) + 2)
+    return int(max(array_bytes + tuning.INTERPRETER_BYTES, array_bytes / tuning.ARRAY_SHARE) + 2)
 
 
 def format_size(n_bytes: float) -> str:

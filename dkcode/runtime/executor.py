@@ -1,173 +1,173 @@
-"""Run task graphs on whichever dask scheduler is active."""
+"""Turn calls of a function into task graphs, and run them on this process's threads."""
 
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from itertools import cycle
+from inspect import isfunction
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
 
 import dask
+import dask.array as da
 import dask.threaded
-from dask.base import get_scheduler
+import psutil
 from dask.callbacks import Callback
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.optimization import cull
 from dask.system import CPU_COUNT
 from dask.task_spec import DataNode, Task, TaskRef
 
+from dkcode import tuning
 from dkcode.io.keys import Graph, unique_name
+from dkcode.io.watch import Watch, guarding
+from dkcode.runtime import tree
 from dkcode.runtime.budget import Budget, configured_limit, machine_memory
 from dkcode.runtime.progress import Progress
-from dkcode.runtime.workers import Workers
+from dkcode.runtime.tasks import call, reading_ahead
+
+#: A result that stays where tasks run. It can be an argument of later calls.
+Kept = Any
+#: Annotates a lazy result with how many of its tasks fit in the budget at once.
+MAX_TASKS = "dkcode_max_tasks"
 
 
-def _nothing(*_: object) -> None:
-    return None
+class Calls(NamedTuple):
+    """A function, and the arguments of each call: values, or nodes that `upstream` completes."""
+
+    function: Callable[..., Any]
+    arguments: Sequence[Sequence[Any]]
+    upstream: Graph | None = None
+
+
+class Monitor(NamedTuple):
+    """Names a stage's tasks and follows them. `poll` is called often, and may raise to end them."""
+
+    progress: Progress
+    stage: str
+    poll: Callable[[], None]
+    advances: bool
+
+    def new_name(self, stage: str = "") -> str:
+        return unique_name(f"{self.progress.title}-{stage or self.stage}".replace(" ", "-"))
 
 
 class Work(NamedTuple):
-    """A graph, and the keys to compute."""
+    """A graph, and the keys to compute. Each `counted` key stands for `blocks_each` blocks."""
 
     graph: Graph
     keys: list[Hashable]
-    #: Each of these advances `progress` by `blocks_each`.
     counted: Sequence[Hashable]
-    progress: Progress
-    #: The most tasks that may run at once in the client.
-    max_tasks: int
-    stage: str
-    #: Called often while the work runs. It may raise, to end it.
-    poll: Callable[[], None] = _nothing
+    monitor: Monitor
     blocks_each: float = 1
 
+    def advance(self, n_tasks: int) -> None:
+        if self.monitor.advances:
+            self.monitor.progress.advance(n_tasks * self.blocks_each)
 
-class LocalScheduler:
+
+class Executor:
     """Tasks run from this process: on threads, unless dask is configured otherwise."""
 
     shares_memory = True
-    dashboard_link = None
+    dashboard_link: str | None = None
 
-    def __init__(self, get: Any = dask.threaded.get) -> None:
-        self._get = get
-        self.threads = dask.config.get("num_workers", None) or CPU_COUNT
+    def __init__(self, get: Any = dask.threaded.get, threads: int | None = None) -> None:
+        self._get, self._threads = get, threads or dask.config.get("num_workers", None) or CPU_COUNT
 
     def budget(self) -> Budget:
-        return Budget(configured_limit() or machine_memory(), threads=self.threads)
+        limit, free = configured_limit() or machine_memory(), psutil.virtual_memory().available
+        return Budget(limit, threads=self._threads, free=free)
 
-    def n_threads(self, max_tasks: int) -> int:
-        return min(self.threads, max_tasks)
+    def n_threads(self) -> int:
+        return self._threads
+
+    def limited(self, max_tasks: int) -> "Executor":
+        """Run no more tasks at once in the client than its memory holds."""
+        return Executor(self._get, min(self._threads, max_tasks))
+
+    def fetch(self, calls: Calls, monitor: Monitor) -> list[Any]:
+        """Return the result of each call."""
+        return self.run(work_of(calls, monitor))
+
+    def keep(self, calls: Calls, monitor: Monitor, in_turn: bool = False) -> list[Kept]:
+        """Leave the results where they are made. `in_turn` deals them out to the workers."""
+        return [DataNode(None, value) for value in self.fetch(calls, monitor)]
+
+    def add_up(
+        self, subtrees: Iterable[Calls], monitor: Monitor, may_read_ahead: bool
+    ) -> Iterator[Any]:
+        """Yield the sum of each subtree's results."""
+        for calls in subtrees:
+            if len(calls.arguments) == 1 and not calls.upstream:
+                # Small fits take hundreds of steps that are each cheaper than building a graph.
+                total = Task(None, call, calls.function, *calls.arguments[0])()
+                monitor.progress.advance()
+                yield total
+            else:  # results need not travel, so the last sum is cheaper here than in a task
+                yield tree.add_all(
+                    *self.run(self._sum(calls, monitor, may_read_ahead, tree.FAN_IN))
+                )
 
     def run(self, work: Work) -> list[Any]:
         counted = set(work.counted)
 
         def report(key: Hashable, *_: object) -> None:
             if key in counted:
-                work.progress.advance(work.blocks_each)
-                work.poll()
+                work.advance(1)
+                work.monitor.poll()
 
         # Passed in, not made active: active callbacks are shared by all threads.
         callbacks = [*Callback.active, (None, None, None, report, None)]
-        threads = self.n_threads(work.max_tasks)
-        return list(self._get(work.graph, work.keys, num_workers=threads, callbacks=callbacks))
-
-    def run_each(self, works: Iterable[Work]) -> Iterator[list[Any]]:
-        return map(self.run, works)
-
-    def keep(self, work: Work, dealt: bool = False) -> list[Any]:
-        """Compute the keys, and return graph nodes that stand for the results."""
-        return [DataNode(None, value) for value in self.run(work)]
+        found = self._get(work.graph, work.keys, num_workers=self._threads, callbacks=callbacks)
+        return list(found)
 
     def release(self) -> None:
         """Results in this process go with their last reference."""
 
-
-class ClusterScheduler:
-    """Tasks run on the workers of a `distributed` client, whose threads the plan has sized."""
-
-    shares_memory = False
-
-    def __init__(self, client: Any) -> None:
-        self._client, self._workers = client, Workers(client)
-        self._futures: WeakValueDictionary[int, Any] = WeakValueDictionary()
-
-    @property
-    def dashboard_link(self) -> str:
-        return self._client.dashboard_link
-
-    def budget(self) -> Budget:
-        limit, workers = configured_limit(), []
-        for worker in self._workers.arrived().values():
-            own = worker["memory_limit"] or machine_memory()
-            workers.append((min(own, limit or own), worker["nthreads"]))
-        return Budget(limit or machine_memory(), tuple(workers))
-
-    def n_threads(self, max_tasks: int) -> int:
-        return max(sum(self._workers.threads().values()), 1)
-
-    def run(self, work: Work) -> list[Any]:
-        (results,) = self.run_each([work])
-        return results
-
-    def run_each(self, works: Iterable[Work]) -> Iterator[list[Any]]:
-        """The next graph is always waiting, so no worker idles while one ends."""
-        started: list[tuple[Work, list[Any], list[Any]]] = []
-        for work in works:
-            started.append((work, *self._start(work)))
-            if len(started) == 2:
-                yield self._finish(*started.pop(0))
-        for last in started:
-            yield self._finish(*last)
-
-    def keep(self, work: Work, dealt: bool = False) -> list[Any]:
-        """With `dealt`, the keys go to the workers in turn, so that any run of them is spread."""
-        # Unlike scattered data, computed results are made again if their worker dies.
-        workers = sorted(self._workers.threads().items()) if dealt else []
-        if len(workers) < 2:
-            return self._submit(work, work.graph, work.keys)
-        hands = cycle([address] for address, threads in workers for _ in range(threads))
-        # Only a wish, and only for these keys: what they depend on may run anywhere.
-        places = defaultdict(list, zip(work.keys, hands, strict=False))
-        with dask.annotate(workers=places.__getitem__, allow_other_workers=True):
-            return self._submit(work, work.graph, work.keys)
-
-    def release(self) -> None:
-        """Free the workers at once: a traceback may hold the futures for long."""
-        for future in list(self._futures.values()):
-            future.release()
-
-    def _submit(self, work: Work, graph: Graph, keys: list[Hashable]) -> list[Any]:
-        from distributed import span
-
-        with span(work.progress.title, work.stage):
-            futures = list(self._client.get(graph, keys, sync=False)) if keys else []
-        self._futures.update((id(future), future) for future in futures)
-        return futures
-
-    def _start(self, work: Work) -> tuple[list[Any], list[Any]]:
-        # Futures of the counted tasks themselves would hold all their results in memory.
-        name = unique_name(f"{work.progress.title}-progress")
-        counted = work.counted if work.progress.is_live and len(work.counted) > 8 else ()
-        marks = {(name, i): Task((name, i), _nothing, TaskRef(k)) for i, k in enumerate(counted)}
-        futures = self._submit(work, work.graph | marks, [*work.keys, *marks])
-        return futures[: len(work.keys)], futures[len(work.keys) :]
-
-    def _finish(self, work: Work, results: list[Any], marks: list[Any]) -> list[Any]:
-        reported = 0
-
-        def poll() -> None:
-            nonlocal reported
-            done = sum(mark.done() for mark in marks)
-            work.progress.advance((done - reported) * work.blocks_each)
-            reported = done
-            work.poll()
-
-        values = self._workers.gather(results, poll)
-        work.progress.advance((len(work.counted) - reported) * work.blocks_each)
-        return values
+    def _sum(self, calls: Calls, monitor: Monitor, may_read_ahead: bool, n_tops: int) -> Work:
+        """The calls, and tasks that add their results until at most `n_tops` sums are left."""
+        least = tuning.TASKS_TO_READ_AHEAD * tree.FAN_IN * self.n_threads()
+        work = work_of(calls, monitor, may_read_ahead and len(calls.arguments) >= least)
+        level = work.keys
+        while len(level) > n_tops:
+            name, groups = monitor.new_name("add"), tree.in_groups(level)
+            level = [(name, index) for index in range(len(groups))]
+            for key, group in zip(level, groups, strict=True):
+                work.graph[key] = Task(key, tree.add_all, *map(TaskRef, group))
+        return work._replace(keys=level, blocks_each=len(calls.arguments) / len(work.keys))
 
 
-Scheduler = LocalScheduler | ClusterScheduler
+def lazy_array(
+    calls: Calls, name: str, sizes: Sequence[int], meta: Any, watches: Sequence[Watch], most: int
+) -> da.Array:
+    """Each call gives a chunk, of as many rows as its size. `most` of them may run at once."""
+    model, name, zeros = unique_name(f"{name}-model"), unique_name(name), (0,) * (meta.ndim - 1)
+    keys: list[Hashable] = [(name, index, *zeros) for index in range(len(sizes))]
+    graph = _graph(calls, keys, model, watches)
+    layer = MaterializedLayer(graph, annotations={MAX_TASKS: most})
+    chunks = (tuple(sizes), *((size,) for size in meta.shape[1:]))
+    return da.Array(HighLevelGraph({name: layer}, {name: set()}), name, chunks, meta=meta)
 
 
-def active_scheduler() -> Scheduler:
-    get = get_scheduler() or dask.threaded.get
-    owner = getattr(get, "__self__", None)
-    return ClusterScheduler(owner) if hasattr(owner, "scheduler_info") else LocalScheduler(get)
+def work_of(calls: Calls, monitor: Monitor, reads_ahead: bool = False) -> Work:
+    """A task for each call; or for each group of them, to read one while it works on another."""
+    if reads_ahead:
+        calls = calls._replace(arguments=tree.in_groups(calls.arguments))
+    name = monitor.new_name()
+    keys: list[Hashable] = [(name, index) for index in range(len(calls.arguments))]
+    return Work(
+        _graph(calls, keys, monitor.new_name("model"), (), reads_ahead), keys, keys, monitor
+    )
+
+
+def _graph(
+    calls: Calls, keys: list[Hashable], model: str, watches: Sequence[Watch], grouped: bool = False
+) -> Graph:
+    function: Any = calls.function
+    graph: Graph = {}
+    # Any other callable may hold the model. As one node it is sent once, and outlives a worker.
+    if watches or not isfunction(function):
+        graph[model], function = guarding(model, function, watches), TaskRef(model)
+    for key, arguments in zip(keys, calls.arguments, strict=True):
+        if grouped:
+            graph[key] = reading_ahead(key, function, arguments)
+        else:
+            graph[key] = Task(key, call, function, *arguments)
+    return cull(calls.upstream | graph, list(graph))[0] if calls.upstream else graph

@@ -6,18 +6,11 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, Self
 
-import psutil
-
+from dkcode import tuning
 from dkcode.io.sources import Source
 from dkcode.runtime.budget import Budget, format_size, limit_for, usable
+from dkcode.runtime.tree import FAN_IN
 
-BLOCK_BYTES = 2**25
-#: Multiply-adds that take a few milliseconds, and so dwarf the cost of a task.
-TASK_WORK = 2**27
-#: Summaries added by one task.
-FAN_IN = 4
-_WANTED_BLOCKS = 32
-_PARTIAL_BLOCKS = 256
 # Summaries that wait for their siblings: up to FAN_IN − 1 on each level of the tree.
 _WAITING_SUMMARIES = 10
 # A block's weights, and about three more numbers a row while it is summarised.
@@ -40,7 +33,6 @@ class Demand:
     rereads: bool = False
     #: Whether only some blocks may be read. They are then small, to come from many places.
     is_partial: bool = False
-    solver: str = ""  # as a dry run names it
 
     @classmethod
     def together(cls, demands: Sequence[Self]) -> Self:
@@ -62,6 +54,10 @@ class Plan:
     reads_ahead: bool = False  # whether a task has room to read a block while it works on another
     least_sample: int = 0  # rows
     least_limit: int = 0  # with which each process that runs tasks can follow this plan
+
+    @property
+    def n_blocks(self) -> int:
+        return len(self.edges) - 1
 
 
 class BudgetError(MemoryError):
@@ -89,52 +85,65 @@ def make_plan(
     def rows_within(allowance: float) -> int:
         return max(bisect_right(range(1, n_rows + 1), allowance, key=task_need), 1)
 
-    sample_row_bytes = row_bytes + demand.sample_row_bytes + _ROW_OVERHEAD_BYTES
-    # Where results dwarf the rows, it is cheap to read a chunk several times.
-    result_rows = (
-        BLOCK_BYTES // demand.row_bytes or 1 if demand.row_bytes > 8 * row_bytes else n_rows
-    )
+    # Set the sample aside, with room for the smallest block that is worth reading.
+    result_rows = n_rows
+    if demand.row_bytes > tuning.RESULTS_TO_ROWS * row_bytes:
+        result_rows = tuning.BLOCK_BYTES // demand.row_bytes or 1
     least, least_sample = min(rows.least_rows, result_rows, n_rows), demand.least_sample
     if like:
         least, demand = _tallest(like[0]), replace(demand, least_sample=like[1], wanted_sample=0)
+    sample_row_bytes = row_bytes + demand.sample_row_bytes + _ROW_OVERHEAD_BYTES
     sample_rows, allowance, spare = _share_out(demand, budget, task_need(least), sample_row_bytes)
-    most = rows_within(allowance)
-    if most < result_rows:
+    sample_bytes = sample_rows * sample_row_bytes
+
+    # Cut the rows into blocks.
+    if (most := rows_within(allowance)) < result_rows:
         rows.warn_of_waste(most)
-    most = min(most, 8 * result_rows)
-    worthwhile = max(TASK_WORK // demand.row_work, 8 * demand.summary_bytes // row_bytes)
-    # Half as many blocks are enough where each would take only a few milliseconds.
-    worthwhile = max(worthwhile, min(4 * worthwhile, -(-2 * n_rows // _WANTED_BLOCKS)))
-    target = min(
-        -(-n_rows // _PARTIAL_BLOCKS)
-        if demand.is_partial
-        else max(-(-n_rows // _WANTED_BLOCKS), worthwhile),
-        max(BLOCK_BYTES // (row_bytes + demand.row_bytes), 1),
-        # Threads in the client share one allowance, so leave room for several.
-        most if budget.workers else rows_within((allowance + 3 * task_need(least)) / 4),
-        most,
-    )
+    most = min(most, tuning.RESULTS_TO_ROWS * result_rows)
+    target = min(_wanted_rows(demand, n_rows, row_bytes), most)
+    if not budget.workers:
+        n_tasks = tuning.TASKS_IN_CLIENT
+        target = min(target, rows_within((allowance + (n_tasks - 1) * task_need(least)) / n_tasks))
     edges = like[0] if like else _cut(rows.boundaries, n_rows, target, most)
     need = task_need(_tallest(edges))
+
+    # Spend what is left on keeping the blocks, or on reading ahead.
     data_bytes = n_rows * (rows.row_bytes + (weights.row_bytes if weights else 0))
+    held = sample_bytes + _WAITING_SUMMARIES * demand.summary_bytes
     if budget.workers:
         room = sum(usable(limit) - threads * need for limit, threads in budget.workers)
-        # Blocks are never spread quite evenly.
-        keep = demand.rereads and data_bytes <= 0.8 * room - sample_rows * sample_row_bytes
+        keep = demand.rereads and data_bytes <= tuning.KEPT_SHARE * room - sample_bytes
+        held += max(threads for _, threads in budget.workers) * need
+        held += demand.kept_bytes // len(budget.workers)
     else:
-        room = min(spare - 2 * need, 0.8 * psutil.virtual_memory().available - 2 * need)
-        keep = demand.rereads and not rows.resident and data_bytes <= room
-        spare -= keep * data_bytes
-    threads = max((count for _, count in budget.workers), default=budget.threads)
-    has_room = (allowance if budget.workers else spare // threads) >= 2 * need
-    held = sample_rows * sample_row_bytes + _WAITING_SUMMARIES * demand.summary_bytes
-    if budget.workers:
-        held += threads * need + demand.kept_bytes // len(budget.workers)
-    else:
-        held += need + demand.client_bytes + sample_rows * sample_row_bytes
-    reads_ahead = has_room and not (keep or rows.resident)
-    facts = keep, max(spare // need, 1), reads_ahead, least_sample, limit_for(held)
-    return Plan(edges, sample_rows, *facts)
+        free = min(spare, tuning.KEPT_SHARE * budget.free) - 2 * need
+        keep = demand.rereads and not rows.resident and data_bytes <= free
+        spare -= data_bytes if keep else 0
+        allowance = spare // budget.threads
+        held += need + demand.client_bytes + sample_bytes
+    return Plan(
+        edges,
+        sample_rows,
+        keep=keep,
+        max_tasks=max(spare // need, 1),
+        reads_ahead=allowance >= 2 * need and not (keep or rows.resident),
+        least_sample=least_sample,
+        least_limit=limit_for(held),
+    )
+
+
+def _wanted_rows(demand: Demand, n_rows: int, row_bytes: int) -> int:
+    """The rows of a block, if memory allows."""
+    largest = max(tuning.BLOCK_BYTES // (row_bytes + demand.row_bytes), 1)
+    if demand.is_partial:
+        return min(-(-n_rows // tuning.WANTED_BLOCKS_IF_PARTIAL), largest)
+    worthwhile = max(
+        tuning.TASK_WORK // demand.row_work,
+        tuning.BLOCK_TO_SUMMARY * demand.summary_bytes // row_bytes,
+    )
+    # Half as many blocks are enough where each would take only a few milliseconds.
+    in_half_as_many = min(4 * worthwhile, -(-2 * n_rows // tuning.WANTED_BLOCKS))
+    return min(max(-(-n_rows // tuning.WANTED_BLOCKS), worthwhile, in_half_as_many), largest)
 
 
 def even_edges(n_rows: int, n_blocks: int) -> list[int]:
@@ -156,13 +165,13 @@ def _share_out(
     in_client = demand.client_bytes + (0 if budget.workers else waiting + least_task)
     # Shuffling copies the sample.
     require_room("this process", budget.client, in_client + 2 * least_sample)
-    room = usable(budget.client)
-    sample = min(demand.wanted_sample * sample_row_bytes, room // 5, (room - in_client) // 2)
+    room, parts = usable(budget.client), tuning.SAMPLE_MEMORY_PARTS
+    sample = min(demand.wanted_sample * sample_row_bytes, room // parts, (room - in_client) // 2)
     kept = demand.kept_bytes // max(len(budget.workers), 1)
     for limit, threads in budget.workers:
         in_worker = waiting + threads * least_task
         require_room(f"each worker of {threads} thread(s)", limit, in_worker + least_sample + kept)
-        sample = min(sample, usable(limit) // 5, usable(limit) - in_worker)
+        sample = min(sample, usable(limit) // parts, usable(limit) - in_worker)
     sample = max(sample, least_sample)
     spare = room - demand.client_bytes - waiting - sample
     allowances = [

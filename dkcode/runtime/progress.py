@@ -3,24 +3,19 @@
 import sys
 import time
 from html import escape
-from typing import Any, Self
+from typing import Any
 
 import dask
 from tqdm import tqdm
 
-_DELAY_SECONDS = 1.0
-_REDRAW_SECONDS = 0.2
-# A log has a line for each new stage, and now and then within a long one, but never a flood.
-_STAGE_LINE_SECONDS, _LINE_SECONDS = 2.0, 30.0
+from dkcode import tuning
 
 
 class Progress:
     """Follows the stages of a job. Short jobs never show it."""
 
-    def __init__(self, title: str, is_silent: bool = False) -> None:
-        self.title = title
-        self.link: str | None = None
-        self._schedulers: list[Any] = []
+    def __init__(self, title: str, link: str | None, is_silent: bool) -> None:
+        self.title, self.link = title, link
         setting = not is_silent and dask.config.get("dkcode.progress", None)
         if setting is None:
             setting = _in_notebook() or sys.stderr.isatty()
@@ -28,14 +23,9 @@ class Progress:
         self._display = kind() if setting else None
         #: Whether it is worth following single tasks.
         self.is_live = bool(setting) and setting != "log"
-        self._draws_at = time.monotonic() + _DELAY_SECONDS
+        self._draws_at = time.monotonic() + tuning.PROGRESS_DELAY_SECONDS
         self._note = ""
         self.begin("", 1)
-
-    def attach(self, scheduler: Any) -> None:
-        """Show its dashboard's link, and clear away the job's tasks when the job ends."""
-        self.link = scheduler.dashboard_link
-        self._schedulers.append(scheduler)
 
     def begin(self, stage: str, n_blocks: int, n_rows: int = 0) -> None:
         self.stage, self._total, self._n_rows = stage, max(n_blocks, 1), n_rows
@@ -44,7 +34,7 @@ class Progress:
     def advance(self, n_blocks: float = 1) -> None:
         self._done += n_blocks
         if self._display and (now := time.monotonic()) >= self._draws_at:
-            self._draws_at = now + _REDRAW_SECONDS
+            self._draws_at = now + tuning.REDRAW_SECONDS
             self._display.draw(self)
 
     def note(self, text: str) -> None:
@@ -67,12 +57,7 @@ class Progress:
             facts.append(f"{tqdm.format_interval(seconds / self.share - seconds)} left")
         return ", ".join(filter(None, facts))
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for scheduler in self._schedulers:
-            scheduler.release()
+    def close(self) -> None:
         if self._display:
             self._display.close()
 
@@ -125,10 +110,10 @@ class _Cell:
 
 
 class _Lines:
-    _stage, _written_at = "", -_LINE_SECONDS
+    _stage, _written_at = "", -tuning.LINE_SECONDS
 
     def draw(self, progress: Progress) -> None:
-        pause = _LINE_SECONDS if progress.stage == self._stage else _STAGE_LINE_SECONDS
+        pause = tuning.LINE_SECONDS if progress.stage == self._stage else tuning.STAGE_LINE_SECONDS
         if time.monotonic() - self._written_at >= pause:
             self._stage, self._written_at = progress.stage, time.monotonic()
             facts = ", ".join(

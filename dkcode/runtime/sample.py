@@ -1,6 +1,7 @@
 """A shuffled sample of the rows, drawn in one pass and held by the client or by the workers."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, Self, TypeVar
@@ -8,23 +9,19 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 from dask.task_spec import Task
 
+from dkcode import tuning
 from dkcode.io.checks import NothingToFit
 from dkcode.io.sources import Reads, Source, in_memory, shaped
-from dkcode.matrices import Rows, dense, entries_a_row, stack
-from dkcode.records import recorded
-from dkcode.runtime.blocks import Block, Blocks
-from dkcode.runtime.executor import LocalScheduler, Scheduler
-from dkcode.runtime.journal import Journal
+from dkcode.matrices import Block, Rows, dense, entries_a_row, stack
+from dkcode.runtime.blocks import Blocks
+from dkcode.runtime.executor import Executor, Kept
+from dkcode.runtime.kept import OnWorkers, same
 from dkcode.runtime.plan import Plan, even_edges
-from dkcode.runtime.shelf import Kept, same
+from dkcode.runtime.run import Run
 
 Result = TypeVar("Result")
 
-# Up to this many bytes, equal rows are merged, so that weights and repeats give one result.
-_MERGED_BYTES = 2**20
 
-
-@recorded
 class Weighted(NamedTuple):
     """Rows, with positive weights that undo their chances of being drawn."""
 
@@ -41,45 +38,35 @@ class Weighted(NamedTuple):
         return type(self)(rows[kept], weights[kept] / chances[kept])
 
 
-class _Facts(NamedTuple):
-    shape: tuple[int, int]
-    entries: int
-    total_weight: float
-
-
 class Sample:
-    """Rows in random order, in this process."""
+    """Rows in random order, in this process. It is whole if it has every row that has weight."""
 
-    def __init__(self, held: Any, drawn_from: Blocks, is_whole: bool) -> None:
+    def __init__(self, held: Any, drawn_from: Blocks, is_whole: bool, run: Run) -> None:
         self._held, self.drawn_from, self.is_whole = held, drawn_from, is_whole
-        self.shape, self.entries, self.total_weight = self.apply("sample", _facts)
+        self.shape, self.entries, self.total_weight = self.apply(_facts, run)
 
     def __len__(self) -> int:
         return self.shape[0]
 
-    def apply(self, stage: str, function: Callable[[Weighted], Result]) -> Result:
+    def apply(self, function: Callable[[Weighted], Result], run: Run) -> Result:
         """Call `function` where the rows are."""
         return function(self._held)
 
-    def apply_after(
-        self,
-        stage: str,
-        each: Callable[[Block], Any],
-        n_blocks: int,
-        function: Callable[[Sequence[Any], Weighted], Result],
+    def map_then_apply(
+        self, each: Callable[[Block], Any], n_blocks: int, then: Callable[..., Result], run: Run
     ) -> Result:
-        """Call `each` on even blocks and `function` on its results, all where the rows are."""
-        return function(self.blocks(n_blocks).reduce(lambda block: (each(block),)), self._held)
+        """Call `each` on even blocks, and `then` on its results and the rows, where those are."""
+        return then(self.blocks(n_blocks, run).reduce(lambda b: (each(b),), run), self._held)
 
-    def here(self) -> Weighted:
-        return self.apply("sample", same)
+    def fetched(self, run: Run) -> Weighted:
+        return self.apply(same, run)
 
-    def thinned(self, n_rows: int) -> Self:
+    def thinned(self, n_rows: int, run: Run) -> Self:
         if n_rows >= len(self):
             return self
-        return self._changed(partial(Weighted.thinned, n_rows=n_rows))
+        return self._changed(partial(Weighted.thinned, n_rows=n_rows), run)
 
-    def mapped(self, function: Callable[[np.ndarray], np.ndarray], width: int) -> Self:
+    def mapped(self, function: Callable[[np.ndarray], np.ndarray], width: int, run: Run) -> Self:
         """Apply a function of dense rows."""
         rows = np.empty((len(self), width), self._held.rows.dtype)
 
@@ -87,96 +74,86 @@ class Sample:
             rows[block.start : block.start + len(block.rows)] = function(block.rows)
             return 0
 
-        self.blocks(rows.size // 2**20).reduce(fill)
-        return self._changed(lambda held: Weighted(rows, held.weights))
+        self.blocks(rows.size // tuning.FEATURE_BLOCK_NUMBERS, run).reduce(fill, run)
+        return self._changed(lambda held: Weighted(rows, held.weights), run)
 
-    def blocks(self, n_blocks: int, n_lanes: int = 1) -> Blocks:
-        """Cut the sample evenly. Blocks whose numbers differ by `n_lanes` are kept together."""
+    def blocks(self, n_blocks: int, run: Run, n_groups: int = 1) -> Blocks:
+        """Cut it evenly. Block i is in group i mod `n_groups`, which one worker has."""
         edges = even_edges(len(self), n_blocks)
-        parent, (rows, weights, scheduler) = self.drawn_from, self._sources(edges, n_lanes)
-        plan = Plan(edges, 0, keep=False, max_tasks=parent.plan.max_tasks)
-        journal = Journal(parent.journal.clock)
-        blocks = Blocks(rows, weights, plan, scheduler, parent.progress, journal, is_sample=True)
-        blocks.stage, blocks.total_weight = "train on sample", self.total_weight
-        return blocks
+        rows, weights, executor = self._sources(edges, n_groups, run)
+        plan = Plan(edges, sample_rows=0, keep=False, max_tasks=self.drawn_from.plan.max_tasks)
+        blocks = Blocks.cut(rows, weights, plan, executor)
+        return replace(blocks, total_weight=self.total_weight, is_sample=True)
 
-    def _changed(self, change: Callable[[Weighted], Weighted]) -> Self:
-        return type(self)(change(self._held), self.drawn_from, self.is_whole)
+    def _changed(self, change: Callable[[Weighted], Weighted], run: Run) -> Self:
+        return type(self)(change(self._held), self.drawn_from, self.is_whole, run)
 
-    def _sources(self, edges: list[int], n_lanes: int) -> tuple[Source, Source, Scheduler]:
-        return in_memory(self._held.rows), in_memory(self._held.weights), LocalScheduler()
+    def _sources(self, edges: list[int], n_groups: int, run: Run) -> tuple[Any, Any, Executor]:
+        return in_memory(self._held.rows), in_memory(self._held.weights), Executor()
 
 
 class SampleOnWorkers(Sample):
     """The same rows in the same order, so a fit gives the same bits."""
 
-    def apply(self, stage: str, function: Callable[[Weighted], Result]) -> Result:
-        return self.drawn_from.shelf().fetch(stage, function, [(self._held,)])[0]
+    def apply(self, function: Callable[[Weighted], Result], run: Run) -> Result:
+        return OnWorkers(self.drawn_from.executor, run).fetch(run.name, function, [(self._held,)])[
+            0
+        ]
 
-    def apply_after(
-        self,
-        stage: str,
-        each: Callable[[Block], Any],
-        n_blocks: int,
-        function: Callable[[Sequence[Any], Weighted], Result],
+    def map_then_apply(
+        self, each: Callable[[Block], Any], n_blocks: int, then: Callable[..., Result], run: Run
     ) -> Result:
-        return self.apply(stage, partial(_apply_after, each, n_blocks, function))
+        return self.apply(partial(_map_then_apply, each, n_blocks, then), run)
 
-    def mapped(self, function: Callable[[np.ndarray], np.ndarray], width: int) -> Self:
-        return self._changed(partial(_map_in_parts, function, len(self) * width // 2**20))
+    def mapped(self, function: Callable[[np.ndarray], np.ndarray], width: int, run: Run) -> Self:
+        n_parts = len(self) * width // tuning.FEATURE_BLOCK_NUMBERS
+        return self._changed(partial(_map_in_parts, function, n_parts), run)
 
-    def _changed(self, change: Callable[[Weighted], Weighted]) -> Self:
-        (held,) = self.drawn_from.shelf().keep("sample", change, [(self._held,)])
-        return type(self)(held, self.drawn_from, self.is_whole)
+    def _changed(self, change: Callable[[Weighted], Weighted], run: Run) -> Self:
+        (held,) = OnWorkers(self.drawn_from.executor, run).keep("sample", change, [(self._held,)])
+        return type(self)(held, self.drawn_from, self.is_whole, run)
 
-    def _sources(self, edges: list[int], n_lanes: int) -> tuple[Source, Source, Scheduler]:
-        shelf, source = self.drawn_from.shelf(), self.drawn_from.source
-        cut = partial(_lane, edges, n_lanes)
-        lanes = shelf.keep("cut", cut, [(lane, self._held) for lane in range(n_lanes)])
-        lanes = shelf.keep("deal", same, zip(lanes), dealt=True)
+    def _sources(self, edges: list[int], n_groups: int, run: Run) -> tuple[Any, Any, Executor]:
+        workers, source = OnWorkers(self.drawn_from.executor, run), self.drawn_from.source
+        cut = partial(_group, edges, n_groups)
+        groups = workers.keep("cut", cut, [(group, self._held) for group in range(n_groups)])
+        groups = workers.keep("deal", same, zip(groups), in_turn=True)
         entries = self.entries if source.is_sparse else None
-        rows = _InLanes(lanes, 0, shaped(self.shape, source.dtype), entries)
-        weights = _InLanes(lanes, 1, shaped(self.shape[:1], float), None)
-        return rows, weights, self.drawn_from.scheduler
+        rows = _InGroups(groups, 0, shaped(self.shape, source.dtype), entries)
+        return rows, _InGroups(groups, 1, shaped(self.shape[:1], float), None), workers.executor
 
 
-class _InLanes(Source):
-    def __init__(self, lanes: list[Kept], field: int, array: Any, entries: int | None) -> None:
+class _InGroups(Source):
+    """The rows (field 0) or the weights (field 1) of blocks that the workers keep in groups."""
+
+    def __init__(self, groups: list[Kept], field: int, array: Any, entries: int | None) -> None:
         super().__init__(array, entries)
-        self._lanes, self._field = lanes, field
+        self._groups, self._field = groups, field
 
     def reads(self, edges: Sequence[int]) -> Reads:
-        places = (divmod(index, len(self._lanes)) for index in range(len(edges) - 1))
-        return Reads([Task(None, _pick, self._lanes[i], at, self._field) for at, i in places], {})
+        places = (divmod(index, len(self._groups)) for index in range(len(edges) - 1))
+        return Reads([Task(None, _pick, self._groups[i], at, self._field) for at, i in places], {})
 
 
-def draw_sample(
-    blocks: Blocks, rng: np.random.Generator, share: float = 1.0, on_workers: bool = False
-) -> Sample:
+def draw_sample(blocks: Blocks, run: Run, share: float = 1.0, on_workers: bool = False) -> Sample:
     """Draw about `plan.sample_rows` rows from a share of the blocks, heavy rows more often."""
-    wanted, journal = blocks.plan.sample_rows, blocks.journal
-    which = sampled_blocks(blocks, share)
+    run, wanted, which = run.stage("sample"), blocks.plan.sample_rows, sampled_blocks(blocks, share)
     share = blocks.rows_in(which) / blocks.n_rows
-    seeds = rng.integers(2**63, size=2).tolist()
+    seeds = run.rng.integers(2**63, size=2).tolist()
     draw = partial(_draw, chances_for(wanted / share, blocks), seeds[0])
-    shuffle, blocks.stage = partial(shuffled, seeds[1]), "draw sample"
     is_whole = share == 1 and wanted >= blocks.n_weighted
     # A checkpoint holds the rows if the client had them, and otherwise only that they were drawn.
-    saved: Any
-    saved, record = journal.resume("sample", None)
+    saved, record = run.resume(None)
+    if saved is None and (run.executor.shares_memory or not on_workers):
+        record(saved := shuffled(seeds[1], list(blocks.reduce(draw, run, which))))
     if saved:
-        return Sample(saved, blocks, is_whole)
-    if saved is None and (blocks.scheduler.shares_memory or not on_workers):
-        record(held := shuffle(list(blocks.reduce(draw, which))))
-        return Sample(held, blocks, is_whole)
-    before = journal.rows_read
-    pieces = blocks.keep(draw, which)
-    (kept,) = blocks.shelf().keep("shuffle", partial(_of_pieces, shuffle), [tuple(pieces)])
-    sample = SampleOnWorkers(kept, blocks, is_whole)
+        return Sample(saved, blocks, is_whole, run)
+    pieces = blocks.keep(draw, run if saved is None else run.aside(), which)
+    shuffle = partial(_shuffled_pieces, seeds[1])
+    (kept,) = OnWorkers(blocks.executor, run).keep("shuffle", shuffle, [tuple(pieces)])
+    sample = SampleOnWorkers(kept, blocks, is_whole, run)
     if saved is None:
         record(())
-    else:
-        journal.rows_read = before
     return sample
 
 
@@ -192,13 +169,14 @@ def chances_for(wanted: float, blocks: Blocks) -> Callable[[Block], np.ndarray]:
 
 
 def drawn(block: Block, chances: np.ndarray, seed: int) -> Weighted:
+    """Pick each row with its chance."""
     chances = np.minimum(chances, 1) * (block.weights > 0)
-    chosen = luck_of(block.start, len(chances), seed) < chances
+    chosen = uniform_numbers(block.start, len(chances), seed) < chances
     rows = block.rows if chosen.all() else block.rows[chosen]
     return Weighted(rows, block.weights[chosen] / chances[chosen])
 
 
-def luck_of(start: int, n_rows: int, seed: int) -> np.ndarray:
+def uniform_numbers(start: int, n_rows: int, seed: int) -> np.ndarray:
     """A uniform number for each row, the same however the rows are cut into blocks."""
     return np.random.Generator(np.random.PCG64(seed).advance(start)).random(n_rows)
 
@@ -209,7 +187,7 @@ def shuffled(seed: int, pieces: list[Weighted]) -> Weighted:
     if not n_rows:
         raise NothingToFit("There is nothing to fit: the rows are all zero, or have no weight.")
     width, dtype = pieces[0].rows.shape[1], pieces[0].rows.dtype
-    is_small = n_rows * dtype.itemsize * width <= _MERGED_BYTES
+    is_small = n_rows * dtype.itemsize * width <= tuning.MERGED_SAMPLE_BYTES
     if is_small or not isinstance(pieces[0].rows, np.ndarray):
         rows, weights = map(stack, zip(*pieces, strict=True))
         pieces.clear()
@@ -235,8 +213,8 @@ def _draw(chances: Callable[[Block], np.ndarray], seed: int, block: Block) -> tu
     return (drawn(block, chances(block), seed),)
 
 
-def _of_pieces(shuffle: Callable[[list[Weighted]], Weighted], *pieces: tuple[Weighted]) -> Weighted:
-    return shuffle([piece for (piece,) in pieces])
+def _shuffled_pieces(seed: int, *pieces: tuple[Weighted]) -> Weighted:
+    return shuffled(seed, [piece for (piece,) in pieces])
 
 
 def _merge_equal(rows: Rows, weights: np.ndarray) -> tuple[Rows, np.ndarray]:
@@ -247,8 +225,8 @@ def _merge_equal(rows: Rows, weights: np.ndarray) -> tuple[Rows, np.ndarray]:
     return rows[order[first]], np.add.reduceat(weights[order], first)
 
 
-def _facts(held: Weighted) -> _Facts:
-    return _Facts(held.rows.shape, entries_a_row(held.rows), float(held.weights.sum()))
+def _facts(held: Weighted) -> tuple[tuple[int, int], int, float]:
+    return held.rows.shape, entries_a_row(held.rows), float(held.weights.sum())
 
 
 def _map_in_parts(function: Callable[..., np.ndarray], n_parts: int, held: Weighted) -> Weighted:
@@ -257,17 +235,17 @@ def _map_in_parts(function: Callable[..., np.ndarray], n_parts: int, held: Weigh
     return Weighted(np.concatenate(parts, dtype=held.rows.dtype), held.weights)
 
 
-def _apply_after(
+def _map_then_apply(
     each: Callable[[Block], Any], n_blocks: int, function: Callable[..., Result], held: Weighted
 ) -> Result:
     spans = pairwise(even_edges(len(held.weights), n_blocks))
     return function([each(Block(held.rows[a:b], held.weights[a:b], a)) for a, b in spans], held)
 
 
-def _lane(edges: list[int], n_lanes: int, lane: int, held: Weighted) -> list[tuple[Rows, Any]]:
-    spans = list(pairwise(edges))[lane::n_lanes]
+def _group(edges: list[int], n_groups: int, group: int, held: Weighted) -> list[tuple[Rows, Any]]:
+    spans = list(pairwise(edges))[group::n_groups]
     return [(held.rows[start:stop], held.weights[start:stop]) for start, stop in spans]
 
 
-def _pick(lane: list[tuple[Rows, Any]], place: int, field: int) -> Rows:
-    return lane[place][field]
+def _pick(group: list[tuple[Rows, Any]], place: int, field: int) -> Rows:
+    return group[place][field]

@@ -4,29 +4,21 @@ from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import numpy as np
 from dask.task_spec import DataNode, Task, TaskRef
 
-from dkcode.backends.cpu.blas import on_one_blas_thread
+from dkcode.backends.cpu.blas import one_blas_thread
 from dkcode.io.checks import check_rows
 from dkcode.io.missing import blanked, spread_gaps
 from dkcode.io.sources import Source
-from dkcode.matrices import Rows, standard
+from dkcode.matrices import Block, Rows, standard
 from dkcode.runtime.tree import add_all
 
 # glibc returns freed memory to the system until it has seen one large array freed. Without
 # this one, every task would spend a tenth of its time having its scratch arrays zeroed anew.
 np.empty(2**23, np.uint8)
-
-
-class Block(NamedTuple):
-    """Consecutive rows. Tasks share these arrays, so nothing may write to them."""
-
-    rows: Rows  # float32 or float64
-    weights: np.ndarray  # float64
-    start: int
 
 
 @dataclass(frozen=True)
@@ -36,32 +28,41 @@ class BlockJob:
     function: Callable[[Block], Any]
     prepare: Callable[[Block], Block] | None
     dtype: np.dtype
-    check: bool
+    #: Whether to refuse values that no fit can take, and the number that messages give to row 0.
+    checks: bool
     first_row: int
     #: Whether a row with a missing value loses its weight, and is not an error.
-    skips: bool
+    skips_missing: bool
     #: Whether the result has a row for each row.
     is_map: bool
 
     @classmethod
-    def on(cls, source: Source, function: Any, prepare: Any, check: bool, is_map: bool) -> Any:
-        facts = source.first_row, source.skips_missing, is_map
-        return cls(function, prepare, source.dtype, check and source.is_checked, *facts)
+    def on(cls, rows: Source, function: Any, prepare: Any, *, checks: bool, is_map: bool) -> Self:
+        checks = checks and rows.is_checked
+        return cls(
+            function, prepare, rows.dtype, checks, rows.first_row, rows.skips_missing, is_map
+        )
 
     def __call__(self, start: int, rows: Rows, weights: np.ndarray | None) -> Any:
         rows, gaps = standard(rows, self.dtype), None
         weights = np.ones(rows.shape[0]) if weights is None else standard(weights, float)
-        if self.skips:
+        if self.skips_missing:
             rows, gaps = blanked(rows)
             weights = weights * ~gaps
-        if self.check:
+        if self.checks:
             check_rows(rows, self.first_row + start)
         block = Block(rows, weights, start)
         result = self.function(self.prepare(block) if self.prepare else block)
         return spread_gaps(result, gaps) if self.is_map and gaps is not None else result
 
 
-def reading_ahead(key: Hashable, job: TaskRef, arguments: Sequence[Sequence[Any]]) -> Task:
+def call(function: Callable[..., Any], *arguments: Any) -> Any:
+    """The body of every task."""
+    with one_blas_thread():
+        return function(*arguments)
+
+
+def reading_ahead(key: Hashable, job: Any, arguments: Sequence[Sequence[Any]]) -> Task:
     """One task that adds up several blocks, and reads each while it works on the one before."""
     reads = [Task(None, _together, *nodes) for nodes in arguments]
     needed = list(frozenset().union(*(read.dependencies for read in reads)))
@@ -80,6 +81,6 @@ def _in_turn(keys: list[Hashable], job: Callable[..., Any], reads: list[Task], *
             arguments = coming.result()
             if following:
                 coming = reader.submit(following, inputs)
-            summary = on_one_blas_thread(job, *arguments)
+            summary = call(job, *arguments)
             total = summary if total is None else add_all(total, summary)
     return total

@@ -3,23 +3,29 @@
 Any size of subtree gives the same bits, so the size can follow the number of workers.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import reduce
 from operator import add
 from typing import Any, NamedTuple, Self
 
-from dask.task_spec import Task, TaskRef
-
+from dkcode import tuning
 from dkcode.backends.cpu.blas import one_blas_thread
-from dkcode.records import recorded
-from dkcode.runtime.executor import Graph, unique_name
-from dkcode.runtime.plan import FAN_IN
 
-#: Blocks for each thread in one graph. Fewer leave threads idle; more fill the scheduler.
-BLOCKS_A_THREAD = 32
+#: The summaries that one node adds. It shapes the tree, and so the bits of every sum.
+FAN_IN = 4
 
 
-@recorded
+@dataclass(frozen=True)
+class Several:
+    """The summaries of several reductions that share their reads."""
+
+    summaries: tuple[Any, ...]
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(tuple(map(add, self.summaries, other.summaries)))
+
+
 class PartialSum(NamedTuple):
     """For each unfinished level, the highest first: its nodes' size, their count and their sum."""
 
@@ -46,20 +52,10 @@ def subtrees(which: Sequence[int], done: int, threads: int) -> Iterator[tuple[in
     """Yield the size and the blocks of each subtree after the first `done` blocks."""
     while done < len(which):
         size = 1
-        while size < BLOCKS_A_THREAD * threads and done % (size * FAN_IN) == 0:
+        while size < tuning.BLOCKS_A_THREAD * threads and done % (size * FAN_IN) == 0:
             size *= FAN_IN
         yield size, which[done : done + size]
         done += size
-
-
-def add_up(graph: Graph, level: list[Hashable], prefix: str, n_tops: int) -> list[Hashable]:
-    """Add tasks to the graph until at most `n_tops` sums are left, and return their keys."""
-    while len(level) > n_tops:
-        name, groups = unique_name(f"{prefix}-add"), in_groups(level)
-        level = [(name, index) for index in range(len(groups))]
-        for key, group in zip(level, groups, strict=True):
-            graph[key] = Task(key, add_all, *map(TaskRef, group))
-    return level
 
 
 def in_groups(nodes: Sequence[Any]) -> list[Sequence[Any]]:

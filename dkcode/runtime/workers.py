@@ -9,24 +9,20 @@ from typing import Any
 import dask
 from dask.utils import format_time, parse_timedelta
 
+from dkcode import tuning
 from dkcode._version import __version__
 from dkcode.runtime.stranded import move_stranded
-
-_POLL_SECONDS = 0.2
-_ROLL_CALL_SECONDS = 2.0
-# A worker pauses when its memory is nearly full. If spilling has not helped by now, it will not.
-_PAUSE_SECONDS = 60.0
 
 
 class Workers:
     def __init__(self, client: Any) -> None:
         self._client, self._empty_since = client, 0.0
         self._threads: dict[str, int] = {}
-        self._called_at = -_ROLL_CALL_SECONDS
+        self._called_at = -tuning.ROLL_CALL_SECONDS
 
     def threads(self) -> dict[str, int]:
         """Each worker's thread count, at most a few seconds old."""
-        if time.monotonic() - self._called_at >= _ROLL_CALL_SECONDS:
+        if time.monotonic() - self._called_at >= tuning.ROLL_CALL_SECONDS:
             self._call_roll()
         return self._threads
 
@@ -58,7 +54,7 @@ class Workers:
             while not _ends_soon(future):
                 self.threads()
                 poll()
-                if time.monotonic() - looked_at < _ROLL_CALL_SECONDS:
+                if time.monotonic() - looked_at < tuning.ROLL_CALL_SECONDS:
                     continue
                 if any(other.status == "error" for other in futures):
                     return
@@ -66,7 +62,7 @@ class Workers:
                 looked_at = time.monotonic()
                 if not paused:
                     free_at = looked_at
-                elif looked_at - free_at > min(_PAUSE_SECONDS, _patience()):
+                elif looked_at - free_at > min(tuning.WORKER_PAUSE_SECONDS, _patience()):
                     raise MemoryError(
                         f"The worker at {paused[0]} stays paused, as its memory is nearly full, "
                         "and no other can do its work. Give the workers more memory, or free some."
@@ -113,7 +109,7 @@ def _patience() -> float:
 
 def _ends_soon(future: Any) -> bool:
     try:
-        future.done() or future.exception(_POLL_SECONDS)  # waits, and fetches no result
+        future.done() or future.exception(tuning.POLL_SECONDS)  # waits, and fetches no result
     except TimeoutError:
         return False
     return True

@@ -8,21 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from dkcode import places, records
-from dkcode.runtime.journal import THRIFT, Entry, KeptJournal
+from dkcode import places, tuning
+from dkcode.runtime.journal import Entry, Journal
 from dkcode.signals import stopping_on_signals
+from dkcode.storage import migrations, schema
 from dkcode.storage.archive import Format
 from dkcode.storage.atomic import remove_leftovers, require_file_destination
 
 # It may hold a sample of the rows, so only its owner may read it.
-_FORMAT = Format("dkcode-checkpoint", 1, "checkpoint", mode=0o600)
-#: The least time between writes.
-PAUSE_SECONDS = 1.0
-_BYTES_A_SECOND = 2e8
+_FORMAT = Format("dkcode-checkpoint", 2, "checkpoint", mode=0o600)
 
 
 @contextmanager
-def checkpointing(place: places.Place, facts: dict[str, Any]) -> Iterator[KeptJournal]:
+def checkpointing(place: places.Place, facts: dict[str, Any]) -> Iterator[Journal]:
     """`facts` say which fit this is. The file is written now and then, and on the way out."""
     checkpoint = _Checkpoint(places.absolute(place), facts)
     with stopping_on_signals():
@@ -41,16 +39,16 @@ class _Checkpoint:
         self._place, self._facts = place, facts
         require_file_destination(place)
         remove_leftovers(place)
-        entries = self._read() if places.exists(place) else []
-        self.journal = KeptJournal(entries, self._consider)
+        entries = self._read() if places.exists(place) else {}
+        self.journal = Journal(entries, self._consider)
         self._began = self._written_at = time.monotonic()
-        self._pause, self._is_stale = PAUSE_SECONDS, False
+        self._pause, self._is_stale = tuning.CHECKPOINT_SECONDS, False
 
     def write(self) -> None:
-        entries, start = list(self.journal.entries), time.monotonic()
-        if not (self._is_stale and any(entry.rows_read for entry in entries)):
+        entries, start = self.journal.entries, time.monotonic()
+        if not (self._is_stale and any(entry.rows_read for entry in entries.values())):
             return
-        tree, arrays = records.flatten({"facts": self._facts, "entries": entries}, "state")
+        tree, arrays = schema.flatten({"facts": self._facts, "entries": entries}, "state")
         try:
             _FORMAT.write(self._place, {"state": tree}, arrays)
             self._is_stale = False
@@ -61,22 +59,23 @@ class _Checkpoint:
                 stacklevel=1,
             )
         self._written_at = now = time.monotonic()
-        # A long fit need not write often to lose only a hundredth of its time.
-        self._pause = max(PAUSE_SECONDS, THRIFT * (now - start), (now - self._began) / THRIFT)
+        # A long fit need not write often to lose only a small share of its time.
+        ratio = tuning.WORK_PER_CHECKPOINT
+        self._pause = max(
+            tuning.CHECKPOINT_SECONDS, ratio * (now - start), (now - self._began) / ratio
+        )
 
     def _consider(self) -> None:
         self._is_stale, waited = True, time.monotonic() - self._written_at
         if waited < self._pause:
             return
-        arrays = records.flatten(list(self.journal.entries), "")[1].values()
-        foreseen = THRIFT * sum(array.nbytes for array in arrays) / _BYTES_A_SECOND
-        if waited >= foreseen:
+        arrays = schema.flatten(self.journal.entries, "")[1].values()
+        to_write = sum(array.nbytes for array in arrays) / tuning.CHECKPOINT_BYTES_A_SECOND
+        if waited >= tuning.WORK_PER_CHECKPOINT * to_write:
             self.write()
 
-    def _read(self) -> list[Entry]:
-        state = _FORMAT.read(
-            self._place, lambda head, arrays: records.rebuild(head["state"], arrays)
-        )
+    def _read(self) -> dict[str, Entry]:
+        state = _FORMAT.read(self._place, _parse)
         for name, ours in self._facts.items():
             theirs = state["facts"].get(name, ours)  # an earlier dkcode knew fewer facts
             if not np.array_equal(ours, theirs):
@@ -86,3 +85,10 @@ class _Checkpoint:
                     f"{name}{values}. Delete it to start again, or name another."
                 )
         return state["entries"]
+
+
+def _parse(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+    is_old = header["format_version"] == 1
+    return (migrations.checkpoint_of_format_1 if is_old else schema.rebuild)(
+        header["state"], arrays
+    )

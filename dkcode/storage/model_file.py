@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dkcode import places, records
+from dkcode import places
+from dkcode.storage import schema
 from dkcode.storage.archive import Arrays, Format
 
 _FORMAT = Format("dkcode", 2, "model")
@@ -46,7 +47,7 @@ def _describe(record: ModelRecord, prefix: str, arrays: dict[str, Any]) -> dict[
                 arrays[member] = value
             else:
                 header[section][name] = value.item() if isinstance(value, np.generic) else value
-    header["state"], named = records.flatten(record.state, f"{prefix}state")
+    header["state"], named = schema.flatten(record.state, f"{prefix}state")
     arrays.update(named)
     return header
 
@@ -64,5 +65,5 @@ def _record(header: dict[str, Any], arrays: Arrays) -> ModelRecord:
         {k: _record(v, arrays) if isinstance(v, dict) else v for k, v in header[section].items()}
         for section in _SECTIONS
     )
-    state = records.rebuild(header["state"], arrays)
+    state = schema.rebuild(header["state"], arrays)
     return ModelRecord(header["estimator"], parameters, attributes, state)

@@ -89,10 +89,12 @@ class Certificate:
         ]
         return "\n".join(lines)
 
-    def _repr_html_(self) -> str:
+    def as_html(self) -> str:
         claim, *_ = repr(self).split("\nIt assumes that:")
         shown = {"says": " ".join(claim.split()), "assumes": " ".join(self.assumptions)}
         return facts.as_html("Certificate", shown)
+
+    _repr_html_ = as_html
 
 
 def rounded_up(value: float) -> str:

@@ -7,14 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from dkcode import bounds, parameters
+from dkcode import bounds, parameters, tuning
 from dkcode.datasets.cleaning import complete_rows
-from dkcode.estimators.base import Data
+from dkcode.estimators.access import model_of, recipe_of, rows_for
+from dkcode.estimators.base import CodingEstimator
+from dkcode.estimators.training import Data
 from dkcode.io.sources import Source
-from dkcode.runtime.progress import Progress
+from dkcode.models.applying import blocks_to_measure
+from dkcode.runtime.run import Run
 from dkcode.theory.certificate import Certificate
 from dkcode.theory.geometry import SLACK, Geometry, geometry_of
-from dkcode.theory.measuring import Pilot, Tally, draw_pilot, open_blocks, tallier
+from dkcode.theory.measuring import Origin, Tally, draw_origin, tallier
 
 _INDEPENDENT = "The rows are independent draws from the distribution that new rows come from."
 _HINT = "Certify it on rows that it was not fitted to, with held_out=True; dkcode.split makes some."
@@ -48,9 +51,9 @@ def certify(
     cap : float, optional
         For held-out rows: the error at which to clip, chosen without looking at them.
     """
-    if not hasattr(model, "_row_errors"):
+    if not isinstance(model, CodingEstimator):
         raise TypeError(f"Give a fitted dkcode estimator, not a {type(model).__name__}.")
-    rows, _ = complete_rows(model._open(X), None)
+    rows, _ = complete_rows(rows_for(model, X), None)
     delta = parameters.fraction("delta", delta)
     two_sided = parameters.flag("two_sided", two_sided)
     for name, value in (("radius", radius), ("cap", cap)):
@@ -95,20 +98,19 @@ def on_held_out(
     known, notes = _known_radius(geometries[0], radius)
     delta = delta / len(models)
     limits = [geometry.largest_error(known) if known else None for geometry in geometries]
-    # A cap that adds half a percent of the loss to the gap clips only very rare rows.
-    factor = max(0.005 * rows.shape[0] / (7 / 3 * log(2 / delta)), 20)
+    # A cap that adds this little to the gap clips only very rare rows.
+    factor = tuning.CAP_GAP_SHARE * rows.shape[0] / (7 / 3 * log(2 / delta))
+    factor = max(factor, tuning.LEAST_CAP)
     caps = [
         min(cap or limit or factor * model.loss_, limit or np.inf)
         for model, limit in zip(models, limits, strict=True)
     ]
-    with Progress("certify") as progress:
-        blocks = open_blocks(models, rows, progress)
-        tallies = blocks.reduce_each(
-            [
-                tallier(model, rows, geometry.kernel, level, Pilot())
-                for model, geometry, level in zip(models, geometries, caps, strict=True)
-            ]
-        )
+    frozen = list(map(model_of, models))
+    with Run("certify") as run:
+        blocks = blocks_to_measure(frozen, rows, run)
+        parts = zip(frozen, geometries, caps, strict=True)
+        each = [tallier(own, geometry.kernel, level, Origin()) for own, geometry, level in parts]
+        tallies = blocks.reduce_each(each, run)
     _check(tallies[0], known)
     unseen = "These rows had no part in fitting or choosing the model."
     assumptions = (_INDEPENDENT, unseen, *notes, *geometries[0].assumptions, *_units(models[0]))
@@ -129,7 +131,7 @@ def on_held_out(
             n_clipped=tally.n_clipped,
             delta=delta,
             n_rows=tally.n_rows,
-            n_passes=blocks.passes,
+            n_passes=blocks.passes(run),
             radius=known,
             rows_needed=_rows_to_beat(level, tally, gap),
             assumptions=assumptions,
@@ -141,22 +143,22 @@ def on_held_out(
 def _uniform(
     model: Any, rows: Source, delta: float, radius: float | None, two_sided: bool
 ) -> Certificate:
-    geometry = geometry_of(model)
-    if model._recipe.cleaning.spread is not None or model._recipe.cleaning.kept is not None:
+    geometry, cleaning = geometry_of(model), recipe_of(model).cleaning
+    if cleaning.spread is not None or cleaning.kept is not None:
         raise ValueError(f"No theorem applies: the rows chose the columns or their scales. {_HINT}")
     if geometry.scheme is None:
         raise ValueError(f"No theorem applies to this model: {geometry.obstacle}. {_HINT}")
     if getattr(model, "kernel", None) == "precomputed" and rows.shape[0] != rows.shape[1]:
         raise ValueError("With a precomputed kernel, X must be the training rows' Gram matrix.")
     known, notes = _known_radius(geometry, radius)
-    with Progress("certify") as progress:
-        blocks = open_blocks([model], rows, progress)
-        may_shift = geometry.anchors is not None and not (known or geometry.kernel)
-        pilot = draw_pilot(blocks) if may_shift else Pilot()
-        tally = blocks.reduce(tallier(model, rows, geometry.kernel, np.inf, pilot))
+    with Run("certify") as run:
+        blocks = blocks_to_measure([frozen := model_of(model)], rows, run)
+        may_shift = geometry.centres is not None and not (known or geometry.kernel)
+        origin = draw_origin(blocks, run) if may_shift else Origin()
+        tally = blocks.reduce(tallier(frozen, geometry.kernel, np.inf, origin), run)
     _check(tally, known)
-    reach = known or max(tally.farthest[0], pilot.reach) * (1 + SLACK)
-    _require_in_class(geometry, reach, pilot)
+    reach = known or max(tally.farthest[0], origin.reach) * (1 + SLACK)
+    _require_in_class(geometry, reach, origin)
     gaps, cap = geometry.gaps(reach), geometry.b * reach**2
     if known:  # this model's own largest error is what the bound has to beat
         cap = min(cap, geometry.largest_error(known) or cap)
@@ -173,7 +175,7 @@ def _uniform(
 
     m = tally.n_rows
     if not known:
-        where = f"the mean of {len(pilot.numbers)} other rows" if pilot.numbers else "zero"
+        where = f"the mean of {len(origin.numbers)} other rows" if origin.numbers else "zero"
         notes = (
             f"Only the rows seen are known to lie within {reach:.4g} of {where}. With the same "
             f"probability, at most a share {min(-log(side) / m, 1):.2g} of new rows lies beyond.",
@@ -191,7 +193,7 @@ def _uniform(
         n_clipped=0,
         delta=delta,
         n_rows=m,
-        n_passes=blocks.passes,
+        n_passes=blocks.passes(run),
         radius=reach,
         rows_needed=_rows_to_beat(cap, tally, gap),
         assumptions=(_INDEPENDENT, fixed, *notes, *geometry.assumptions, *_units(model)),
@@ -199,7 +201,7 @@ def _uniform(
 
 
 def _units(model: Any) -> tuple[str, ...]:
-    cleaning = model._recipe.cleaning
+    cleaning = recipe_of(model).cleaning
     if cleaning.spread is None and not cleaning.has_unit_rows:
         return ()
     return ("Errors and lengths are those of the scaled rows, not in the data's own units.",)
@@ -223,8 +225,8 @@ def _check(tally: Tally, radius: float | None) -> None:
         )
 
 
-def _require_in_class(geometry: Geometry, radius: float, pilot: Pilot) -> None:
-    if geometry.anchors is not None and geometry.anchor_lengths(pilot.origin).max() > radius:
+def _require_in_class(geometry: Geometry, radius: float, origin: Origin) -> None:
+    if geometry.centres is not None and geometry.centre_lengths(origin.point).max() > radius:
         fault = "its centres or its mean lie"
     elif geometry.is_radius_measured and geometry.code_radius > radius:
         fault = "the radius of its codes reaches"

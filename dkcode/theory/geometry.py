@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from dkcode import bounds, codebooks
+from dkcode.estimators.access import model_of
 from dkcode.estimators.kernel_base import KernelEstimator
 from dkcode.estimators.kernel_coding import KernelCoding
 from dkcode.estimators.kmeans import KMeans
@@ -34,7 +35,7 @@ class Geometry:
     #: Whether the code zero is allowed, so that no error exceeds the row's squared length.
     has_zero: bool = True
     #: Centres or a mean, which must lie in the ball: as rows, or with a kernel as lengths.
-    anchors: np.ndarray | None = None
+    centres: np.ndarray | None = None
     p: float = 1
     code_radius: float = 1
     #: Whether `code_radius` was measured on rows, so that the class must allow any up to theirs.
@@ -48,16 +49,16 @@ class Geometry:
 
     @property
     def b(self) -> float:
-        return 1.0 if self.anchors is None else 4.0
+        return 1.0 if self.centres is None else 4.0
 
-    def anchor_lengths(self, origin: np.ndarray | float) -> np.ndarray:
-        assert self.anchors is not None
-        return self.anchors if self.kernel else np.sqrt(squared_lengths(self.anchors - origin))
+    def centre_lengths(self, origin: np.ndarray | float) -> np.ndarray:
+        assert self.centres is not None
+        return self.centres if self.kernel else np.sqrt(squared_lengths(self.centres - origin))
 
     def largest_error(self, radius: float) -> float | None:
         """Of this very model, on any row within `radius` of zero."""
-        if self.anchors is not None:
-            return float(radius + self.anchor_lengths(0.0).min()) ** 2
+        if self.centres is not None:
+            return float(radius + self.centre_lengths(0.0).min()) ** 2
         return radius**2 if self.has_zero else None
 
     def gaps(self, radius: float) -> dict[str, Gap]:
@@ -97,17 +98,17 @@ def _of_plain(model: Any) -> Geometry:
     atoms = model.components_.astype(np.float64)
     k, width = atoms.shape
     if isinstance(model, KMeans):
-        return Geometry("kmeans", k, anchors=atoms)
+        return Geometry("kmeans", k, centres=atoms)
     if isinstance(model, PCA):
         mean = model.mean_[None].astype(np.float64) if model.center else None
         n_choices = 1 if isinstance(model.n_components, int | np.integer | None) else width
         return Geometry(
-            "centred pca" if model.center else "pca", k, anchors=mean, n_choices=n_choices
+            "centred pca" if model.center else "pca", k, centres=mean, n_choices=n_choices
         )
-    codebook = model._scheme().codebook
+    codebook = model_of(model).objective.codebook
     kind = type(codebook)  # a subclass may encode in any way
     if kind is codebooks.OneHot:
-        return Geometry("kmeans", k, anchors=atoms)
+        return Geometry("kmeans", k, centres=atoms)
     if kind is codebooks.Linear:
         return Geometry("pca", k)
     if kind is codebooks.NonNegative:
@@ -127,12 +128,12 @@ def _of_plain(model: Any) -> Geometry:
 
 
 def _in_kernel_space(model: Any) -> Geometry:
-    kernel = model._kernel()
+    kernel = model_of(model).kernel
     if isinstance(model, KernelCoding):
         geometry = _of_plain(model.estimator_)
-        anchors = geometry.anchors
-        mixes = None if anchors is None else anchors @ model.whitening_.T
-        lengths = None if anchors is None else np.sqrt(squared_lengths(anchors))
+        centres = geometry.centres
+        mixes = None if centres is None else centres @ model.whitening_.T
+        lengths = None if centres is None else np.sqrt(squared_lengths(centres))
         if not isinstance(model.estimator_.n_components, int | np.integer):
             geometry = replace(geometry, n_choices=_FLOATS)  # K followed the data
     else:
@@ -144,11 +145,11 @@ def _in_kernel_space(model: Any) -> Geometry:
         points = (
             None if mixes is None else kernel.origin + mixes @ (model.landmarks_ - kernel.origin)
         )
-        return replace(geometry, anchors=points, width=model.n_features_in_)
+        return replace(geometry, centres=points, width=model.n_features_in_)
     is_measured = kernel.has_width and model.gamma is None
     return replace(
         geometry,
-        anchors=lengths,
+        centres=lengths,
         kernel=kernel,
         known_radius=1.0 if isinstance(kernel, Decaying | Cosine) else None,
         n_choices=geometry.n_choices * (_FLOATS if is_measured else 1),

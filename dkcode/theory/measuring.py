@@ -1,20 +1,18 @@
 """Measure models' errors on rows, in float64 and in one pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from dkcode.io.sources import Source
+from dkcode import tuning
 from dkcode.maths.kernels.functions import Kernel
-from dkcode.matrices import squared_lengths
-from dkcode.runtime.blocks import Block, Blocks
-from dkcode.runtime.plan import Demand
-from dkcode.runtime.progress import Progress
-
-_PILOT_ROWS = 64
+from dkcode.matrices import Block, squared_lengths
+from dkcode.models.base import Model
+from dkcode.runtime.blocks import Blocks
+from dkcode.runtime.run import Run
 
 
 @dataclass(frozen=True)
@@ -40,38 +38,30 @@ class Tally:
         return max(self.squares - self.total * self.mean, 0) / (self.n_rows - 1)
 
 
-class Pilot(NamedTuple):
+class Origin(NamedTuple):
     """The mean of a few rows, which are then left out of everything else."""
 
-    origin: np.ndarray | float = 0.0
+    point: np.ndarray | float = 0.0
     numbers: tuple[int, ...] = ()
-    reach: float = 0.0  # of these rows, from the origin
+    reach: float = 0.0  # of these rows, from that mean
 
 
-def open_blocks(models: Sequence[Any], rows: Source, progress: Progress) -> Blocks:
-    """The models may differ only in K."""
-    demands = [m._demand(rows, 8 * m._error_columns(rows) + 16 * rows.row_entries) for m in models]
-    return Blocks.open(rows, None, Demand.together(demands), progress, models[0]._preparation())
-
-
-def draw_pilot(blocks: Blocks) -> Pilot:
+def draw_origin(blocks: Blocks, run: Run) -> Origin:
     """Pick rows by number alone, and read only the blocks that hold them."""
-    size = min(_PILOT_ROWS, blocks.n_rows // 20)
+    size = min(tuning.ORIGIN_ROWS, blocks.n_rows // tuning.ROWS_AN_ORIGIN_ROW)
     if not size or blocks.source.is_sparse:
-        return Pilot()
+        return Origin()
     numbers = np.sort(np.random.default_rng(0).choice(blocks.n_rows, size, replace=False))
     which = np.unique(np.searchsorted(blocks.plan.edges, numbers, "right") - 1).tolist()
-    rows = np.concatenate(blocks.reduce(partial(_pick, numbers), which), dtype=np.float64)
-    origin = rows.mean(axis=0)
-    return Pilot(
-        origin, tuple(numbers.tolist()), float(squared_lengths(rows - origin).max() ** 0.5)
-    )
+    rows = np.concatenate(blocks.reduce(partial(_pick, numbers), run, which), dtype=np.float64)
+    mean = rows.mean(axis=0)
+    return Origin(mean, tuple(numbers.tolist()), float(squared_lengths(rows - mean).max() ** 0.5))
 
 
 def tallier(
-    model: Any, rows: Source, kernel: Kernel | None, cap: float, pilot: Pilot
-) -> Callable[[Block], Tally]:
-    return partial(_tally, model._row_errors(), kernel, cap, pilot)
+    model: Model, kernel: Kernel | None, cap: float, origin: Origin
+) -> Callable[..., Tally]:
+    return partial(_tally, model.precise().errors, kernel, cap, origin)
 
 
 def _places(numbers: Any, block: Block) -> np.ndarray:
@@ -87,16 +77,16 @@ def _tally(
     errors_of: Callable[[Block], np.ndarray],
     kernel: Kernel | None,
     cap: float,
-    pilot: Pilot,
+    origin: Origin,
     block: Block,
 ) -> Tally:
     rows, counted = block.rows.astype(np.float64, copy=False), block.weights > 0
-    counted[_places(pilot.numbers, block)] = False
+    counted[_places(origin.numbers, block)] = False
     errors = errors_of(block._replace(rows=rows))[counted]
     if kernel:
         squares = kernel.diagonal(rows, block.start)
     else:
-        squares = squared_lengths(rows - pilot.origin if pilot.numbers else rows)
+        squares = squared_lengths(rows - origin.point if origin.numbers else rows)
     row, clipped = int(np.argmax(squares * counted)), np.minimum(errors, cap)
     farthest = float(np.sqrt(max(squares[row] * counted[row], 0))), block.start + row
     sums = float(clipped.sum()), float(clipped @ clipped), float(errors.sum())

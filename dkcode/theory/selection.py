@@ -7,18 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.base import clone
 
-from dkcode import parameters
+from dkcode import parameters, tuning
 from dkcode.datasets.cleaning import complete_rows
-from dkcode.estimators.base import CodingEstimator, Data
+from dkcode.estimators.base import CodingEstimator
 from dkcode.estimators.inputs import as_table
 from dkcode.estimators.splitting import split
-from dkcode.runtime.journal import Journal
+from dkcode.estimators.training import Data, fit_together
 from dkcode.theory.certificate import Certificate, rounded_down, rounded_up
 from dkcode.theory.certifying import on_held_out, refuse_precomputed
-
-# At an elbow the loss has just fallen this many times faster than it ever does afterwards.
-_SHARPNESS = 3
-_LEAST_DROP = 0.1
 
 
 class Row(NamedTuple):
@@ -114,7 +110,7 @@ def select_k(
     names = ("n_clusters", "n_components", "estimator__n_components")
     name = next(name for name in names if name in estimator.get_params())
     models = [clone(estimator).set_params(**{name: k}) for k in counts]
-    models[-1]._fit_beside(models, training, None, Journal())
+    fit_together(models, training)
     rows, _ = complete_rows(unseen.source, None)
     results = on_held_out(models, rows, delta, radius, two_sided=True, cap=None)
     table = [
@@ -157,8 +153,10 @@ def _at_elbow(table: list[Row]) -> tuple[int | None, str]:
     drops = -np.diff(np.log(np.maximum(losses, max(1e-12 * losses.max(), 1e-300))))
     slopes = drops / np.diff(np.log(ks))
     later = np.maximum.accumulate(slopes[::-1])[::-1][1:]
-    sharpness = slopes[:-1] / np.maximum(later, 1e-3) * (drops[:-1] >= -np.log(1 - _LEAST_DROP))
-    if sharpness.max() < _SHARPNESS:
+    sharpness = (
+        slopes[:-1] / np.maximum(later, 1e-3) * (drops[:-1] >= -np.log(1 - tuning.ELBOW_DROP))
+    )
+    if sharpness.max() < tuning.ELBOW_SHARPNESS:
         return None, "No clear answer: the held-out loss has no elbow among these K. Give a target."
     k = table[int(sharpness.argmax()) + 1].k
     return k, f"K = {k} is the elbow: the held-out loss falls far more slowly after it."

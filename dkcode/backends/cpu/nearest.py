@@ -1,12 +1,12 @@
 """Find each row's nearest atom and sum the residuals, one cached tile at a time."""
 
 import threading
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import issparse
 
-from dkcode import tuning_maths as tuning
+from dkcode import tuning
 from dkcode.backends.cpu.compiled import compiled
 from dkcode.backends.cpu.products import TILE_ROWS, Csr, csr_parts, subtract_rows
 from dkcode.backends.cpu.pruning import UNDECIDED, Bounds, find_bounds, label_by_bounds
@@ -38,24 +38,21 @@ class _Layout(NamedTuple):
 class Matcher:
     """Matches many blocks, of the atoms' own float type. A row's label depends on no other row.
 
-    Only the atoms travel. Each process lays them out for itself, once, at its first dense block.
+    It lays out the atoms for this processor at its first dense block, and cannot be pickled.
     """
 
     def __init__(self, atoms: np.ndarray) -> None:
-        self.atoms = atoms = np.ascontiguousarray(atoms)
+        self._atoms = atoms = np.ascontiguousarray(atoms)
         # Scores are taken about a point amid the atoms: a median, which one far atom cannot drag.
         few = np.sort(atoms[:: -(-len(atoms) // tuning.ATOMS_FOR_ORIGIN)], axis=0)
         self._origin = few[len(few) // 2]
         self._layout: _Layout | None = None
         self._lock = threading.Lock()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Matcher, (self.atoms,)
-
     def __call__(self, rows: Rows, weights: np.ndarray) -> Assignment:
         if issparse(rows):
             rows, taken = recentred(rows, self._origin)
-            return Assignment(*_assign_sparse(csr_parts(rows), weights, self.atoms - taken))
+            return Assignment(*_assign_sparse(csr_parts(rows), weights, self._atoms - taken))
         screen, bounds = self._laid_out()
         if bounds:
             known = label_by_bounds(rows, self._origin, screen.scale, tuple(bounds))
@@ -67,8 +64,8 @@ class Matcher:
     def _laid_out(self) -> _Layout:
         with self._lock:
             if self._layout is None:
-                screen = make_screen(self.atoms, self._origin)
-                self._layout = _Layout(screen, find_bounds(self.atoms, self._origin, screen.scale))
+                screen = make_screen(self._atoms, self._origin)
+                self._layout = _Layout(screen, find_bounds(self._atoms, self._origin, screen.scale))
             return self._layout
 
 

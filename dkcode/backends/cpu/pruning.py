@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import qr
 
-from dkcode import tuning_maths as tuning
+from dkcode import tuning
 from dkcode.backends.cpu.compiled import compiled, helper
 from dkcode.backends.cpu.simd import (
     GROUP_ROWS,

@@ -7,19 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from dkcode import caller
-from dkcode.fitting.kernel.gram import Gram, count_bands
-from dkcode.fitting.kernel.landmarks import KernelSettings, Pilot
-from dkcode.fitting.loop import Report, iterate
+from dkcode import caller, tuning
+from dkcode.fitting.kernel.gram import Gram
+from dkcode.fitting.kernel.landmarks import KernelSample, KernelSettings
 from dkcode.io.sources import Source
 from dkcode.maths.kernels.features import as_squared_distances
 from dkcode.runtime.blocks import Blocks
+from dkcode.runtime.executor import Kept
 from dkcode.runtime.plan import Demand
-from dkcode.runtime.shelf import Kept
-
-#: Multiply-adds for the whole Gram matrix up to which an exact fit takes a few seconds.
-CHEAP_WORK = 2**38
-_LONG_SECONDS = 1800
+from dkcode.runtime.run import Run
 
 
 @dataclass(frozen=True)
@@ -38,38 +34,39 @@ class Partition:
     converged: bool = False
 
 
-def exact_demand(start: Demand, space: KernelSettings, n_clusters: int, rows: Source) -> Demand:
+def exact_demand(start: Demand, settings: KernelSettings, n_clusters: int, rows: Source) -> Demand:
     """Add to the demand of the Nyström start. The model keeps every row, so the client must."""
     n_rows, width = rows.shape
-    sums, start = 8 * n_clusters * n_rows, replace(start, solver="exact")
-    if space.is_stored:
-        client = start.client_bytes + 100 * n_rows + 2 * sums
+    sums, partitions = 8 * n_clusters * n_rows, 100 * n_rows  # a dozen numbers a row
+    if settings.is_stored:
+        client = start.client_bytes + partitions + 2 * sums
         row_bytes = start.row_bytes + 16 * width
         return replace(start, row_bytes=row_bytes, client_bytes=client, kept_bytes=2 * sums)
-    data, n_bands = n_rows * rows.bytes_a_row(rows.dtype.itemsize), count_bands(n_rows)
+    data, n_bands = n_rows * rows.bytes_a_row(rows.dtype.itemsize), tuning.n_bands(n_rows)
     band = rows.read_bytes(-(-n_rows // n_bands)) + (3 * data + 5 * sums) // n_bands
     return replace(
         start,
         task_bytes=start.task_bytes + band + 8 * 4096 * 2 * width,
-        client_bytes=start.client_bytes + 100 * n_rows + 2 * data,
+        client_bytes=start.client_bytes + partitions + 2 * data,
         kept_bytes=data + 4 * sums,
         rereads=False,
     )
 
 
-def warn_if_long(pilot: Pilot, blocks: Blocks) -> None:
+def warn_if_long(drawn: KernelSample, blocks: Blocks) -> None:
     """Time one tile. Half of the Gram matrix and the moved rows come to about all of it."""
-    kernel, rows = pilot.kernel, pilot.common.rows[:1024]
-    if pilot.numbers is not None or blocks.n_rows**2 * kernel.entry_work(blocks.width) < CHEAP_WORK:
+    kernel, rows, width = drawn.kernel, drawn.common.rows[:1024], blocks.source.shape[1]
+    is_cheap = blocks.n_rows**2 * kernel.entry_work(width) < tuning.CHEAP_GRAM_WORK
+    if drawn.numbers is not None or is_cheap:
         return
     tiler = kernel.against(rows)
     tiler(rows[:1])  # compiles
-    rows = np.resize(rows, (512, blocks.width))
+    rows = np.resize(rows, (512, width))
     start = time.perf_counter()
     n_entries = tiler(rows).size
     seconds = (time.perf_counter() - start) * blocks.n_rows**2 / n_entries
-    n_threads = min(blocks.n_threads(), count_bands(blocks.n_rows))
-    if (seconds := 1.5 * seconds / n_threads) > _LONG_SECONDS:
+    n_threads = min(blocks.executor.n_threads(), tuning.n_bands(blocks.n_rows))
+    if (seconds := 1.5 * seconds / n_threads) > tuning.LONG_FIT_SECONDS:
         caller.warn(
             f"An exact fit of {blocks.n_rows:,} rows will take about {seconds / 3600:,.1f} hours "
             f'on {n_threads} thread(s). solver="nystroem" takes a few passes instead.'
@@ -77,58 +74,51 @@ def warn_if_long(pilot: Pilot, blocks: Blocks) -> None:
 
 
 def fit_exactly(
-    gram: Gram,
-    labels: np.ndarray,
-    max_iter: int,
-    tol: float,
-    report: Report,
-    may_end_early: bool,
+    gram: Gram, labels: np.ndarray, max_iter: float, tol: float, run: Run, may_end_early: bool
 ) -> Partition:
-    total, journal = gram.weights.sum(), gram.blocks.journal
+    total, run = gram.weights.sum(), run.part("partition")
 
     def step(old: Partition) -> Partition:
         labels, history = _repaired(gram, old), (*old.history, old.objective / total)
-        gram.blocks.progress.begin(f"iteration {len(history)}", 1)
+        run.progress.begin(f"iteration {len(history)}", 1)
         if not gram.weights[labels != old.labels].any():
             return replace(old, labels=labels, history=history, converged=True)
         new = _evaluate(gram, labels, gram.update(old.sums, old.labels, labels))
-        gram.blocks.progress.advance()
+        run.progress.advance()
         has_levelled = tol > 0 and old.objective - new.objective <= tol * new.objective
         return replace(new, history=history, converged=has_levelled)
 
     def stop(partition: Partition) -> bool:
         return partition.converged or len(partition.history) >= max_iter
 
-    def offer(partition: Partition) -> None:
-        journal.clock.so_far = (lambda: partition) if may_end_early else None
-
     def observe(partition: Partition) -> None:
-        report(len(partition.history), partition.history[-1])
+        run.clock.offer((lambda: partition) if may_end_early else None)
+        if partition.history:
+            run.report(len(partition.history), partition.history[-1])
 
     def gather(partition: Partition) -> tuple[Any, ...]:
         return partition.labels, gram.gather(partition.sums), partition.history, partition.converged
 
     # The sums depend on the order of past moves, so a new sweep would not give the same bits.
-    saved, record = journal.resume_gathered("partition", gather)
+    saved, record = run.resume_from_workers(gather)
     if saved:
-        first = _evaluate(gram, saved[0], gram.shelf.put("sums", saved[1]))
+        first = _evaluate(gram, saved[0], gram.workers.put("sums", saved[1]))
         first = replace(first, history=saved[2], converged=saved[3])
     else:
-        record(first := _evaluate(gram, labels, gram.sweep(labels, journal)))
-    offer(first)
-    return journal.clock.best_effort(lambda: iterate(step, first, stop, [record, offer, observe]))
+        first = _evaluate(gram, labels, gram.sweep(labels, run.part("sweep")))
+    return run.clock.best_effort(lambda: run.aside().iterate(step, first, stop, [record, observe]))
 
 
 def _evaluate(gram: Gram, labels: np.ndarray, sums: list[Kept]) -> Partition:
     calls = [(part, labels[band]) for part, band in zip(sums, gram.bands, strict=True)]
-    own = np.concatenate(gram.shelf.fetch("sizes", _own_sums, calls))
+    own = np.concatenate(gram.workers.fetch("sizes", _own_sums, calls))
     counts = np.bincount(labels, gram.weights, gram.n_clusters)
     inverses = 1 / np.where(counts > 0, counts, np.inf)
     lengths = np.bincount(labels, gram.weights * inverses[labels] * own, gram.n_clusters) * inverses
     norms = np.where(counts > 0, lengths, np.inf)
     rounding = _rounding(gram, lengths[labels])
     with_rounding = [(*call, rounding[band]) for call, band in zip(calls, gram.bands, strict=True)]
-    found = gram.shelf.fetch("assign", partial(_nearest, norms, inverses), with_rounding)
+    found = gram.workers.fetch("assign", partial(_nearest, norms, inverses), with_rounding)
     nearest, scores = map(np.concatenate, zip(*found, strict=True))
     errors = as_squared_distances(gram.diagonal + scores, gram.diagonal)
     # Summed row by row, the rounding of one far row cannot swamp the rest.

@@ -4,27 +4,20 @@ from abc import ABC, abstractmethod
 from copy import copy
 from functools import partial
 from itertools import pairwise
-from math import ceil, sqrt
 from typing import Self
 
 import numpy as np
 from scipy.sparse import csr_array
 
-from dkcode.fitting.kernel.landmarks import diagonal_of
+from dkcode import tuning
+from dkcode.fitting.kernel.landmarks import stored_diagonal
 from dkcode.maths.kernels.functions import Kernel
 from dkcode.maths.kernels.gram_sums import membership, mutual_sums, sums_at
-from dkcode.runtime.blocks import Block, Blocks
-from dkcode.runtime.journal import Journal
-from dkcode.runtime.shelf import Kept, same
-
-_MOST_BANDS = 64
-# Moved rows are sent in parcels under the size at which dask warns of a large graph.
-_PARCEL_BYTES = 2**23
-
-
-def count_bands(n_rows: int) -> int:
-    """A sweep has about the square of this many tasks, so they grow only with the rows."""
-    return 1 if n_rows < 2000 else min(2 * ceil(sqrt(n_rows) / 60), _MOST_BANDS)
+from dkcode.matrices import Block
+from dkcode.runtime.blocks import Blocks
+from dkcode.runtime.executor import Kept
+from dkcode.runtime.kept import OnWorkers, same
+from dkcode.runtime.run import Run
 
 
 class Gram(ABC):
@@ -33,22 +26,24 @@ class Gram(ABC):
     #: What stands for each row as a landmark, and its k(x, x).
     points: np.ndarray
     diagonal: np.ndarray
+    #: Set by `for_clusters`.
+    n_clusters: int
 
-    def __init__(self, blocks: Blocks, kernel: Kernel, n_clusters: int) -> None:
-        self.blocks, self.kernel, self.n_clusters = blocks, kernel, n_clusters
-        self.shelf, self.weights = blocks.shelf(), blocks.all_weights()
+    def __init__(self, blocks: Blocks, kernel: Kernel, run: Run) -> None:
+        self.blocks, self.kernel, self._run = blocks, kernel, run
+        self.workers, self.weights = OnWorkers(blocks.executor, run), blocks.all_weights(run)
         self.bands = [slice(*ends) for ends in pairwise(blocks.plan.edges)]
 
     @abstractmethod
-    def sweep(self, labels: np.ndarray, journal: Journal | None = None) -> list[Kept]:
-        """Return the sums for these labels."""
+    def sweep(self, labels: np.ndarray, run: Run) -> list[Kept]:
+        """Return the sums for these labels. `run` may checkpoint a part of them."""
 
     def gather(self, sums: list[Kept]) -> list[np.ndarray]:
-        return self.shelf.fetch("save", same, zip(sums))
+        return self.workers.fetch("save", same, zip(sums))
 
     def update(self, sums: list[Kept], before: np.ndarray, after: np.ndarray) -> list[Kept]:
         """Return the sums after some labels have changed."""
-        return self.sweep(after)
+        return self.sweep(after, self._run.aside())
 
     def for_clusters(self, n_clusters: int) -> Self:
         """The same rows, without reading them again."""
@@ -61,35 +56,34 @@ class Gram(ABC):
 
 
 class ComputedGram(Gram):
-    def __init__(self, blocks: Blocks, kernel: Kernel, n_clusters: int) -> None:
-        super().__init__(blocks.recut(count_bands(blocks.n_rows)), kernel, n_clusters)
-        self._rows = self.blocks.keep(_rows_of)
+    def __init__(self, blocks: Blocks, kernel: Kernel, run: Run) -> None:
+        super().__init__(blocks.recut(tuning.n_bands(blocks.n_rows), run), kernel, run)
+        self._rows = self.blocks.keep(_rows_of, run)
         calls = [(rows, 0) for rows in self._rows]
-        self.diagonal = np.concatenate(self.shelf.fetch("diagonal", kernel.diagonal, calls))
-        self.points = np.concatenate(self.shelf.fetch("rows", np.asarray, zip(self._rows)))
+        self.diagonal = np.concatenate(self.workers.fetch("diagonal", kernel.diagonal, calls))
+        self.points = np.concatenate(self.workers.fetch("rows", np.asarray, zip(self._rows)))
 
-    def sweep(self, labels: np.ndarray, journal: Journal | None = None) -> list[Kept]:
+    def sweep(self, labels: np.ndarray, run: Run) -> list[Kept]:
         """Pair each band with the next, then with the one after, and so on halfway round."""
-        sides = [(rows, self.members(labels, band)) for rows, band in self._banded()]
-        count, progress = len(sides), self.blocks.progress
+        members = (self.members(labels, band) for band in self.bands)
+        sides = list(zip(self._rows, members, strict=True))
+        count, progress = len(sides), run.progress
         progress.begin("Gram sums", count // 2 + 1)
-        saved, observe = (journal or Journal()).resume_gathered(
-            "sweep", lambda gap: (gap, self.gather(sums))
-        )
+        saved, observe = run.resume_from_workers(lambda gap: (gap, self.gather(sums)))
         if saved:
-            done, sums = saved[0], self.shelf.put("sums", saved[1])
+            done, sums = saved[0], self.workers.put("sums", saved[1])
         else:
-            done, sums = 0, self.shelf.keep("gram", partial(_within, self.kernel), sides)
+            done, sums = 0, self.workers.keep("gram", partial(_within, self.kernel), sides)
         progress.advance(done + 1)
         for gap in range(done + 1, count // 2 + 1):
             firsts = range(gap if 2 * gap == count else count)
             calls = [(*sides[i], *sides[(i + gap) % count]) for i in firsts]
             pairs = dict(
-                enumerate(self.shelf.keep("gram", partial(mutual_sums, self.kernel), calls))
+                enumerate(self.workers.keep("gram", partial(mutual_sums, self.kernel), calls))
             )
             parts = [(sums[i], pairs.get(i), pairs.get((i - gap) % count)) for i in range(count)]
-            sums = self.shelf.keep("add", _add_sides, parts)
-            self.shelf.fetch("wait", len, zip(sums))  # so that results do not pile up
+            sums = self.workers.keep("add", _add_sides, parts)
+            self.workers.fetch("wait", len, zip(sums))  # so that results do not pile up
             observe(gap)
             progress.advance()
         return sums
@@ -97,29 +91,26 @@ class ComputedGram(Gram):
     def update(self, sums: list[Kept], before: np.ndarray, after: np.ndarray) -> list[Kept]:
         moved = np.flatnonzero((before != after) & (self.weights > 0))
         if 2 * len(moved) > len(after):
-            return self.sweep(after)
-        size = max(_PARCEL_BYTES // (self.points[0].nbytes + 32), 1)
+            return self.sweep(after, self._run.aside())
+        size = max(tuning.PARCEL_BYTES // (self.points[0].nbytes + 32), 1)
         for first in range(0, len(moved), size):
             some = moved[first : first + size]
             change = self.members(after, some) - self.members(before, some)
             add = partial(_add_change, self.kernel, self.points[some], change)
-            sums = self.shelf.keep("moved", add, zip(self._rows, sums, strict=True))
+            sums = self.workers.keep("moved", add, zip(self._rows, sums, strict=True))
         return sums
-
-    def _banded(self) -> zip:
-        return zip(self._rows, self.bands, strict=True)
 
 
 class StoredGram(Gram):
     """Moved rows lie in every chunk, so each change of the labels takes a pass."""
 
-    def __init__(self, blocks: Blocks, kernel: Kernel, n_clusters: int) -> None:
-        super().__init__(blocks, kernel, n_clusters)
+    def __init__(self, blocks: Blocks, kernel: Kernel, run: Run) -> None:
+        super().__init__(blocks, kernel, run)
         self.points = np.arange(blocks.n_rows)
-        self.diagonal = np.concatenate(blocks.reduce(partial(diagonal_of, kernel)))
+        self.diagonal = stored_diagonal(kernel, blocks, run)
 
-    def sweep(self, labels: np.ndarray, journal: Journal | None = None) -> list[Kept]:
-        return self.blocks.keep(partial(_stored_sums, self.members(labels)))
+    def sweep(self, labels: np.ndarray, run: Run) -> list[Kept]:
+        return self.blocks.keep(partial(_stored_sums, self.members(labels)), self._run)
 
 
 def _rows_of(block: Block) -> np.ndarray:

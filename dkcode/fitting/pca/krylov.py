@@ -5,21 +5,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from dkcode import tuning
 from dkcode.maths.eigen import graded_eigenpairs, leading_eigenpairs, orthonormal, without
 from dkcode.maths.graded import GradedMoments, factor_of
 from dkcode.maths.moments import Moments
 from dkcode.maths.spectrum import NOISE, Count, Spectrum, mean_loss, trace_beyond
-from dkcode.records import recorded
-
-EXTRA_PROBES = 10
-#: The basis restarts from its best vectors when it is this many probes wide.
-BASIS_PROBES = 6
 
 #: A matrix as runs of its columns. Joining them would copy the largest arrays of a fit.
 Panels = tuple[np.ndarray, ...]
 
 
-@recorded
 @dataclass(frozen=True)
 class Krylov:
     """If the moments have a factor, the first columns of the basis span its rows."""
@@ -77,15 +72,15 @@ class KrylovStep:
             values, rotation = leading_eigenpairs(projected, len(projected))
             count = min(self.count(values, moments), self.most)
             loss, noise = mean_loss(moments, values[:count]), NOISE * values[0]
-        size = count + EXTRA_PROBES
+        size = count + tuning.EXTRA_PROBES
         leading = rotation[:, :size]
         residuals = _times(images, leading) - _times(basis, projected @ leading)
         lengths = np.linalg.norm(residuals, axis=0)
         # An eigenvalue lies within a residual's length of each estimate.
         accurate = lengths[:count] <= self.tol * values[:count] + noise
         vectors = _vectors(basis, large, rotation[:, :count])
-        if len(projected) - n_large + size > BASIS_PROBES * size:
-            best = _with_axes(n_large, rotation[:, : BASIS_PROBES // 2 * size])
+        if len(projected) - n_large + size > tuning.BASIS_PROBES * size:
+            best = _with_axes(n_large, rotation[:, : tuning.BASIS_PROBES // 2 * size])
             basis, images = (_times(basis, best),), (_times(images, best),)
         useful = lengths > noise
         probe = _new_directions(residuals[:, useful] / lengths[useful], basis)

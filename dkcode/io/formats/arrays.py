@@ -9,8 +9,7 @@ import numpy as np
 from scipy.sparse import issparse
 from sklearn.utils import check_array
 
-from dkcode import places
-from dkcode import tuning_io as tuning
+from dkcode import places, tuning
 from dkcode.io.formats.graphs import files_behind
 from dkcode.io.formats.layout import Opened, Reading, arrange, table_of
 from dkcode.io.sources import DaskSource, MemmapSource, in_memory, unmasked

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from dask.utils import M
 
-from dkcode import tuning_io as tuning
+from dkcode import tuning
 from dkcode.io.formats.arrays import dask_source, open_dask, open_in_memory
 from dkcode.io.formats.columns import NO_LIST, choose_columns, rows_of_lists
 from dkcode.io.formats.layout import Opened, Reading, table_of

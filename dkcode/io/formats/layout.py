@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dkcode.io.sources import Source
-from dkcode.records import recorded
 
 #: Names in one message.
 MOST_LISTED = 12
@@ -13,7 +12,6 @@ MOST_LISTED = 12
 _TIME = re.compile(r"t|(.*_)?(date)?times?(_.*|\d*)", re.IGNORECASE)
 
 
-@recorded
 class Reading(NamedTuple):
     """The options for reading data. `open_data` describes them."""
 

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dkcode import places
-from dkcode import tuning_io as tuning
+from dkcode import places, tuning
 from dkcode.extras import require
 from dkcode.io.formats.columns import NO_LIST, choose_columns, require_distinct, rows_of_lists
 from dkcode.io.formats.layout import Opened, Reading, table_of

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
-from dkcode import tuning_io as tuning
+from dkcode import tuning
 from dkcode.io.keys import Graph
 from dkcode.io.watch import Watch
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import zarr
 
-from dkcode import tuning_io as tuning
+from dkcode import tuning
 from dkcode.io import stores
 from dkcode.io.sources.packing import AS_STORED, Packing
 from dkcode.io.sources.stored import StoredSource

@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 from dask.task_spec import DataNode, Task, TaskRef
 
-from dkcode import tuning_io as tuning
+from dkcode import tuning
 from dkcode.backends.cpu.blas import on_one_blas_thread
 from dkcode.io.keys import unique_name
 from dkcode.io.sources.base import Reads, Source, shaped, spans

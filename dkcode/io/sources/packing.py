@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from dkcode import tuning_io as tuning
+from dkcode import tuning
 
 #: The attributes that turn stored values into others.
 SCALING = ("scale_factor", "add_offset")

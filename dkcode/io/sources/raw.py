@@ -13,8 +13,7 @@ import dask
 import numpy as np
 from fsspec.spec import AbstractBufferedFile
 
-from dkcode import places
-from dkcode import tuning_io as tuning
+from dkcode import places, tuning
 
 #: This process's copy of each file whose server sends no ranges, and the opening it was made for.
 _copies: dict[str, tuple[str, IO[bytes]]] = {}

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 from dask.task_spec import DataNode, Task, TaskRef
 
-from dkcode import places
-from dkcode import tuning_io as tuning
+from dkcode import places, tuning
 from dkcode.io.causes import cause_of
 from dkcode.io.keys import unique_name
 from dkcode.io.sources.base import Reads, Source

@@ -1,15 +1,12 @@
-"""The codebook of k-means, with its fused path."""
+"""The codebook of k-means. `objectives.NearestAtom` is its fast path."""
 
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 
 from dkcode.backends.cpu import nearest
-from dkcode.maths.codebooks.base import Codebook, Summariser
-from dkcode.maths.statistics import Statistics, WorstRows
-from dkcode.matrices import Rows
+from dkcode.maths.codebooks.base import Codebook
 
 
 @dataclass(frozen=True)
@@ -28,27 +25,3 @@ class OneHot(Codebook):
 
     def scratch_bytes(self, n_atoms: int, width: int) -> int:
         return 8 * (4 * n_atoms * (width + 8) + nearest.TILE_ROWS * (n_atoms + width))
-
-    def summariser(self, atoms: np.ndarray, n_worst: int, sparse: bool) -> Summariser:
-        return partial(_summarise, nearest.Matcher(atoms), n_worst)
-
-    def recode(self, statistics: Statistics, atoms: np.ndarray, dead: np.ndarray) -> Statistics:
-        """As in scikit-learn, the clusters that give up a row move without it."""
-        worst = statistics.worst.first(len(dead))
-        dead = dead[: len(worst.rows)]
-        if not len(dead):
-            return statistics
-        _, _, lost, lost_residuals = nearest.assign(worst.rows, worst.weights, atoms)
-        counts, residuals = statistics.usage - lost, statistics.residuals - lost_residuals
-        # An atom that gave up all its rows must keep no trace of rounding.
-        emptied = lost >= statistics.usage * (1 - 1e-12)
-        counts[emptied] = residuals[emptied] = 0
-        counts[dead] = worst.weights
-        residuals[dead] = worst.weights[:, None] * (worst.rows - atoms[dead].astype(np.float64))
-        return replace(statistics, code_gram=counts, residuals=residuals)
-
-
-def _summarise(match: nearest.Matcher, n_worst: int, rows: Rows, weights: np.ndarray) -> Statistics:
-    _, errors, counts, residuals = match(rows, weights)
-    worst = WorstRows.among(rows, weights, errors, n_worst)
-    return Statistics(counts, residuals, weights @ errors, counts.sum(), worst)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dkcode import tuning_maths as tuning
+from dkcode import tuning
 from dkcode.maths.codebooks.base import Codebook, Encoder
 from dkcode.maths.encoders import ProximalGradient
 

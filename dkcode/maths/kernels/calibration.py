@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from dkcode import caller
-from dkcode import tuning_maths as tuning
+from dkcode import caller, tuning
 from dkcode.maths.kernels.functions import Decaying, Gaussian, Kernel, Linear, Precomputed
 from dkcode.maths.resolution import UNRESOLVED, drowned_columns
 from dkcode.matrices import squared_lengths

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import solve_triangular
 
-from dkcode import tuning_maths as tuning
+from dkcode import tuning
 from dkcode.backends.cpu.gram_tiles import CACHED_ROWS
 from dkcode.maths.kernels.calibration import SLACK, in_float64, not_a_kernel
 from dkcode.maths.kernels.functions import Kernel, slices
 from dkcode.matrices import squared_lengths
 
-TILE_ENTRIES = 2**19
 # By a tile's item size: a row with less than this share outside the span adds only rounding.
 _LEAST_PIVOT = {4: 2e-6, 8: 1e-10}
 
@@ -52,7 +51,10 @@ class Features:
 def kernel_tiles(
     kernel: Kernel, points: np.ndarray, rows: np.ndarray
 ) -> Iterator[tuple[slice, np.ndarray]]:
-    tiler, size = kernel.against(points), max(TILE_ENTRIES // len(points) // CACHED_ROWS, 1)
+    tiler, size = (
+        kernel.against(points),
+        max(tuning.FEATURE_TILE_ENTRIES // len(points) // CACHED_ROWS, 1),
+    )
     return ((part, tiler(rows[part])) for part in slices(len(rows), size * CACHED_ROWS))
 
 

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from dkcode import tuning_maths as tuning
+from dkcode import tuning
 from dkcode.backends.cpu.gram_tiles import gaussian_tiler, sum_of_gaps
 from dkcode.matrices import squared_lengths, unit_rows
 

@@ -6,7 +6,7 @@
 import numpy as np
 from scipy.sparse import csr_array
 
-from dkcode import tuning_maths as tuning
+from dkcode import tuning
 from dkcode.backends.cpu.gram_tiles import sum_runs
 from dkcode.backends.cpu.products import transposed_product
 from dkcode.maths.kernels.functions import Kernel, slices

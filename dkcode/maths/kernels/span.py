@@ -10,10 +10,8 @@ from dkcode.maths.kernels.features import Features
 from dkcode.maths.kernels.functions import Kernel
 from dkcode.maths.statistics import Points
 from dkcode.matrices import squared_lengths
-from dkcode.records import recorded
 
 
-@recorded
 @dataclass(frozen=True)
 class SpanPoints:
     """Points of the Hilbert space, which keep their meaning under other landmarks and widths."""

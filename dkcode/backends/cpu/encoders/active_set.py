@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 from scipy.linalg.lapack import dpotrf, dtrtri
 
-from dkcode import tuning_maths as tuning
+from dkcode import tuning
 from dkcode.backends.cpu.compiled import compiled, helper
 from dkcode.backends.cpu.products import LANES, subtract_rows
 from dkcode.backends.cpu.simd import lowest_column

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from dkcode import tuning_io as tuning
+from dkcode import tuning
 from dkcode.io.formats.text.lines import Line
 from dkcode.io.formats.text.numbers import is_number
 

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 import chardet
 
-from dkcode import places
-from dkcode import tuning_io as tuning
+from dkcode import places, tuning
 
 # A few accents among numbers are too little to tell more code pages apart.
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]

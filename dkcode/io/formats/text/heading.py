@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from dkcode import tuning_io as tuning
+from dkcode import tuning
 from dkcode.io.formats.layout import Reading
 from dkcode.io.formats.text.doubts import header_or_row
 from dkcode.io.formats.text.lines import Line, split_lines, uneven

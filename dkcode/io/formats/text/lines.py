@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from clevercsv import Detector
 
-from dkcode import tuning_io as tuning
+from dkcode import tuning
 
 #: Stands for the separator of a file of one column. No text has it.
 NO_SEPARATOR = "\x1f"

@@ -16,8 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dkcode import places
-from dkcode import tuning_io as tuning
+from dkcode import places, tuning
 from dkcode.io.formats.text.file import Piece, TextFile, stored_chunks
 from dkcode.io.formats.text.parser import Parser
 from dkcode.io.sources.base import spans

@@ -1,4 +1,4 @@
-"""Bring the state in model files of earlier formats up to date."""
+"""Bring models and checkpoints of earlier formats up to date."""
 
 from dataclasses import replace
 from typing import Any
@@ -27,3 +27,7 @@ def current_stream(stream: Any) -> Any:
     is_centre[: len(first)] = [row.tobytes() in centres for row in first]
     means = Points(dense(rows[is_centre]), weights[is_centre], anchor.loss)
     return replace(stream, reservoir=Weighted(rows[~is_centre], weights[~is_centre]), anchor=means)
+
+
+def checkpoint_of_format_1(node: Any, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+    raise NotImplementedError

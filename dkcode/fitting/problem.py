@@ -1,0 +1,137 @@
+"""What the pipeline is asked to solve, and the sizes that follow from it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import inf
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dkcode import tuning
+from dkcode.fitting.schedules import Schedule, shards
+from dkcode.fitting.step import State
+from dkcode.io.sources import Source
+from dkcode.maths.objectives import Objective
+from dkcode.maths.statistics import Score
+from dkcode.runtime.plan import Demand
+
+
+class Start(NamedTuple):
+    """A state from which to refine; and its training in passes, where a budget counts that."""
+
+    state: State
+    spent: float = 0.0
+
+
+class Fit(NamedTuple):
+    """What the pipeline returns."""
+
+    atoms: np.ndarray
+    score: Score
+    losses: tuple[float, ...]  # the mean met in each training pass
+    converged: bool
+    #: YᵀY, or its diagonal, as the last steps found it.
+    code_gram: np.ndarray
+    #: Whether the score comes from those steps and a few blocks, and not from a pass of its own.
+    is_estimate: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stages:
+    """What `solver` and `max_iter` stand for. `solvers.py` chooses it."""
+
+    name: str
+    #: Sample: the share of the blocks that it is drawn from, and whether the workers hold it.
+    share: float
+    samples_on_workers: bool
+    #: Seed and train: a `Trainer` class, and the method that makes a `Start` of seeds, if any does.
+    trainer: Any
+    train: Callable[[Any, np.ndarray], Start] | None
+    #: Refine: False if the first atoms are to stay as they are.
+    learns: bool
+    #: The most passes that the user allows, training included; or None for the defaults below.
+    pass_budget: float | None
+    most_passes: int
+    most_shared_passes: int
+    passes_after_whole_sample: float = inf
+    #: Whether each pass is one step that revives every dead atom, as in Lloyd's algorithm.
+    is_textbook: bool
+    #: Of `tol` and the state; and see `Alternation`.
+    settled: Callable[[float, State], bool]
+    escape: Callable[[State], State] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    """An objective, how to minimise it, and the estimator's other checked parameters."""
+
+    objective: Objective
+    stages: Stages
+    n_atoms: int
+    init: str | np.ndarray
+    n_init: int
+    tol: float
+    batch_size: int | None
+    is_timed: bool
+
+    @property
+    def needs_sample(self) -> bool:
+        return bool(self.stages.train) or isinstance(self.init, str)
+
+    def demand(self, rows: Source) -> Demand:
+        (n_rows, width), n_atoms, share = rows.shape, self.n_atoms, self.stages.share
+        sums = 8 * self.objective.numbers_in_sums(n_atoms, width)
+        summary = sums + self.n_worst(rows) * width * rows.dtype.itemsize
+        an_atom = tuning.TRAINING_ROWS_AN_ATOM if self.stages.train else tuning.SEEDING_ROWS_AN_ATOM
+        wanted = max(an_atom * n_atoms, tuning.SAMPLE_ROWS)
+        if n_rows < tuning.WHOLE_SAMPLE_FACTOR * wanted:
+            wanted = n_rows
+        is_hurried = self.is_timed and not rows.resident
+        return Demand(
+            row_work=self.objective.codebook.row_work(n_atoms, rows.row_entries),
+            task_bytes=self.objective.codebook.scratch_bytes(n_atoms, width),
+            summary_bytes=summary,
+            # Each shard's sums, old and new; and the update's own arrays.
+            client_bytes=2 * self._most_shards(rows) * summary + 6 * sums,
+            least_sample=min(tuning.least_sample(n_atoms), n_rows) if self.needs_sample else 0,
+            wanted_sample=wanted if self.needs_sample else 0,
+            rereads=share == 1 and not is_hurried,
+            is_partial=share < 1 or is_hurried,
+        )
+
+    def given_atoms(self, dtype: np.dtype) -> Any:
+        """`init`, for rows of this type; None if it is a name."""
+        if isinstance(atoms := self.init, str):
+            return None
+        if self.stages.learns:
+            return self.objective.operators.project(atoms.astype(dtype)).astype(dtype, copy=False)
+        # The fused one-hot path works in the rows' type; the others take atoms as they are.
+        return atoms.astype(np.result_type(atoms, dtype) if self.objective.mixes_atoms else dtype)
+
+    def batch_rows(self, rows: Source, n_rows: int) -> int:
+        """The size of a minibatch, among that many of the rows."""
+        width, entries = self._space(rows)
+        work = self.objective.codebook.row_work(self.n_atoms, entries)
+        mixes = self.objective.mixes_atoms
+        return self.batch_size or tuning.batch_size(n_rows, self.n_atoms, width, work, mixes)
+
+    def n_worst(self, rows: Source) -> int:
+        if self.stages.is_textbook:
+            return self.n_atoms
+        return tuning.worst_rows_of_pass(self._space(rows)[0])
+
+    def schedule(self, rows: Source, n_blocks: int) -> Schedule:
+        """Of the passes over all rows."""
+        n_batches = rows.shape[0] // self.batch_rows(rows, rows.shape[0])
+        possible = min(n_blocks // tuning.BLOCKS_A_SHARD, n_batches)
+        return shards(n_blocks, min(max(possible, 1), self._most_shards(rows)))
+
+    def _most_shards(self, rows: Source) -> int:
+        # The best iterate of a greedy encoder is known only if a pass uses one set of atoms.
+        if self.stages.is_textbook or not self.objective.codebook.is_exact:
+            return 1
+        width = self._space(rows)[0]
+        return tuning.most_shards(self.objective.numbers_in_sums(self.n_atoms, width))
+
+    def _space(self, rows: Source) -> tuple[int, int]:
+        return self.objective.space(rows.shape[1], rows.row_entries)

@@ -1,0 +1,70 @@
+"""The stage that passes over all rows, from where the sample left off."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from math import ceil, inf
+
+from dkcode import tuning
+from dkcode.fitting.problem import Problem, Start
+from dkcode.fitting.step import Alternation, State, alternate, reader
+from dkcode.fitting.stopping import stopped_falling
+from dkcode.runtime.blocks import Blocks
+from dkcode.runtime.run import Run
+
+
+def refine(
+    problems: Sequence[Problem],
+    starts: Sequence[Start],
+    blocks: Blocks,
+    run: Run,
+    offer: Callable[..., None],
+) -> list[State]:
+    """`offer` sees each state that could serve as the model."""
+    largest, stages = problems[-1], problems[-1].stages
+    states = [replace(start.state, best_atoms=None) for start in starts]
+    offer(states[-1])
+    is_whole = blocks.plan.sample_rows >= blocks.n_weighted
+    enough = stages.passes_after_whole_sample if is_whole and not largest.is_timed else inf
+
+    def report(losses: tuple[float, ...]) -> None:
+        run.report(len(losses), largest.objective.reported_scale * losses[-1])
+
+    if states[-1].losses and not enough:  # the rounds on the sample were passes in all but name
+        for count in range(len(states[-1].losses)):
+            report(states[-1].losses[: count + 1])
+        tol = largest.tol
+        return [replace(s, converged=s.converged or stopped_falling(tol, s)) for s in states]
+
+    most, spent = stages.pass_budget, max(start.spent for start in starts)
+    if most is None:
+        most, spent = stages.most_passes if len(problems) == 1 else stages.most_shared_passes, 0
+    elif most >= 1 and spent <= tuning.FREE_PASSES:
+        spent = 0
+    if spent and most - spent < 1:  # a part of a pass would know only a part of the data
+        states = [replace(s, losses=s.losses[-ceil(spent - 1e-9) :]) for s in states]
+        report(states[-1].losses)
+        return states
+
+    schedule = largest.schedule(blocks.source, len(blocks))
+    rules = [
+        Alternation(
+            problem.objective,
+            schedule,
+            max_steps=int((most - spent) * schedule.n_steps),
+            n_worst=problem.n_worst(blocks.source),
+            settled=partial(stages.settled, problem.tol),
+            escape=stages.escape,
+            enough_rounds=enough,
+        )
+        for problem in problems
+    ]
+
+    def observe(states: list[State]) -> None:
+        furthest = max(reversed(states), key=lambda state: state.n_steps)
+        if furthest.losses and rules[-1].ends_round(furthest):
+            report(furthest.losses)
+        if rules[-1].knows_all_rows(states[-1]):
+            offer(states[-1], on_sample=False)
+
+    return alternate(rules, [s.atoms for s in states], reader(blocks, run), run, [observe])

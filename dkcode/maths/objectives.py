@@ -1,0 +1,156 @@
+"""An objective is a loss with its constraints. It owns its sums, and the update from them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dkcode import tuning
+from dkcode.backends.binding import Backend, Routine
+from dkcode.backends.cpu import nearest
+from dkcode.maths.codebooks.base import Codebook, Summariser
+from dkcode.maths.codebooks.one_hot import OneHot
+from dkcode.maths.operators import OperatorClass
+from dkcode.maths.statistics import Score, Statistics, WorstRows, totals_of
+from dkcode.maths.tiles import Tiler
+from dkcode.matrices import Block, squared_lengths
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The sum of ‖x − yT‖² + 2·penalty(y), over codes y of a codebook and atoms T of a class."""
+
+    codebook: Codebook
+    operators: OperatorClass
+
+    def summariser(
+        self, atoms: np.ndarray, n_worst: int, sparse: bool
+    ) -> Callable[..., Statistics]:
+        """Return the function of a block from whose sum `update` works."""
+        return partial(_sum_tiles, Routine(_bind_sums, self.codebook, atoms, n_worst, sparse))
+
+    def scorer(self, atoms: np.ndarray, sparse: bool, with_labels: bool) -> Callable[..., Score]:
+        """Return the function of a block that says how well the atoms fit it."""
+        return partial(_score_tiles, self.codebook, Routine(Tiler, self.codebook, atoms, sparse))
+
+    def update(self, atoms: np.ndarray, sums: Statistics) -> np.ndarray:
+        """Return better atoms. Those that no code uses start again from the worst rows."""
+        dead = np.flatnonzero(sums.usage == 0)
+        if self.mixes_atoms and len(rows := sums.worst.rows[: len(dead)]):
+            atoms = atoms.copy()  # no code uses these atoms, so the sums still hold
+            atoms[dead[: len(rows)]] = self.operators.adopt(rows)
+        return self.operators.update(atoms, sums)
+
+    def recode(self, sums: Statistics, atoms: np.ndarray, dead: np.ndarray) -> Statistics:
+        """Before an update, hand the worst rows to the `dead` atoms, if their codes can be told."""
+        return self.codebook.recode(sums, atoms, dead)
+
+    @property
+    def mixes_atoms(self) -> bool:
+        return self.codebook.mixes_atoms
+
+    @property
+    def reported_scale(self) -> float:
+        """With a penalty, users know the objective as half the error plus the penalty."""
+        return 0.5 if self.codebook.is_penalised else 1.0
+
+    def numbers_in_sums(self, n_atoms: int, width: int) -> int:
+        return n_atoms * (width + n_atoms if self.mixes_atoms else width)
+
+    def update_work(self, n_atoms: int, width: int) -> int:
+        return tuning.update_work(n_atoms, width, self.mixes_atoms)
+
+    # The rest matters where atoms lie in another space than the rows, as with a kernel.
+
+    def space(self, width: int, n_entries: int) -> tuple[int, int]:
+        """For rows of this width and this many stored entries: the same in the atoms' space."""
+        return width, n_entries
+
+    def on_sample(self) -> tuple["Objective", float]:
+        """The objective for a sample in the atoms' space, and the mean loss that it cannot see."""
+        return self, 0.0
+
+
+@dataclass(frozen=True)
+class NearestAtom(Objective):
+    """k-means, whose sums come from one fused routine with no codes in between."""
+
+    def summariser(
+        self, atoms: np.ndarray, n_worst: int, sparse: bool
+    ) -> Callable[..., Statistics]:
+        return partial(_sum_matches, matching(atoms), n_worst)
+
+    def scorer(self, atoms: np.ndarray, sparse: bool, with_labels: bool) -> Callable[..., Score]:
+        return partial(_score_matches, matching(atoms), atoms, with_labels)
+
+    def recode(self, sums: Statistics, atoms: np.ndarray, dead: np.ndarray) -> Statistics:
+        """As in scikit-learn, the clusters that give up a row move without it."""
+        worst = sums.worst.first(len(dead))
+        dead = dead[: len(worst.rows)]
+        if not len(dead):
+            return sums
+        _, _, lost, lost_residuals = nearest.assign(worst.rows, worst.weights, atoms)
+        counts, residuals = sums.usage - lost, sums.residuals - lost_residuals
+        # An atom that gave up all its rows must keep no trace of rounding.
+        emptied = lost >= sums.usage * (1 - 1e-12)
+        counts[emptied] = residuals[emptied] = 0
+        counts[dead] = worst.weights
+        residuals[dead] = worst.weights[:, None] * (worst.rows - atoms[dead].astype(np.float64))
+        return replace(sums, code_gram=counts, residuals=residuals)
+
+
+def objective_of(codebook: Codebook, operators: OperatorClass) -> Objective:
+    return (NearestAtom if isinstance(codebook, OneHot) else Objective)(codebook, operators)
+
+
+def matching(atoms: np.ndarray) -> Routine:
+    """Return a routine that matches rows of the atoms' type, given their weights."""
+    return Routine(_bind_matcher, atoms)
+
+
+def _bind_matcher(backend: Backend, atoms: np.ndarray) -> Any:
+    return backend.matcher(atoms)
+
+
+def _bind_sums(
+    backend: Backend, codebook: Codebook, atoms: np.ndarray, n_worst: int, sparse: bool
+) -> Summariser:
+    if codebook.has_own_sums:
+        return codebook.summariser(atoms, n_worst, sparse)
+    return partial(Tiler(backend, codebook, atoms, sparse).statistics, n_worst=n_worst)
+
+
+def _sum_tiles(summarise: Routine, block: Block) -> Statistics:
+    return summarise.bound(block.rows, block.weights)
+
+
+def _score_tiles(codebook: Codebook, tiler: Routine, block: Block) -> Score:
+    loss, penalty = 0.0, 0.0
+    usage: Any = 0.0
+    totals: Any = 0.0
+    for tile in tiler.bound(block.rows):
+        weights = block.weights[tile.part]
+        loss += weights @ tile.errors(tile.compact_codes())
+        penalty += weights @ codebook.penalty(tile.codes)
+        usage += weights @ np.square(tile.codes)
+        totals += totals_of(tile.rows, weights, tile.squared_lengths)
+    return Score(loss, penalty, block.weights.sum(), usage, totals=totals)
+
+
+def _sum_matches(match: Routine, n_worst: int, block: Block) -> Statistics:
+    rows, weights, _ = block
+    _, errors, counts, residuals = match.bound(rows, weights)
+    worst = WorstRows.among(rows, weights, errors, n_worst)
+    return Statistics(counts, residuals, weights @ errors, counts.sum(), worst)
+
+
+def _score_matches(match: Routine, atoms: np.ndarray, with_labels: bool, block: Block) -> Score:
+    labels, errors, counts, residuals = match.bound(block.rows, block.weights)
+    loss = block.weights @ errors
+    # The clusters' sums give those of the rows, with no other look at them.
+    energy = loss + 2 * np.einsum("ij,ij", residuals, atoms) + counts @ squared_lengths(atoms)
+    sums = np.einsum("i,ij->j", counts, atoms) + residuals.sum(axis=0)
+    totals = np.hstack([counts.sum(), energy, sums])
+    return Score(loss, 0.0, counts.sum(), counts, (labels,) if with_labels else (), totals)

@@ -1,0 +1,101 @@
+"""Encode a few rows at a time, so that memory does not grow with rows × K."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dkcode import tuning
+from dkcode.backends.binding import Backend
+from dkcode.backends.cpu.products import compress, quadratic_forms, transposed_product
+from dkcode.maths.statistics import Statistics, WorstRows
+from dkcode.matrices import Rows, dense, entries_a_row, scaled, squared_lengths
+
+# An error under this share of the row's squared length cancels in products, so it is measured.
+_CANCELLING = 1e-7
+
+
+class Tile(NamedTuple):
+    """Consecutive rows with their codes."""
+
+    part: slice
+    rows: Rows
+    codes: np.ndarray
+    correlations: np.ndarray
+    squared_lengths: np.ndarray
+    gram: np.ndarray
+    atoms: np.ndarray
+
+    def compact_codes(self) -> Rows:
+        probe = self.codes[:32]
+        is_sparse = np.count_nonzero(probe) < tuning.SPARSE_CODES_SHARE * probe.size
+        is_wide = len(self.gram) > tuning.SPARSE_CODES_K
+        return compress(self.codes) if is_wide and is_sparse else self.codes
+
+    def errors(self, compact_codes: Rows) -> np.ndarray:
+        errors = self.squared_lengths - 2 * np.einsum("ij,ij->i", self.codes, self.correlations)
+        errors += quadratic_forms(compact_codes, self.gram)
+        for some in cancelled(errors, self.squared_lengths, self.atoms.shape[1]):
+            errors[some] = squared_lengths(dense(self.rows[some]) - self.codes[some] @ self.atoms)
+        rounding = max(np.finfo(self.rows.dtype).eps, 1e-13) ** 2
+        return np.where(errors > rounding * self.squared_lengths, errors, 0)
+
+
+class Tiler:
+    """Encodes rows with a codebook and these atoms. It is bound, so it stays in its process."""
+
+    def __init__(self, backend: Backend, codebook: Any, atoms: np.ndarray, sparse: bool) -> None:
+        self._codebook, self._atoms = codebook, atoms
+        correlate = backend.correlator(atoms, False)
+        self._gram = correlate(np.ascontiguousarray(atoms))[0]
+        self._correlate = backend.correlator(atoms, True) if sparse else correlate
+
+    def __call__(self, rows: Rows) -> Iterator[Tile]:
+        atoms, encode = self._atoms, self._codebook.encoder(self._gram)
+        n_numbers = rows.shape[0] * (entries_a_row(rows) + 2 * len(atoms))
+        size = -(-rows.shape[0] // -(-n_numbers // _tile_numbers(*atoms.shape)))
+        for start in range(0, rows.shape[0], size):
+            part = slice(start, start + size)
+            tile = rows if size >= rows.shape[0] else rows[part]
+            correlations, lengths = self._correlate(tile)
+            codes = np.asarray(encode(correlations), np.float64)
+            if codes.shape != correlations.shape or not np.isfinite(codes.sum()):
+                raise ValueError(
+                    f"{type(self._codebook).__name__} must give finite codes of shape "
+                    f"{correlations.shape}. dkcode.codebooks.check_codebook can tell what is wrong "
+                    "with it."
+                )
+            yield Tile(part, tile, codes, correlations, lengths, self._gram, atoms)
+
+    def statistics(self, rows: Rows, weights: np.ndarray, n_worst: int) -> Statistics:
+        """Encode rows, and sum what the codes imply."""
+        code_gram, sums = np.zeros(self._gram.shape), np.zeros(self._atoms.shape)
+        errors, penalty = np.empty(len(weights)), 0.0
+        for tile in self(rows):
+            codes = tile.compact_codes()
+            weighted = scaled(codes, weights[tile.part])
+            code_gram += transposed_product(weighted, codes)
+            sums += transposed_product(weighted, tile.rows)
+            errors[tile.part] = tile.errors(codes)
+            penalty += weights[tile.part] @ self._codebook.penalty(tile.codes)
+        sums -= code_gram @ self._atoms
+        worst = WorstRows.among(rows, weights, errors, n_worst)
+        loss = weights @ errors + 2 * penalty
+        return Statistics(code_gram, sums, loss, weights.sum(), worst, penalty)
+
+
+def cancelled(errors: np.ndarray, squares: np.ndarray, width: int) -> list[np.ndarray]:
+    """List the rows whose errors must be measured, in runs small enough to be made dense."""
+    close = np.flatnonzero(errors < _CANCELLING * squares)
+    size = max(tuning.DENSE_TILE_NUMBERS // width, 1)
+    return [close[first : first + size] for first in range(0, len(close), size)]
+
+
+def scratch_bytes(n_atoms: int, width: int) -> int:
+    """The memory that encoding takes, whatever the number of rows."""
+    return 8 * (6 * _tile_numbers(n_atoms, width) + 4 * n_atoms * (width + n_atoms))
+
+
+def _tile_numbers(n_atoms: int, width: int) -> int:
+    """Enough to dwarf the K × d sums that each tile adds to."""
+    return max(tuning.TILE_NUMBERS, 2 * n_atoms * width)

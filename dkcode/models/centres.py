@@ -1,0 +1,92 @@
+"""The model of k-means."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from dkcode.backends.binding import Routine
+from dkcode.backends.cpu.nearest import Assignment
+from dkcode.backends.cpu.products import product
+from dkcode.io.sources import Source
+from dkcode.maths.objectives import matching
+from dkcode.matrices import Block, dense, recentred, squared_lengths, unit_rows
+from dkcode.models.base import Model
+from dkcode.runtime.blocks import Prepare
+
+
+@dataclass(frozen=True)
+class ClusterCentres(Model):
+    is_clustering = True
+    is_spherical: bool = False
+
+    @property
+    def prepare(self) -> Prepare:
+        return on_sphere if self.is_spherical else None
+
+    def labels(self, block: Block) -> np.ndarray:
+        return self._match(self._as_compared(block)).labels
+
+    def errors(self, block: Block) -> np.ndarray:
+        return self._match(self._as_compared(block)).errors
+
+    def total_score(self, block: Block) -> float:
+        block = self._as_compared(block)
+        return -(block.weights @ self._match(block).errors)
+
+    def encode(self, block: Block) -> np.ndarray:
+        rows = self._as_compared(block).rows
+        atoms = self.atoms.astype(rows.dtype, copy=False)
+        rows, origin = recentred(rows, np.median(atoms, axis=0).astype(np.float64))
+        centres = atoms - origin
+        squares = product(rows, -2 * centres.T)
+        squares += (lengths := squared_lengths(rows)[:, None])
+        squares += squared_lengths(centres)
+        squares[squares < 1e-14 * lengths] = 0  # the root would magnify this rounding
+        return np.sqrt(squares, out=squares).astype(block.rows.dtype, copy=False)
+
+    def decode(self, codes: Block) -> np.ndarray:
+        return self.atoms[dense(codes.rows).argmin(axis=1)]
+
+    def decode_labels(self, column: Block) -> np.ndarray:
+        labels = column.rows[:, 0]
+        unknown = (labels < 0) | (labels >= self.n_atoms) | (labels % 1 != 0)
+        if unknown.any():
+            row = unknown.argmax()
+            raise ValueError(
+                f"Row {column.start + row} has the label {labels[row]:g}, "
+                f"but labels are whole numbers from 0 to {self.n_atoms - 1}."
+            )
+        return self.atoms[labels.astype(np.intp)]
+
+    def precise(self) -> Self:
+        return replace(self, atoms=self.atoms.astype(np.float64))
+
+    def error_scratch(self, rows: Source) -> int:
+        n_copies = self.is_spherical + (rows.dtype.itemsize < self.atoms.itemsize)
+        return n_copies * rows.row_entries
+
+    def encoding_scratch(self, rows: Source) -> int:
+        return self.n_atoms + 2 * rows.row_entries
+
+    @cached_property
+    def _matchers(self) -> dict[np.dtype, Routine]:
+        return {}
+
+    def _match(self, block: Block) -> Assignment:
+        rows, weights, _ = block
+        if rows.dtype not in self._matchers:
+            self._matchers[rows.dtype] = matching(self.atoms.astype(rows.dtype, copy=False))
+        return self._matchers[rows.dtype].bound(rows, weights)
+
+    def _as_compared(self, block: Block) -> Block:
+        dtype = np.result_type(self.atoms, block.rows.dtype)
+        block = block._replace(rows=block.rows.astype(dtype, copy=False))
+        return on_sphere(block) if self.is_spherical else block
+
+
+def on_sphere(block: Block) -> Block:
+    """Scale rows to length one. A zero row has no direction, so it loses its weight."""
+    rows, has_direction = unit_rows(block.rows)
+    return Block(rows, block.weights * has_direction, block.start)

@@ -1,0 +1,461 @@
+"""Every heuristic number, with its reason. Code reads them when it runs, as `tuning.NAME`.
+
+Work is counted in float32 multiply-adds, and sizes in bytes. The numbers down to "Progress and
+checkpoints" can change the bits of a fit.
+"""
+
+from math import ceil, log, sqrt
+
+# --- Blocks and memory
+# The largest block: its read dwarfs the cost of a task, and many fit in memory at once.
+BLOCK_BYTES = 2**25
+# Work that takes a few milliseconds, and so dwarfs the cost of a task.
+TASK_WORK = 2**27
+# Blocks to keep the threads evenly busy; and those of a fit that reads only some of them.
+WANTED_BLOCKS, WANTED_BLOCKS_IF_PARTIAL = 32, 256
+# A block is this many times larger than its summary, or adding summaries would take the time.
+BLOCK_TO_SUMMARY = 8
+# Where results are this many times larger than rows, it is cheap to read a chunk several times.
+RESULTS_TO_ROWS = 8
+# Threads in the client share one allowance, so a block leaves room for this many tasks.
+TASKS_IN_CLIENT = 4
+# A sample takes at most one part in this many of the usable memory.
+SAMPLE_MEMORY_PARTS = 5
+# Kept blocks may fill this share of the free memory, as they are never spread quite evenly.
+KEPT_SHARE = 0.8
+# The interpreter, the compiler and the formats' libraries take up to this much without any row.
+INTERPRETER_BYTES = 450_000_000
+# Beyond this share of their limit, dask's workers spill to disk.
+ARRAY_SHARE = 0.6
+# Blocks for each thread in one graph. Fewer leave threads idle; more fill the scheduler.
+BLOCKS_A_THREAD = 32
+# A task reads ahead only if each thread has this many, or some would wait for the last of them.
+TASKS_TO_READ_AHEAD = 4
+# The numbers in a tile of rows and codes, which should stay in cache.
+TILE_NUMBERS = 2**19
+# The numbers of sparse rows that are made dense at once, to measure their errors.
+DENSE_TILE_NUMBERS = 2**18
+# Products with codes are faster in sparse form above this K, up to this share of non-zeros.
+SPARSE_CODES_K, SPARSE_CODES_SHARE = 64, 0.125
+
+
+def encoding_work(n_atoms: int, n_entries: int) -> int:
+    """For one row and a codebook that mixes atoms: float64 products, and a small solve."""
+    return 4 * n_atoms * (n_entries + n_atoms + 256)
+
+
+def update_work(n_atoms: int, width: int, mixes_atoms: bool) -> int:
+    """What a step costs whatever its rows. Atoms that share rows must move in turn."""
+    return n_atoms * width * (256 + 32 * n_atoms if mixes_atoms else 256)
+
+
+# --- The sample and its seeds
+# The sample has this many rows at least; and for each atom, to train on it, or only to seed.
+SAMPLE_ROWS, TRAINING_ROWS_AN_ATOM, SEEDING_ROWS_AN_ATOM = 2**16, 2048, 128
+# Data under this many samples is taken whole: most of it costs more to pick out than all.
+WHOLE_SAMPLE_FACTOR = 1.5
+# Up to this size, equal rows of a sample are merged, so that weights and repeats give one result.
+MERGED_SAMPLE_BYTES = 2**20
+# Seeds that no training on the sample follows are chosen from this many times more rows.
+UNTRAINED_SEEDING_EFFORT = 4
+
+
+def least_sample(n_atoms: int) -> int:
+    """Fewer rows could not give distinct seeds, so less memory than this is refused."""
+    return max(4 * n_atoms, 64)
+
+
+def seeding_rows(n_atoms: int, row_work: int, n_entries: int) -> int:
+    """k-means++ reads these once for each atom, so they should be cheap and stay in cache."""
+    affordable = min(2**29 // row_work, 2**19 // n_entries)
+    return max(4 * n_atoms, min(affordable, max(32 * n_atoms, 4096)))
+
+
+# --- Training on the sample
+# About a fifth of a second, which a stage may always spend.
+FREE_WORK = 2**33
+# A sample on which this many rounds are free needs no minibatches.
+FREE_ROUNDS_OF_SMALL_SAMPLE = 20
+# The search among local optima runs if this many rounds on its rows are free. k-means needs it
+# less, as its minibatches make moves of their own.
+FREE_ROUNDS_TO_SEARCH, KMEANS_FREE_ROUNDS_TO_SEARCH = 20, 200
+# The search may always take this many rounds. It ends after more failed moves in a row than this.
+LEAST_SEARCH_ROUNDS, SEARCH_FAILURES = 50, 5
+# A move is judged after it has settled to this tolerance, in at most this many rounds;
+TRIAL_TOL, TRIAL_ROUNDS = 2e-4, 20
+# and is kept if it gains this share of the loss, which is more than further rounds would.
+TRIAL_GAIN = 1e-3
+# k-means settles this many times further on a sample that is all of the data, as rounds are cheap.
+KMEANS_WHOLE_SAMPLE_PRECISION = 100
+# The most blocks in a round on the sample; and those in which several starts are compared.
+SAMPLE_BLOCKS, COMPARISON_BLOCKS = 32, 8
+# Extrapolation first goes on by this share of a move. It grows by one factor, or shrinks by one.
+FIRST_REACH, REACH_GROWTH, REACH_SHRINKAGE = 0.5, 1.1, 1.5
+# The last rate of the moving average: it then remembers about ten batches.
+LAST_RATE = 0.1
+# Steps on a cluster each wait for the scheduler, so a round has at most this many.
+MOST_STEPS_ON_WORKERS = 64
+# The rows an atom to which a budget may shrink a batch. With fewer, small clusters die.
+LEAST_BATCH_AN_ATOM, KMEANS_LEAST_BATCH_AN_ATOM = 4, 24
+# Under a budget, a round has at least this many steps, so that its loss is known.
+LEAST_STEPS_A_ROUND = 4
+# Minibatch steps that codes which mix atoms need, and the least rounds over which they are spread.
+MINIBATCH_STEPS, LEAST_MINIBATCH_ROUNDS = 200, 2
+# The same for k-means.
+KMEANS_MINIBATCH_STEPS, KMEANS_LEAST_MINIBATCH_ROUNDS = 32, 5
+# Neighbours adjust after a k-means move, so it pays even if it seems to cost twice its gain.
+BOLD = 0.5
+# After what share of the minibatches centres move, judged on what share of the search's rows, and
+# at what discount. They start early, as wide rows leave most seeds alone in their clusters.
+MOVES = (
+    (0.03, 0.25, BOLD),
+    (0.08, 0.25, BOLD),
+    (0.16, 0.5, BOLD),
+    (0.27, 0.5, BOLD),
+    (0.4, 0.75, BOLD),
+    (0.54, 1.0, BOLD),
+    (0.68, 1.0, 1.0),
+)
+# These moves follow while one split gains this many times the median, as where two true clusters
+# share a centre. The last leaves time to settle.
+LATE_MOVES, OUTSTANDING_SPLIT = (0.74, 0.8, 0.86), 3
+# Rows an atom. Under a budget too small for these, moves do harm.
+ROWS_BEFORE_MOVE, ROWS_AFTER_MOVE = 12, 100
+
+
+def search_rows(n_atoms: int, row_work: int) -> int:
+    """Enough rows to judge a move, and more where 500 rounds on them are free."""
+    return max(128 * n_atoms, min(max(FREE_WORK // (500 * row_work), 4096), 2**14))
+
+
+def kmeans_minibatch_rounds(n_steps: int, free_rounds: int) -> int:
+    """For rounds of that many steps. Where they are cheap, twice the steps gain a little more."""
+    cheap = min(2 * KMEANS_MINIBATCH_STEPS // n_steps, 4 * free_rounds)
+    return max(cheap, -(-KMEANS_MINIBATCH_STEPS // n_steps), KMEANS_LEAST_MINIBATCH_ROUNDS)
+
+
+def final_rounds(free_rounds: int) -> int:
+    """Full rounds that end the training. A few would only undo the minibatches' averaging."""
+    return min(2 * free_rounds, 300) if free_rounds > 4 else 0
+
+
+def block_work(n_atoms: int, width: int) -> int:
+    """The least that is worth a task, and the K × d sums that it returns."""
+    return max(TASK_WORK, 1536 * n_atoms * width)
+
+
+def batch_size(n_rows: int, n_atoms: int, width: int, row_work: int, mixes_atoms: bool) -> int:
+    """With fewer rows an atom, atoms settle on single rows; with less work, threads idle."""
+    least, n_tasks = (8 * n_atoms, 1) if mixes_atoms else (32 * n_atoms, 2)
+    least = min(least, max(n_rows // 6, 8 * n_atoms))  # few rows still give several steps
+    work = max(n_tasks * TASK_WORK, 2 * update_work(n_atoms, width, mixes_atoms))
+    return max(least, min(work // row_work, 2**14))
+
+
+def batch_size_within(most_rows: int, n_atoms: int, least_an_atom: int) -> int:
+    """Under a budget of rows, many small steps get further than a few large ones."""
+    return max(most_rows // 64, min(least_an_atom * n_atoms, max(most_rows // 6, 4 * n_atoms)))
+
+
+def blocks_a_batch(batch_work: int, block_work: int) -> int:
+    """A light batch is not worth a graph. Otherwise, even numbers keep pairs of threads busy."""
+    return 1 if batch_work < TASK_WORK // 2 else 2 * min(max(batch_work // (4 * block_work), 1), 16)
+
+
+# --- Passes over all rows
+# The most passes by default. With those that sample and score, "auto" reads the data 8 times.
+AUTO_PASSES, MINIBATCH_PASSES, FULL_PASSES = 6, 100, 300
+# The same for several K: the slowest sets the pace, and its last passes change no comparison.
+SHARED_PASSES = 3
+# After a sample that held every row, only k-means gains from passes: they place rare clusters.
+KMEANS_PASSES_AFTER_WHOLE_SAMPLE = 2
+# Training on the sample counts against a budget of passes only beyond this much.
+FREE_PASSES = 0.1
+# Rounds without gain after which a fit stops, if its encoder is greedy and so its loss noisy.
+GREEDY_PATIENCE = 5
+# A shard has this many blocks at least, to keep several workers busy.
+BLOCKS_A_SHARD = 8
+# The shares of `max_time` for reading: a sample, a radius, PCA's one pass, and one of Krylov's.
+TIME_TO_SAMPLE, TIME_TO_MEASURE, TIME_FOR_MOMENTS, TIME_FOR_KRYLOV_PASS = 1 / 3, 0.1, 0.4, 0.05
+# Fewer blocks would say too little of an ordered store, however short the time is.
+LEAST_TIMED_BLOCKS = 16
+# An estimated loss is measured on as many blocks as the fit has read, within these limits;
+LEAST_ESTIMATE_BLOCKS, MOST_ESTIMATE_BLOCKS = 8, 32
+# and of those on this many rows in all, in this many runs.
+ESTIMATE_ROWS, ESTIMATE_RUNS = 2**14, 64
+# After a pass that gained more than this share, the loss that it met is out of date.
+STALE_GAIN = 0.05
+# Enough rows to tell the loss of the mean: in a sample; and in a stream, whose first few rows lie
+# close to their own mean whatever follows.
+BASELINE_ROWS, STREAM_BASELINE_ROWS = 4096, 32
+# A fit is worse than the mean at this many times its loss. An estimate is rougher.
+BASELINE_MARGIN, BASELINE_MARGIN_OF_ESTIMATE = 1.01, 1.25
+# The worst rows that a step on a sample or a stream carries, and so the atoms that it can revive.
+WORST_ROWS = 16
+
+
+def worst_rows_of_pass(width: int) -> int:
+    """A pass looks for rare rows too, so it carries as many as are cheap to send."""
+    return min(max(2**15 // width, WORST_ROWS), 256)
+
+
+def most_shards(numbers_in_sums: int) -> int:
+    """More shards update the atoms more often, but the client holds the sums of each."""
+    return min(max(2**22 // numbers_in_sums, 1), 8)
+
+
+# --- Streams
+# An iterator's small arrays are joined up to a size that starts here, and doubles up to here.
+FIRST_BATCH_BYTES, BATCH_BYTES = 2**15, 2**24
+# A review is due when the weight has grown by this share, the mean loss has risen by this one,
+# or it has fallen by this one, as shorter rows shrink an automatic radius.
+REVIEW_GROWTH, REVIEW_RISE, REVIEW_FALL = 0.5, 0.03, 0.15
+# The full rounds with which a review ends, so that its atoms can be compared with the old ones.
+REVIEW_ROUNDS = 5
+# Sums whose loss is further than this share from the reservoir's are out of date.
+STALE_SUMS = 0.1
+# A full reservoir is thinned to this share, so that it is not full again at once.
+THINNED_SHARE = 0.75
+# A batch's rows are drawn by error too, if that makes its worst row this many times likelier.
+SURPRISING_ROW = 4
+
+
+def reservoir_rows(n_atoms: int, row_bytes: int) -> int:
+    """Enough to train on, within 64 MB unless K needs more."""
+    return max(min(max(256 * n_atoms, 8192), 2**26 // row_bytes), 16 * n_atoms)
+
+
+def sampling_bias(n_atoms: int, n_rows: int) -> float:
+    """The share by which atoms fit the rows that they were trained on better than the others."""
+    return min(3 * n_atoms / n_rows, 0.2)
+
+
+# --- PCA
+# Up to this width the d × d matrix is always cheap, and a model keeps it for `partial_fit`.
+NARROW = 2048
+# From this width products take most of the time, so float32 ones are tried; if K leaves this many
+# columns for each component, and their rounding stays under this share of each eigenvalue.
+FLOAT32_WIDTH, FLOAT32_COLUMNS_A_COMPONENT, FLOAT32_ROUNDING = 256, 4, 1e-5
+# Krylov probes with this many vectors beyond K, and restarts at a basis this many probes wide.
+EXTRA_PROBES, BASIS_PROBES = 10, 6
+# Its most passes, where `max_iter` is a share of the blocks.
+KRYLOV_PASSES = 100
+# For a fraction of the variance, K is not known. Krylov starts with the first of these; is costed
+# as if it ended with the second; and makes room for the largest of the rest that fits.
+FIRST_COMPONENTS, LIKELY_COMPONENTS = 32, 256
+COMPONENT_LIMITS = (2048, 1024, 512, 256, 128, 64, 32)
+
+
+def is_scatter_cheaper(
+    n_rows: int, width: int, n_entries: int, n_probes: int, sparse: bool
+) -> bool:
+    """Than Krylov's dozen passes, whose reads are each worth 300 multiply-adds an entry."""
+    effort = 8 if sparse else 1  # of a product, for each entry
+    krylov = 12 * (n_rows * n_entries * (2 * effort * n_probes + 300) + 50 * width * n_probes**2)
+    return n_rows * (effort * n_entries) ** 2 / 2 + 5 * width**3 <= krylov
+
+
+# --- Kernels
+# Landmarks by default: at least, and for each atom; and those that only start an exact fit.
+LANDMARKS, LANDMARKS_AN_ATOM, ROUGH_LANDMARKS = 512, 4, 256
+# Landmarks are chosen from this many rows at least, and for each landmark.
+CANDIDATES, CANDIDATES_A_LANDMARK = 2048, 4
+# To save an exact model's stream, its span is chosen from this many of its rows a landmark.
+SAVED_CANDIDATES_A_LANDMARK = 8
+# The rows of a sample that serves only to choose landmarks; and the numbers that set a width.
+LANDMARK_SAMPLE_ROWS, CALIBRATION_NUMBERS = 2**14, 2**22
+# A few first landmarks show which rows are rare, and this many of those become candidates.
+FIRST_LANDMARKS, RARE_ROWS = 32, 256
+# Rows in a block of that search, and numbers in a block of a sample's features: a task's worth.
+RARE_SEARCH_BLOCK_ROWS, FEATURE_BLOCK_NUMBERS = 2**13, 2**20
+# The rows of a reservoir whose features are held at once.
+FEATURE_TILE_ROWS = 2**12
+# The share of a landmark's even weight that it keeps in a stream, so that it stays a candidate.
+LEAST_LANDMARK_MASS = 1e-3
+# Kernel PCA's sums keep this many directions beyond 2 K, as later rows may bring them forward.
+SPARE_DIRECTIONS = 32
+# Work for the whole Gram matrix up to which an exact fit takes seconds, and so is the default.
+CHEAP_GRAM_WORK = 2**38
+# An exact fit takes at most this many iterations by default, and warns if it will take this long.
+EXACT_ITERATIONS, LONG_FIT_SECONDS = 300, 1800
+# Moved rows are sent in parcels under the size at which dask warns of a large graph.
+PARCEL_BYTES = 2**23
+
+
+def n_bands(n_rows: int) -> int:
+    """Of an exact fit. A sweep has about the square of this many tasks: they grow with the rows."""
+    return 1 if n_rows < 2000 else min(2 * ceil(sqrt(n_rows) / 60), 64)
+
+
+# --- Nearest atoms
+ATOMS_FOR_ORIGIN = 7  # the median of so few lies amid the atoms, and costs nothing
+PRUNING_SPEED_UP = 5  # the bounds' two products must be this much cheaper than the full one
+PRUNING_LEAST_DIRECTIONS, PRUNING_MOST_DIRECTIONS = 32, 128  # fewer bound loosely, more cost time
+PRUNING_POWER_STEPS = 2  # the subspace need only be roughly the best
+PRUNING_LEAST_INSIDE = 0.6  # with less of the atoms' squares in the subspace, few are ruled out
+PRUNING_MOST_LEFT = 1 / 4  # measuring more of the atoms singly is slower than the full product
+
+# --- Seeding, and moves out of local optima
+SEEDING_TABLE_SPEED_UP = 4  # of one product for all distances, over the same work in thin ones
+SEEDING_TABLE_ROWS = 1500  # limits the memory for all those distances
+SPLIT_ROUNDS = 4  # of 2-means, enough to tell what splitting a cluster would gain
+MOVE_NOISE = 0.2  # log-normal, on gains and costs, so that random moves differ but stay likely
+MERGE_MOST_GAINED = 0.1  # share of its weight that a cluster can take in and barely move
+DISTANCE_TILE_ENTRIES = 2**20  # limits the memory for the distances among atoms
+
+# --- Encoders and updates
+ACTIVE_SET_WARM_SWEEPS = 10  # of coordinate descent, after which few atoms enter or leave
+GRADIENT_MOST_STEPS = 20_000  # only nearly dependent atoms need more
+GRADIENT_STEPS_PER_CHECK = 8  # a check costs about as much as a step
+GRADIENT_FLAT_SLOPE, GRADIENT_DUALITY_GAP = 1e-10, 1e-8  # either, relative, settles a code
+GRADIENT_EFFORT, LP_BALL_EFFORT = 20, 200  # their time, in that of an active-set method
+ATOM_SWEEPS = 2  # the codes change next, so an exact update would be wasted
+LARGE_COLUMNS = 64  # that PCA may always treat apart, as they dwarf the others
+EIGEN_SUBSET_SHARE = 1 / 4  # for more of the eigenpairs, finding them all is faster
+
+# --- What stands in for the rows of earlier fits
+GROUP_HALVINGS = 3  # of each cluster, so that later centres can share it out in new ways
+GROUP_LLOYD_ROUNDS = 3  # a rough halving is enough
+GROUP_MOST_NUMBERS = 2**21  # the groups' means must not dwarf a model that is already large
+GROUP_LARGEST_SHARE = 1 / 8  # a row that makes up more of a mean would show through it
+STAND_IN_MATCHING_ROUNDS = 30  # between the old codes' moments and the codebook
+STAND_IN_SHRINKAGE = 0.15  # of the usual coefficient, that a penalty takes in each such round
+STAND_IN_UNSHRINKING_ROUNDS = 3  # enough for the rows to be encoded to about their codes
+STAND_IN_OVERSHOOT = 0.75  # the guessed share of the loss that is due to a bound, if all meet it
+RENUMBERING_ROWS = 256  # enough to show that reordered atoms fit worse
+
+# --- Tiles and widths of kernels
+FEATURE_TILE_ENTRIES = 2**19  # of the kernel's values against the landmarks, which stay in cache
+KERNEL_SAMPLE_ROWS = 1024  # enough for a median row, and to see the columns' sizes
+KERNEL_SPREAD_ROWS = 512  # all their pairs are measured, for the default gamma
+KERNEL_EXAMINED_ROWS = 384  # their Gram matrix is diagonalised, to check a user's kernel
+KERNEL_DIAGONAL_ROWS = 128  # a user's function gives a whole square for each piece of diagonal
+# A row this many times beyond the bulk's squared radius must not set the kernel's width.
+KERNEL_BULK_SHARE, KERNEL_FAR_ROW = 0.9, 100
+FLOAT32_EXPONENTS = 0.02, 50  # below, rounding swamps what little varies; above, it grows large
+DEGENERACY_ROWS = 64, 2**14  # a few rows are compared with many, so that they meet neighbours
+DEGENERATE_RANGE, DEGENERATE_OVERLAP = 1e-8, 1e-4  # shares of k(x, x) under which a fit is useless
+LANDMARK_PROPOSALS = 64  # drawn at once: more make faster products, but more are rejected
+GRAM_ENTRY_OVERHEAD = 32  # the fixed cost of an entry, in columns
+GRAM_TILE_ROWS = 528  # a tile of twice as many columns stays in the cache
+GRAM_TILE_MOST_WIDENING = 4  # few rows make short tiles, which may then be wider
+
+
+def seeding_candidates(n_atoms: int, work_each: int) -> int:
+    """scikit-learn's number for k-means++, or more where their multiply-adds cost nothing."""
+    return max(2 + int(log(n_atoms)), min(2**22 // (work_each + 1), 16))
+
+
+def atom_sweeps(work_each: int) -> int:
+    """Where sweeps cost nothing beside the rest of a step, more of them save steps."""
+    return min(max(2**16 // work_each, ATOM_SWEEPS), 32)
+
+
+def stand_in_rows(n_atoms: int, width: int) -> int:
+    """New atoms overfit few stand-ins. Wide ones are costly, and need only have the moments."""
+    return min(max(32 * n_atoms, 1024), max(2**20 // width, 4 * n_atoms))
+
+
+# --- Progress and checkpoints
+# Short jobs show no bar, and long ones redraw it no faster than the eye follows.
+PROGRESS_DELAY_SECONDS, REDRAW_SECONDS = 1.0, 0.2
+# A log has a line for each new stage, and now and then within a long one, but never a flood.
+STAGE_LINE_SECONDS, LINE_SECONDS = 2.0, 30.0
+# A cluster's bar follows single tasks only in graphs of more than this many.
+LEAST_FOLLOWED_TASKS = 8
+# How often a wait for results looks at the clock, and at the workers.
+POLL_SECONDS, ROLL_CALL_SECONDS = 0.2, 2.0
+# A worker pauses when its memory is nearly full. If spilling has not helped by now, it will not.
+WORKER_PAUSE_SECONDS = 60.0
+# Work goes on for this many times as long as it takes to write a checkpoint; at least this long;
+WORK_PER_CHECKPOINT, CHECKPOINT_SECONDS = 100, 1.0
+# and a first write is expected to be this fast.
+CHECKPOINT_BYTES_A_SECOND = 2e8
+# Data up to this size is hashed value by value. Larger data is known by its files, and by
+# stretches of this many rows.
+HASHED_WHOLE_BYTES, HASHED_STRETCH_ROWS = 2**25, 256
+# A model knows a store by its last rows: as many as have this many values, within these limits.
+ENDING_VALUES, LEAST_ENDING_ROWS, MOST_ENDING_ROWS = 2**16, 4, 256
+# With fewer changes from one row to the next, as in padding, other data may end in the same way.
+LEAST_ENDING_CHANGES = 8
+# The most that a fit decodes to learn those rows, for the sake of a later update.
+ENDING_READ_BYTES = 2**26
+
+# --- Certificates and pictures
+# At most this many rows, and one in this many, set a certificate's origin and then do not count.
+ORIGIN_ROWS, ROWS_AN_ORIGIN_ROW = 64, 20
+# The default cap adds this share of the loss to the gap, and is at least this many losses.
+CAP_GAP_SHARE, LEAST_CAP = 0.005, 20
+# At an elbow the loss has just fallen by this share, and this many times faster than ever after.
+ELBOW_DROP, ELBOW_SHARPNESS = 0.1, 3
+# A picture's rows come from this many blocks, and take at most this much memory.
+PICTURE_BLOCKS, PICTURE_BYTES = 16, 2**26
+
+# --- Reading, writing and starting clusters
+# Requests to an object store that are under way at once: enough to hide its latency.
+REQUESTS_AT_ONCE = 32
+# Fetching this much takes about as long as one more request, so a smaller read wastes time.
+REQUEST_BYTES = 2**20
+# Narrow rows are worth a read from this many up, so that a tight memory limit can be met.
+ROWS_WORTH_A_READ = 256
+# Seconds to wait before each new try of a read, and for a web server that sends nothing.
+READ_RETRY_PAUSES, SILENT_SERVER_SECONDS = (0.1, 0.5, 2.0), 300
+# Temporary copies that a process keeps. Each is an open file, and unpacked text is large.
+MOST_DOWNLOADED_FILES, MOST_UNPACKED_FILES = 64, 4
+# joblib turns arrays in memory into memmaps unasked, so results for small ones stay in memory.
+SMALL_MEMMAP_BYTES = 2**25
+# A store's own fill value may be data, such as 0, 1 or 255. From this size up it means "missing".
+LEAST_SENTINEL = 999
+# After this many half-lives a weight counts for nothing, and would be slow to compute with.
+MOST_HALF_LIVES = 100
+
+# A layout is called slow if whole chunks of rows are this large, or there are many small chunks.
+TALL_CHUNK_BYTES, SMALL_CHUNK_BYTES, MANY_CHUNKS = 2**28, 2**17, 2**12
+# A chunk that is decoded more often than this in a pass earns a warning.
+MOST_DECODINGS_A_PASS = 2
+# The stores that one task confirms to be there, at a request each.
+STORES_CONFIRMED_A_TASK = 8
+# The share of the time that optional checks for changed files may take.
+CHANGE_CHECK_SHARE = 0.01
+# The most that opening data may decode, so that rows added later are not taken for a change.
+CHANGE_CHECKSUM_BYTES = 2**26
+# The first few tell the kind of an xarray group's arrays, and of a lazy column's objects.
+EXAMINED_GROUP_MEMBERS, EXAMINED_FRAME_CELLS = 4, 100
+
+# Batches of Parquet take little memory, but each costs some microseconds a column.
+PARQUET_BATCH_BYTES, PARQUET_LEAST_BATCH_ROWS = 2**22, 512
+# Without a buffer, pyarrow reads a column of a row group whole.
+PARQUET_BUFFER_BYTES = 2**16
+# Lists are read this few at a time while their length is not yet known.
+PARQUET_HEAD_ROWS = 16
+
+# Text is read in chunks, of which the first must show the encoding and the separator.
+CSV_CHUNK_BYTES = 2**16
+# A piece must dwarf the cost of a call to the parser, which grows with the columns.
+CSV_PIECE_BYTES, CSV_LEAST_PIECE_LINES = 2**21, 32
+# A longer row is taken for a quote that is never closed, before it fills the memory.
+CSV_LONGEST_ROW_BYTES = 2**26
+# The detector of separators is slow, above all on long words. It must see more than a title.
+CSV_DETECTOR_LINES, CSV_DETECTOR_WORD_LENGTH = 100, 40
+# Columns are judged by this much of a table. Every later cell is checked as it is read.
+CSV_EXAMINED_LINES, CSV_EXAMINED_CELLS, CSV_LEAST_EXAMINED_ROWS = 1000, 100_000, 8
+# This many values rise or fall throughout by chance once in 20,000.
+CSV_LONG_RUN = 8
+# Fewer and smaller numbers in even steps, such as 1, 2, 3, are too common a row to be doubted.
+CSV_LEAST_SCALE_LENGTH, CSV_LEAST_SCALE_VALUE = 5, 100
+# An outlier lies this many of its column's ranges away from the column's middle.
+CSV_OUTLIER_RANGES = 3
+# A row that is not labelled as a total is suspect only if it is this many times the largest other.
+CSV_LEAST_TOTAL_RATIO = 2
+# One varied decimal in ten begins with a zero, so this many lack it by chance once in 40,000.
+CSV_MANY_DECIMALS, CSV_VARIED_DECIMALS = 100, 10
+
+# A task is blamed for each death of a worker that held it, and batch workers end in bursts.
+# With many more, a task that does kill its worker would go on for long.
+LEAST_ALLOWED_FAILURES = 7
+# By default dask gives up a worker that takes 15 s to restart, and starts no other in its place.
+LOST_WORKER_TIMEOUT = "1h"
+# How long a client, and a worker, wait for a scheduler: a wrong address should soon show.
+JOIN_SECONDS, WORKER_JOIN_SECONDS = 30, 60
+# How often to look whether a cluster is up, and how long its workers have to leave by themselves.
+CLUSTER_POLL_SECONDS, WORKER_EXIT_SECONDS = 0.1, 10
