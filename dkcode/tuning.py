@@ -78,7 +78,7 @@ FREE_WORK = 2**33
 FREE_ROUNDS_OF_SMALL_SAMPLE = 20
 # The search among local optima runs if this many rounds on its rows are free. k-means needs it
 # less, as its minibatches make moves of their own.
-FREE_ROUNDS_TO_SEARCH, KMEANS_FREE_ROUNDS_TO_SEARCH = 20, 200
+ROUNDS_TO_SEARCH, KMEANS_ROUNDS_TO_SEARCH = 20, 200
 # The search may always take this many rounds. It ends after more failed moves in a row than this.
 LEAST_SEARCH_ROUNDS, SEARCH_FAILURES = 50, 5
 # A move is judged after it has settled to this tolerance, in at most this many rounds;
@@ -96,7 +96,7 @@ LAST_RATE = 0.1
 # Steps on a cluster each wait for the scheduler, so a round has at most this many.
 MOST_STEPS_ON_WORKERS = 64
 # The rows an atom to which a budget may shrink a batch. With fewer, small clusters die.
-LEAST_BATCH_AN_ATOM, KMEANS_LEAST_BATCH_AN_ATOM = 4, 24
+LEAST_BATCH, KMEANS_LEAST_BATCH = 4, 24
 # Under a budget, a round has at least this many steps, so that its loss is known.
 LEAST_STEPS_A_ROUND = 4
 # Minibatch steps that codes which mix atoms need, and the least rounds over which they are spread.

@@ -13,6 +13,7 @@ import fsspec
 import numpy as np
 import pytest
 import zarr
+from dkcode.runtime.journal import KeptJournal
 from fsspec.implementations.local import LocalFileSystem
 from helpers import ROOT, assert_same_model, counted, memory_limit, mixtures, store
 from hypothesis import given
@@ -23,7 +24,6 @@ from sklearn.base import clone
 import dkcode
 from dkcode import NMF, PCA, DictionaryLearning, KernelCoding, KernelKMeans, KMeans, SparseCoding
 from dkcode.runtime import tree
-from dkcode.runtime.journal import KeptJournal
 from dkcode.signals import Stopped
 
 ROWS = mixtures(2400, 12, 5, noise=0.3)

@@ -6,6 +6,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import zarr
+from dkcode.runtime.journal import Journal
 from helpers import blobs, counted, store
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,7 +17,6 @@ from dkcode import PCA, KMeans
 from dkcode.estimators.inputs import open_array
 from dkcode.runtime.blocks import Blocks
 from dkcode.runtime.executor import LocalScheduler
-from dkcode.runtime.journal import Journal
 from dkcode.runtime.plan import Plan
 from dkcode.runtime.progress import Progress
 

@@ -11,8 +11,7 @@ from dkcode.cluster.config import read_config
 from dkcode.estimators.access import spec_of
 from dkcode.estimators.inputs import open_weights
 from dkcode.fitting import fits
-from dkcode.runtime.budget import Budget
-from dkcode.runtime.cluster import active_executor
+from dkcode.runtime import Budget, active_executor
 
 
 def describe_plan(model: Any, earlier: Any, options: Namespace) -> dict[str, Any]:

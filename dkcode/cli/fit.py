@@ -28,8 +28,6 @@ def run(options: Namespace) -> None:
     if options.dry_run:
         return show(describe_plan(model, earlier, options), options.json)
     checkpoint = None if options.no_checkpoint else options.checkpoint or f"{output}.checkpoint"
-    if checkpoint and places.resolved(checkpoint) == output:
-        raise ValueError("The checkpoint and the output must be different files.")
     if checkpoint and places.exists(checkpoint):
         print(f"dkcode: found the checkpoint {places.shown(checkpoint)}", file=sys.stderr)
     with resources(options) as meter:

@@ -8,7 +8,7 @@ from dkcode import places
 from dkcode.cli.job import READING, describe_table, open_table, show
 from dkcode.datasets.cleaning import Cleaning
 from dkcode.datasets.table import Table
-from dkcode.estimators.summary import describe_model
+from dkcode.estimators.access import describe_model
 from dkcode.io.formats import Reading, is_data, open_any
 from dkcode.io.sources.chunked import has_regular_chunks, largest_chunk
 from dkcode.io.stores import arrays_behind

@@ -14,10 +14,9 @@ import dask
 import dkcode
 from dkcode import facts, places
 from dkcode.datasets.table import Table
-from dkcode.estimators.access import note_ending, recipe_of
+from dkcode.estimators.access import describe_model, note_ending, recipe_of
 from dkcode.estimators.inputs import open_as_trained
-from dkcode.estimators.summary import describe_model
-from dkcode.runtime.budget import format_size
+from dkcode.runtime import format_size
 
 READING = ("key", "columns", "sample_dims", "header", "decimal")
 

@@ -20,7 +20,7 @@ from distributed import Client, LocalCluster, Security
 from dkcode import places, tuning
 from dkcode.cluster.config import Config, plain_word, read_config
 from dkcode.extras import require
-from dkcode.runtime.budget import machine_memory
+from dkcode.runtime import machine_memory
 from dkcode.signals import stopping_on_signals
 
 # dask's dashboards and workers' web servers have no login, and listen everywhere by default.

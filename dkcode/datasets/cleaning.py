@@ -7,14 +7,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy.sparse import issparse
 
-from dkcode.io.checks import NothingToFit, check_rows
-from dkcode.io.missing import incomplete
-from dkcode.io.sources import DaskSource, Source
-from dkcode.io.sources.derived import MappedSource
+from dkcode.io.checks import NothingToFit, check_rows, incomplete
+from dkcode.io.sources import DaskSource, MappedSource, Source
 from dkcode.matrices import Block, Rows, dense, entries, unit_rows, with_entries
-from dkcode.runtime.blocks import Blocks
-from dkcode.runtime.plan import Demand
-from dkcode.runtime.run import Run
+from dkcode.runtime import Blocks, Demand, Run
 
 SCALINGS = ("standard", "deviation", "unit")
 

@@ -9,8 +9,7 @@ from dkcode import tuning
 from dkcode.datasets.table import Recipe, Table
 from dkcode.io.sources import Source
 from dkcode.matrices import Rows, dense
-from dkcode.runtime.executor import Calls
-from dkcode.runtime.run import Run
+from dkcode.runtime import Calls, Run
 
 
 def noted(recipe: Recipe, table: Table, n_seen: int, at_any_cost: bool) -> Recipe:

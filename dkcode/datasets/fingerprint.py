@@ -15,9 +15,7 @@ from dkcode.datasets.cleaning import Cleaning
 from dkcode.io.sources import Source
 from dkcode.io.watch import facts_of_files
 from dkcode.matrices import Block, entries, for_entries, standard
-from dkcode.runtime.blocks import Blocks
-from dkcode.runtime.plan import Demand
-from dkcode.runtime.run import Run
+from dkcode.runtime import Blocks, Demand, Run
 
 #: `_digest` holds three words for each value.
 _SCRATCH_BYTES = 24

@@ -2,6 +2,7 @@
 
 import os
 from copy import copy
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import dask.array as da
@@ -16,10 +17,8 @@ from dkcode.io.formats.layout import listed
 from dkcode.io.grid import Coordinate, Grid
 from dkcode.io.sources import DaskSource, Source
 from dkcode.io.watch import watches_for
-from dkcode.matrices import Block, Rows, dense
-from dkcode.runtime.blocks import Blocks
-from dkcode.runtime.plan import Demand
-from dkcode.runtime.run import Run
+from dkcode.matrices import Rows, dense
+from dkcode.runtime import Blocks, Demand, Run
 
 #: Begins the name of a dask array of rows whose columns are scaled.
 SCALED_ROWS = "dkcode-scaled-rows"
@@ -76,7 +75,7 @@ class Table:
         blocks = Blocks.planned(source, None, Demand(1), Run("open_data"))
         meta = source.like(np.empty((0, self.shape[1]), source.dtype))
         name = "rows" if self.cleaning.spread is None else SCALED_ROWS
-        return blocks.lazily(_rows, name, meta)
+        return blocks.lazily(attrgetter("rows"), name, meta)
 
     def without_dropped(self) -> Opened:
         """Return the rows, after cleaning, as if they had been stored so."""
@@ -253,7 +252,3 @@ def _as_list(value: Any) -> list[Any] | None:
         return None
     values: list[Any] = [value] if np.isscalar(value) else list(value)
     return [item if isinstance(item, str) else int(item) for item in values]
-
-
-def _rows(block: Block) -> Rows:
-    return block.rows

@@ -25,10 +25,7 @@ from dkcode.io.sources import MemmapSource, in_memory, unmasked
 from dkcode.io.sources.chunked import packing_of
 from dkcode.io.watch import Watch
 from dkcode.matrices import dense
-from dkcode.runtime.budget import usable
-from dkcode.runtime.executor import MAX_TASKS, Work
-from dkcode.runtime.plan import require_room
-from dkcode.runtime.run import Run
+from dkcode.runtime import MAX_TASKS, Run, Work, require_room, usable
 
 Shape = tuple[int, ...]
 

@@ -9,7 +9,6 @@ from sklearn.utils import check_array
 from dkcode import parameters
 from dkcode.estimators.base import CodingEstimator
 from dkcode.fitting.online import without_rows
-from dkcode.fitting.problem import Problem
 from dkcode.fitting.solvers import stages_of
 from dkcode.maths.objectives import Objective
 from dkcode.maths.seeding import SEEDINGS
@@ -28,22 +27,21 @@ class AlternatingEstimator(CodingEstimator):
     random_state: Any = None
     verbose: int = 0
 
-    def _problem(self, objective: Objective) -> Problem:
+    def _fields(self, objective: Objective) -> dict[str, Any]:
+        """Those of a `Problem`, but for K."""
         if isinstance(self.init, str) or callable(self.init) or self.init is None:
             init: Any = parameters.choice("init", self.init, SEEDINGS)
         else:
             init = self._given_atoms()
         n_init = getattr(self, "n_init", "auto")
-        return Problem(
-            objective=objective,
-            stages=stages_of(self.solver, self.max_iter, objective),
-            n_atoms=0,
-            init=init,
-            n_init=1 if n_init == "auto" else parameters.integer("n_init", n_init, 1),
-            tol=parameters.non_negative("tol", self.tol),
-            batch_size=parameters.optional_integer("batch_size", self.batch_size, 1),
-            is_timed=self.max_time is not None,
-        )
+        return self._common() | {
+            "objective": objective,
+            "stages": stages_of(self.solver, self.max_iter, objective),
+            "init": init,
+            "n_init": 1 if n_init == "auto" else parameters.integer("n_init", n_init, 1),
+            "tol": parameters.non_negative("tol", self.tol),
+            "batch_size": parameters.optional_integer("batch_size", self.batch_size, 1),
+        }
 
     def _given_atoms(self) -> np.ndarray:
         atoms = check_array(self.init, accept_sparse=True, input_name="init")

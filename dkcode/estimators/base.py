@@ -9,7 +9,7 @@ from sklearn.utils import Tags
 
 from dkcode import facts, parameters, places
 from dkcode.estimators import inputs
-from dkcode.estimators.summary import describe_model
+from dkcode.estimators.access import describe_model
 from dkcode.estimators.training import Data, Trainable
 from dkcode.io.sources import Source
 from dkcode.matrices import dense

@@ -12,8 +12,7 @@ from dkcode.datasets.table import Recipe, Table, open_matrix
 from dkcode.io.formats import Opened, Reading
 from dkcode.io.formats.layout import listed
 from dkcode.io.grid import Grid
-from dkcode.io.sources import shaped
-from dkcode.io.sources.derived import MappedSource
+from dkcode.io.sources import MappedSource, shaped
 from dkcode.matrices import Rows
 
 

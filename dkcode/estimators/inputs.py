@@ -13,10 +13,9 @@ from dkcode.datasets.table import SCALED_ROWS, Recipe, Table, open_matrix, open_
 from dkcode.estimators.columns import in_order_of, match_columns
 from dkcode.io.formats import Reading
 from dkcode.io.grid import Grid
-from dkcode.io.sources import Source
-from dkcode.io.sources.derived import Constant
+from dkcode.io.sources import Constant, Source
 from dkcode.matrices import entries, stack
-from dkcode.runtime.run import Clock
+from dkcode.runtime import Clock
 
 
 def open_array(data: Any) -> Source:

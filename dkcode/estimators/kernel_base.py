@@ -1,6 +1,7 @@
 """The parameters of a kernel, which both kernel estimators have."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,8 @@ from dkcode.fitting.fits import Result
 from dkcode.fitting.kernel.stream import known_rows, without_rows
 from dkcode.io.checks import refuse_negative
 from dkcode.io.sources import Source
-from dkcode.maths.kernels.functions import KERNELS, Kernel, OwnKernel, Polynomial
-from dkcode.matrices import Block
-from dkcode.runtime.blocks import Prepare
+from dkcode.maths.kernels import KERNELS, Kernel, OwnKernel, Polynomial
+from dkcode.runtime import Prepare
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -69,7 +69,7 @@ converged_ : bool
 
     def _kernel_fields(self, inner: Any) -> dict[str, Any]:
         """Those that both specs have. `inner` is the spec of a fit to the rows' features."""
-        init = inner.problem.init if hasattr(inner, "problem") else ""
+        init = getattr(inner, "init", "")
         if self.kernel == "chi2" and not isinstance(init, str) and init.min() < 0:
             raise ValueError("init has negative entries, which the chi2 kernel cannot take.")
         return self._common() | {
@@ -109,7 +109,10 @@ converged_ : bool
         return replace(self._bare_kernel(), gamma=self.gamma_ or 1.0, origin=self.origin_)
 
     def _check(self) -> Prepare:
-        return _refuse_negative if self.kernel == "chi2" else None
+        remedy = "It is for counts and histograms."
+        return (
+            partial(refuse_negative, "the chi2 kernel", remedy) if self.kernel == "chi2" else None
+        )
 
     def _require_rows_like(self, rows: Source) -> None:
         if rows.is_sparse:
@@ -138,8 +141,3 @@ converged_ : bool
         tags.input_tags.positive_only = self.kernel == "chi2"
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
-
-
-def _refuse_negative(block: Block) -> Block:
-    refuse_negative(block.rows, block.start, "the chi2 kernel", "It is for counts and histograms.")
-    return block

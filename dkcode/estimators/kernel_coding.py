@@ -13,7 +13,7 @@ from dkcode.estimators.scheme_base import SchemeEstimator
 from dkcode.estimators.training import Data
 from dkcode.fitting.kernel.coding import KernelCodingSpec
 from dkcode.io.sources import shaped
-from dkcode.maths.kernels.features import Features
+from dkcode.maths.kernels import Features
 from dkcode.maths.operators import NonNegativeAtoms
 from dkcode.models import applying
 from dkcode.models.kernel import KernelCodes, embedded
@@ -67,7 +67,7 @@ class KernelCoding(KernelEstimator):
             )
         inner: Any = clone(self.estimator)._spec()
         is_pca = isinstance(self.estimator, PCA)
-        if not is_pca and isinstance(inner.problem.objective.operators, NonNegativeAtoms):
+        if not is_pca and isinstance(inner.objective.operators, NonNegativeAtoms):
             raise ValueError(
                 "Atoms in a kernel's space have no entries that could be non-negative. "
                 'Use NMF(atoms="acute").'
@@ -85,7 +85,7 @@ class KernelCoding(KernelEstimator):
         (spec, inner), own = result.inner, clone(self.estimator)
         own.set_params(random_state=spec.random_state, verbose=own.verbose or self.verbose)
         if own._n_init_rows():
-            own.init = spec.problem.init
+            own.init = spec.init
         own._start_anew(None, as_table(shaped((1, len(self.landmarks_)), float)))
         own._adopt(inner)
         own.n_samples_seen_ = inner.n_rows

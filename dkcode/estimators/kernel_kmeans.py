@@ -75,14 +75,13 @@ class KernelKMeans(KernelEstimator, ClusterMixin, AlternatingEstimator):
         plain.init = self.init if labels is None else plain.init  # labels serve only one fit
         plain.tol = plain.tol if self.tol is None else self.tol
         inner = plain._spec()
-        methods = kernel_methods(self.solver, self.max_iter, inner.problem.objective)
-        inner = replace(inner, problem=replace(inner.problem, stages=methods.review))
+        methods = kernel_methods(self.solver, self.max_iter, inner.objective)
         return KernelKMeansSpec(
             methods=methods,
             labels=labels,
             exact_tol=self.tol or 0,
             may_shift=True,
-            **self._kernel_fields(inner),
+            **self._kernel_fields(replace(inner, stages=methods.review)),
         )
 
     def _model(self) -> KernelCentres:

@@ -14,8 +14,8 @@ from dkcode.estimators.alternating import AlternatingEstimator
 from dkcode.estimators.training import Data
 from dkcode.fitting.fits import Result
 from dkcode.fitting.schemes import KMeansSpec
-from dkcode.io.sources.derived import MappedSource
-from dkcode.maths.codebooks.one_hot import OneHot
+from dkcode.io.sources import MappedSource
+from dkcode.maths.codebooks.named import OneHot
 from dkcode.maths.objectives import objective_of
 from dkcode.maths.operators import FreeAtoms, UnitAtoms
 from dkcode.models.applying import Output, decoded
@@ -98,9 +98,8 @@ class KMeans(ClusterMixin, AlternatingEstimator):
         return KMeansSpec(
             n_atoms=parameters.integer("n_clusters", self.n_clusters, 1),
             k_name="n_clusters",
-            problem=self._problem(objective),
             is_spherical=is_spherical,
-            **self._common(),
+            **self._fields(objective),
         )
 
     def _model(self) -> ClusterCentres:

@@ -1,6 +1,7 @@
 """The NMF estimator."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from sklearn.utils import Tags
@@ -12,8 +13,7 @@ from dkcode.io.checks import refuse_negative
 from dkcode.maths.codebooks.named import NonNegative
 from dkcode.maths.objectives import Objective, objective_of
 from dkcode.maths.operators import AcuteAtoms, NonNegativeAtoms
-from dkcode.matrices import Block
-from dkcode.runtime.blocks import Prepare
+from dkcode.runtime import Prepare
 
 _OPERATORS = {"nonnegative": NonNegativeAtoms(), "acute": AcuteAtoms()}
 
@@ -44,7 +44,8 @@ class NMF(SchemeEstimator):
         return objective_of(NonNegative(), operators)
 
     def _check(self) -> Prepare:
-        return _refuse_negative if self.atoms == "nonnegative" else None
+        remedy = 'For signed data, use atoms="acute" (--atoms acute).'
+        return partial(refuse_negative, "NMF", remedy) if self.atoms == "nonnegative" else None
 
     def _given_atoms(self) -> np.ndarray:
         atoms = super()._given_atoms()
@@ -60,9 +61,3 @@ class NMF(SchemeEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.positive_only = self.atoms == "nonnegative"
         return tags
-
-
-def _refuse_negative(block: Block) -> Block:
-    remedy = 'For signed data, use atoms="acute" (--atoms acute).'
-    refuse_negative(block.rows, block.start, "NMF", remedy)
-    return block

@@ -108,7 +108,7 @@ class PCA(CodingEstimator):
             )
         center = parameters.flag("center", self.center)
         return PCASpec(
-            n_atoms=wanted if isinstance(wanted, int) else None,
+            n_atoms=wanted if isinstance(wanted, int) else 0,
             goal=Goal(wanted, center, parameters.non_negative("tol", self.tol)),
             methods=pca_methods(self.solver, self.max_iter),
             whiten=parameters.flag("whiten", self.whiten),

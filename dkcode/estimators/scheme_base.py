@@ -69,11 +69,10 @@ converged_ : bool
 
     def _spec(self) -> SchemeSpec:
         return SchemeSpec(
-            n_atoms=parameters.optional_integer("n_components", self.n_components, 1),
+            n_atoms=parameters.optional_integer("n_components", self.n_components, 1) or 0,
             k_name="n_components",
-            problem=self._problem(self._objective()),
             has_sparse_codes=self._has_sparse_codes(),
-            **self._common(),
+            **self._fields(self._objective()),
         )
 
     def _model(self) -> Dictionary:

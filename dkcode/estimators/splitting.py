@@ -11,10 +11,7 @@ from dkcode import parameters
 from dkcode.estimators.inputs import as_table
 from dkcode.estimators.training import Data
 from dkcode.matrices import Block, Rows
-from dkcode.runtime.blocks import Blocks
-from dkcode.runtime.plan import Demand
-from dkcode.runtime.run import Run
-from dkcode.runtime.sample import uniform_numbers
+from dkcode.runtime import Blocks, Demand, Run, uniform_numbers
 
 
 def split(X: Data, held_out: float = 0.2, seed: int = 0) -> tuple[Any, Any]:

@@ -23,12 +23,9 @@ from dkcode.estimators.columns import match_columns, require_matching_init
 from dkcode.fitting import fits, solvers
 from dkcode.fitting.fits import Result, Spec
 from dkcode.io.checks import NothingToFit
-from dkcode.io.sources import Source
-from dkcode.io.sources.derived import Tail
+from dkcode.io.sources import Source, Tail
 from dkcode.models import applying
-from dkcode.runtime.blocks import Prepare
-from dkcode.runtime.journal import Journal
-from dkcode.runtime.run import Clock, Run
+from dkcode.runtime import Clock, Journal, Prepare, Run
 from dkcode.storage.checkpoint import checkpointing
 
 #: Anything that `open_data` takes or returns.

@@ -3,19 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from math import inf, nan
+from math import nan
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dkcode import parameters
 from dkcode.datasets.cleaning import complete_rows
-from dkcode.io.sources import Source
-from dkcode.io.sources.derived import aged
-from dkcode.runtime.blocks import Blocks, Prepare
-from dkcode.runtime.budget import Budget
-from dkcode.runtime.plan import BudgetError, Demand, Plan, make_plan
-from dkcode.runtime.run import Run
+from dkcode.io.sources import Source, aged
+from dkcode.runtime import Blocks, Budget, BudgetError, Demand, Plan, Prepare, Run, make_plan
 
 
 @dataclass(frozen=True)
@@ -69,8 +65,8 @@ class Choice(NamedTuple):
 class Spec(ABC):
     """An estimator's checked parameters. Each family of estimators has a subclass."""
 
-    #: K, unless the data decides it.
-    n_atoms: int | None
+    #: K, or 0 if the data decides it.
+    n_atoms: int
     random_state: Any
     is_verbose: bool
     max_time: float | None
@@ -83,11 +79,6 @@ class Spec(ABC):
         """Is applied to each block of a fit."""
         return self.check
 
-    @property
-    def learns(self) -> bool:
-        """False if the first atoms are to stay as they are."""
-        return True
-
     def require_rows(self, n_rows: int) -> None:  # noqa: B027
         """Refuse a K that this many rows cannot serve."""
 
@@ -96,10 +87,8 @@ class Spec(ABC):
         """List, best first, the ways to fit all of `specs`, of which this is the last."""
 
     @abstractmethod
-    def learn(
-        self, earlier: Result, rows: Source, weights: Source | None, ageing: float, run: Run
-    ) -> Result:
-        """Take in one batch, after multiplying the weights of earlier rows by `ageing`."""
+    def learn(self, earlier: Result, rows: Source, weights: Source | None, run: Run) -> Result:
+        """Take in one batch. The weights in the earlier stream have decayed already."""
 
 
 def fit(specs: Sequence[Spec], rows: Source, weights: Source | None, run: Run) -> list[Result]:
@@ -125,9 +114,10 @@ def learn(spec: Spec, earlier: Result, rows: Source, weights: Source | None, run
     """Go on from an earlier result with one more batch."""
     run = run.of_fit(parameters.generator(spec.random_state), spec.is_verbose)
     rows, weights = counted_rows(spec, rows, weights)
-    result = spec.learn(
-        earlier, rows, weights, 0.5 ** (rows.shape[0] / (spec.half_life or inf)), run
-    )
+    if earlier.stream and spec.half_life:
+        decay = 0.5 ** (rows.shape[0] / spec.half_life)
+        earlier = replace(earlier, stream=earlier.stream.scaled(decay))
+    result = spec.learn(earlier, rows, weights, run)
     _require_unchanged(rows, weights)
     return replace(result, n_rows=rows.shape[0])
 

@@ -10,13 +10,12 @@ import numpy as np
 
 from dkcode import tuning
 from dkcode.backends.binding import Routine
-from dkcode.fitting.step import Alternation, State
-from dkcode.fitting.stopping import levelled_off
+from dkcode.fitting.step import Alternation, State, levelled_off
 from dkcode.fitting.training import Trainer
 from dkcode.maths.moves import Proposals, move_atoms, propose_outliers, propose_splits
 from dkcode.maths.objectives import matching
 from dkcode.matrices import Block
-from dkcode.runtime.sample import Sample, Weighted
+from dkcode.runtime import Sample, Weighted
 
 
 def claim_rare_clusters(state: State) -> State:
@@ -26,19 +25,6 @@ def claim_rare_clusters(state: State) -> State:
 
 
 class KMeansTrainer(Trainer):
-    @property
-    def _rounds_to_search(self) -> int:
-        return tuning.KMEANS_FREE_ROUNDS_TO_SEARCH
-
-    @property
-    def _least_an_atom(self) -> int:
-        return tuning.KMEANS_LEAST_BATCH_AN_ATOM
-
-    @property
-    def _final_tol(self) -> float:
-        tol = self.problem.tol
-        return tol / tuning.KMEANS_WHOLE_SAMPLE_PRECISION if self.sample.is_whole else tol
-
     @staticmethod
     def _as_seen_by_seeding(part: Weighted) -> Weighted:
         return part

@@ -12,37 +12,30 @@ from dkcode.backends.cpu import nearest
 from dkcode.backends.cpu.blas import one_blas_thread
 from dkcode.fitting import doubts
 from dkcode.fitting.fits import Result
-from dkcode.fitting.learning import Learner
-from dkcode.fitting.problem import Fit, Problem
+from dkcode.fitting.problem import Fit
 from dkcode.fitting.schedules import shards
 from dkcode.fitting.scoring import mean_totals
 from dkcode.fitting.step import Alternation, alternate
-from dkcode.fitting.stream import Stream, no_rows
+from dkcode.fitting.stream import Learner, Stream, no_rows
 from dkcode.io.sources import Source
-from dkcode.maths.groups import means_of, small_groups
 from dkcode.maths.numbering import like_old_atoms, order_by_rows
-from dkcode.maths.stand_ins import stand_ins
+from dkcode.maths.stand_ins import means_of, small_groups, stand_ins
 from dkcode.maths.statistics import Anchor, Points, Score, Statistics
 from dkcode.matrices import Block, Rows, squared_lengths
-from dkcode.runtime.blocks import Blocks
-from dkcode.runtime.plan import Demand
-from dkcode.runtime.run import Run
-from dkcode.runtime.sample import Sample, Weighted, shuffled
+from dkcode.runtime import Blocks, Demand, Run, Sample, Weighted, shuffled
 
 
 class SchemeLearner(Learner):
     """Each batch takes one step. Before that, a review may put better atoms in their place."""
 
     def __init__(self, spec: Any, earlier: Result, rows: Source, run: Run) -> None:
-        spec = spec.for_rows(rows)
-        super().__init__(spec, earlier, rows, run, spec.problem.n_atoms)
-        self._problem: Problem = spec.problem
-        self._atoms = self._problem.given_atoms(rows.dtype)
+        super().__init__(spec.for_rows(rows), earlier, rows, run)
+        self._atoms = self.spec.given_atoms(rows.dtype)
         if model := earlier.model:
             self._atoms = model.atoms.astype(np.result_type(model.atoms, rows.dtype))
         # Now, as the batch may change the codebook's radius.
         if isinstance(anchor := earlier.stream.anchor, Anchor):
-            objective = self._problem.objective
+            objective = self.spec.objective
             with one_blas_thread():
                 points = stand_ins(anchor, objective.codebook, objective.operators, run.rng)
             self.earlier = replace(earlier, stream=replace(earlier.stream, anchor=points))
@@ -52,7 +45,7 @@ class SchemeLearner(Learner):
         return replace(demand, least_sample=self.size, wanted_sample=2 * self.size)
 
     def summariser(self, blocks: Blocks) -> Callable[[Block], Statistics] | None:
-        self._problem = self.spec.measured(blocks, self.run, self.earlier.stream.weight)
+        self.spec = self.spec.measured(blocks, self.run, self.earlier.stream.weight)
         return self._summariser(self._atoms) if self.earlier.model else None
 
     def update(self, stream: Stream, fresh: Statistics | None, blocks: Blocks) -> Result:
@@ -72,8 +65,8 @@ class SchemeLearner(Learner):
                     fresh = fresh or blocks.reduce(self._summariser(found), self.run)
                     sums = self._sums(earlier, beyond, found) + fresh
                 stream = stream.as_reviewed(sums.loss)
-            if self._problem.stages.learns:
-                rule = Alternation(self._problem.objective, shards(1, 1), 1, tuning.WORST_ROWS)
+            if self.spec.stages.learns:
+                rule = Alternation(self.spec.objective, shards(1, 1), 1, tuning.WORST_ROWS)
                 (state,) = alternate([rule], [atoms], lambda *_: [sums], self.run)
                 atoms, sums = state.atoms, state.statistics
             return self._result(replace(stream, memory=sums.scaled(1)), atoms, is_reviewed)
@@ -82,31 +75,26 @@ class SchemeLearner(Learner):
         sums: Any = stream.memory
         score, losses = replace(Score.of(sums), weight=stream.weight), (sums.loss / stream.weight,)
         fit = Fit(atoms, score, losses, False, sums.code_gram, is_estimate=True)
-        result = replace(self.spec.result(self._problem, fit, self.rows, 0), stream=stream)
+        result = replace(self.spec.result(fit, self.rows, 0), stream=stream)
         # The reservoir tells the loss of the mean only while it stands for all rows.
         is_known = (
             not stream.anchor and len(stream.reservoir.weights) >= tuning.STREAM_BASELINE_ROWS
         )
-        if (
-            is_reviewed
-            and is_known
-            and self._problem.stages.learns
-            and not result.model.is_clustering
-        ):
+        if is_reviewed and is_known and self.spec.stages.learns and not result.model.is_clustering:
             score = replace(Score.of(sums), totals=mean_totals(stream.reservoir))
-            more = doubts.if_worse_than_mean(score, self._problem.objective, is_estimate=True)
+            more = doubts.if_worse_than_mean(score, self.spec.objective, is_estimate=True)
             return replace(result, doubts=[*result.doubts, *more])
         return result
 
     def _summariser(self, atoms: np.ndarray) -> Callable[[Block], Statistics]:
-        return self._problem.objective.summariser(atoms, tuning.WORST_ROWS, self.rows.is_sparse)
+        return self.spec.objective.summariser(atoms, tuning.WORST_ROWS, self.rows.is_sparse)
 
     def _beyond_points(self, stream: Stream) -> Anchor | None:
         """The part of the loss that no atoms change."""
         if not isinstance(gone := stream.anchor, Points):
             return None
-        n_atoms, width = self._problem.n_atoms, gone.points.shape[1]
-        shape = (n_atoms, n_atoms) if self._problem.objective.mixes_atoms else (n_atoms,)
+        n_atoms, width = self.spec.n_atoms, gone.points.shape[1]
+        shape = (n_atoms, n_atoms) if self.spec.objective.mixes_atoms else (n_atoms,)
         return Anchor(np.zeros((n_atoms, width)), np.zeros(shape), gone.loss, 0.0, gone.penalty)
 
     def _sums(self, held: Weighted, beyond: Anchor | None, atoms: np.ndarray) -> Statistics:
@@ -120,7 +108,7 @@ class SchemeLearner(Learner):
         self, stream: Stream, beyond: Anchor | None, blocks: Blocks
     ) -> tuple[np.ndarray, float]:
         """Train on all that is kept. Return the atoms, or clearly better ones, with their loss."""
-        problem, atoms, held, run = self._problem, self._atoms, stream.with_points(), self.run
+        problem, atoms, held, run = self.spec, self._atoms, stream.with_points(), self.run
 
         def loss(atoms: np.ndarray) -> float:
             return self._sums(held, beyond, atoms).loss
@@ -151,7 +139,7 @@ class SchemeLearner(Learner):
         self, old: np.ndarray, new: np.ndarray, earlier: Weighted, latest: Rows
     ) -> np.ndarray:
         """Give the atoms that live on the numbers, and the signs, that they had."""
-        objective, (rows, weights) = self._problem.objective, earlier
+        objective, (rows, weights) = self.spec.objective, earlier
         if objective.mixes_atoms or not len(weights):
             return like_old_atoms(objective.codebook, objective.operators, old, new, latest)
         # Only earlier rows count, or a large new cluster would take its neighbour's number.

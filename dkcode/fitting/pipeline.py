@@ -4,15 +4,13 @@ from collections.abc import Callable, Sequence
 
 from dkcode import tuning
 from dkcode.backends.cpu.blas import one_blas_thread
+from dkcode.fitting.budgets import share_to_read
 from dkcode.fitting.problem import Fit, Problem, Start
-from dkcode.fitting.reading_budget import share_to_read
 from dkcode.fitting.refining import refine
 from dkcode.fitting.scoring import BestSoFar, score
 from dkcode.fitting.step import State
 from dkcode.fitting.training import seed, train
-from dkcode.runtime.blocks import Blocks
-from dkcode.runtime.run import Run
-from dkcode.runtime.sample import Sample, draw_sample
+from dkcode.runtime import Blocks, Run, Sample, draw_sample
 
 
 def fit(

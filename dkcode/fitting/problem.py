@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dkcode import tuning
+from dkcode.fitting.fits import Spec
 from dkcode.fitting.schedules import Schedule, shards
 from dkcode.fitting.step import State
 from dkcode.io.sources import Source
 from dkcode.maths.objectives import Objective
 from dkcode.maths.statistics import Score
-from dkcode.runtime.plan import Demand
+from dkcode.runtime import Demand
 
 
 class Start(NamedTuple):
@@ -47,6 +48,11 @@ class Stages:
     #: Seed and train: a `Trainer` class, and the method that makes a `Start` of seeds, if any does.
     trainer: Any
     train: Callable[[Any, np.ndarray], Start] | None
+    #: The free rounds for which a search is worth it; the rows an atom to which a budget may shrink
+    #: a batch; and by what `tol` is divided if the sample is all of the data.
+    rounds_to_search: int
+    least_batch: int
+    whole_sample_precision: float
     #: Refine: False if the first atoms are to stay as they are.
     learns: bool
     #: The most passes that the user allows, training included; or None for the defaults below.
@@ -62,17 +68,15 @@ class Stages:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Problem:
-    """An objective, how to minimise it, and the estimator's other checked parameters."""
+class Problem(Spec):
+    """An objective, and how to minimise it by alternation."""
 
     objective: Objective
     stages: Stages
-    n_atoms: int
     init: str | np.ndarray
     n_init: int
     tol: float
     batch_size: int | None
-    is_timed: bool
 
     @property
     def needs_sample(self) -> bool:
@@ -86,7 +90,7 @@ class Problem:
         wanted = max(an_atom * n_atoms, tuning.SAMPLE_ROWS)
         if n_rows < tuning.WHOLE_SAMPLE_FACTOR * wanted:
             wanted = n_rows
-        is_hurried = self.is_timed and not rows.resident
+        is_hurried = bool(self.max_time) and not rows.resident
         return Demand(
             row_work=self.objective.codebook.row_work(n_atoms, rows.row_entries),
             task_bytes=self.objective.codebook.scratch_bytes(n_atoms, width),

@@ -7,10 +7,8 @@ from math import ceil, inf
 
 from dkcode import tuning
 from dkcode.fitting.problem import Problem, Start
-from dkcode.fitting.step import Alternation, State, alternate, reader
-from dkcode.fitting.stopping import stopped_falling
-from dkcode.runtime.blocks import Blocks
-from dkcode.runtime.run import Run
+from dkcode.fitting.step import Alternation, State, alternate, reader, stopped_falling
+from dkcode.runtime import Blocks, Run
 
 
 def refine(
@@ -25,7 +23,7 @@ def refine(
     states = [replace(start.state, best_atoms=None) for start in starts]
     offer(states[-1])
     is_whole = blocks.plan.sample_rows >= blocks.n_weighted
-    enough = stages.passes_after_whole_sample if is_whole and not largest.is_timed else inf
+    enough = stages.passes_after_whole_sample if is_whole and not largest.max_time else inf
 
     def report(losses: tuple[float, ...]) -> None:
         run.report(len(losses), largest.objective.reported_scale * losses[-1])

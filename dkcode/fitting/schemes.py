@@ -9,62 +9,51 @@ import numpy as np
 
 from dkcode import tuning
 from dkcode.fitting import doubts, pipeline
-from dkcode.fitting.fits import Result, Route, Spec
-from dkcode.fitting.learning import learn_from_batch
+from dkcode.fitting.budgets import share_to_read
+from dkcode.fitting.fits import Result, Route
 from dkcode.fitting.online import SchemeLearner, stream_after
 from dkcode.fitting.problem import Fit, Problem
-from dkcode.fitting.reading_budget import share_to_read
+from dkcode.fitting.stream import learn_from_batch
 from dkcode.io.sources import Source
 from dkcode.maths.codebooks.named import LpBall
 from dkcode.matrices import Block, squared_lengths
 from dkcode.models.base import Model
 from dkcode.models.centres import ClusterCentres, on_sphere
 from dkcode.models.dictionary import Dictionary
-from dkcode.runtime.blocks import Blocks, Prepare
-from dkcode.runtime.plan import Demand
-from dkcode.runtime.run import Run
+from dkcode.runtime import Blocks, Demand, Prepare, Run
 
 
 @dataclass(frozen=True, kw_only=True)
-class SchemeSpec(Spec):
-    #: Its `n_atoms` is not set until `for_rows`.
-    problem: Problem
+class SchemeSpec(Problem):
     #: The estimator's name for K.
     k_name: str
     has_sparse_codes: bool = False
     #: Whether the radius of an `LpBall` is to be the rows' root-mean-square length.
     measures_radius: bool = False
 
-    @property
-    def learns(self) -> bool:
-        return self.problem.stages.learns
-
     def for_rows(self, rows: Source) -> Self:
         """Settle K, and check `init` against the rows."""
-        init, width = self.problem.init, rows.shape[1]
+        init, width = self.init, rows.shape[1]
         n_atoms = self.n_atoms or (width if isinstance(init, str) else len(init))
         if not isinstance(init, str) and init.shape != (n_atoms, width):
             raise ValueError(
                 f"init has shape {init.shape}, but {self.k_name}={n_atoms} and "
                 f"{width} features need {(n_atoms, width)}."
             )
-        return replace(self, problem=replace(self.problem, n_atoms=n_atoms))
+        return replace(self, n_atoms=n_atoms)
 
     def require_rows(self, n_rows: int) -> None:
-        is_given = not (self.learns or isinstance(self.problem.init, str))
-        if (self.n_atoms or 0) > n_rows and not is_given:
+        is_given = not (self.stages.learns or isinstance(self.init, str))
+        if self.n_atoms > n_rows and not is_given:
             raise ValueError(
                 f"{self.k_name}={self.n_atoms} is more than the number of rows "
                 f"(n_samples={n_rows})."
             )
 
-    def demand(self, rows: Source) -> Demand:
-        return self.problem.demand(rows)
-
     def routes(self, specs: Sequence[Self], rows: Source) -> list[Route]:
         specs = [spec.for_rows(rows) for spec in specs]
         self.require_rows(rows.shape[0])
-        demand, largest = Demand.together([spec.demand(rows) for spec in specs]), specs[-1].problem
+        demand, largest = Demand.together([spec.demand(rows) for spec in specs]), specs[-1]
 
         def order(n_blocks: int) -> Sequence[int]:
             schedule = largest.schedule(rows, n_blocks)
@@ -73,27 +62,24 @@ class SchemeSpec(Spec):
 
         return [Route(largest.stages.name, demand, partial(_fit, specs), order)]
 
-    def learn(
-        self, earlier: Result, rows: Source, weights: Source | None, ageing: float, run: Run
-    ) -> Result:
-        return learn_from_batch(SchemeLearner, self, earlier, rows, weights, ageing, run)
+    def learn(self, earlier: Result, rows: Source, weights: Source | None, run: Run) -> Result:
+        return learn_from_batch(SchemeLearner, self, earlier, rows, weights, run)
 
-    def measured(self, blocks: Blocks, run: Run, earlier_weight: float = 0.0) -> Problem:
-        """The problem, with what its parameters leave to the data. Earlier rows set its radius."""
-        problem, ball = self.problem, self.problem.objective.codebook
-        if not (self.measures_radius and isinstance(ball, LpBall)):
-            return problem
+    def measured(self, blocks: Blocks, run: Run, earlier_weight: float = 0.0) -> Self:
+        """Measure the radius, if it is left to the data. The present one is for earlier rows."""
+        if not (self.measures_radius and isinstance(ball := self.objective.codebook, LpBall)):
+            return self
         run = run.stage("measure radius")
-        share = share_to_read(blocks, problem.stages.share, tuning.TIME_TO_MEASURE, run)
+        share = share_to_read(blocks, self.stages.share, tuning.TIME_TO_MEASURE, run)
         energy, weight = blocks.reduce(_energy, run, blocks.spread(share))
         mean = (earlier_weight * ball.radius**2 + energy) / (earlier_weight + weight or 1)
         ball = replace(ball, radius=float(np.sqrt(mean)))
-        return replace(problem, objective=replace(problem.objective, codebook=ball))
+        return replace(self, objective=replace(self.objective, codebook=ball))
 
-    def result(self, problem: Problem, fit: Fit, rows: Source, n_passes: int) -> Result:
-        score, scale = fit.score, problem.objective.reported_scale
+    def result(self, fit: Fit, rows: Source, n_passes: int) -> Result:
+        score, scale = fit.score, self.objective.reported_scale
         return Result(
-            self._model(problem, fit.atoms),
+            self._model(fit.atoms),
             loss=float(score.loss / score.weight),
             total_loss=float(score.loss),
             objective=float(scale * score.total / score.weight),
@@ -102,14 +88,14 @@ class SchemeSpec(Spec):
             converged=bool(fit.converged),
             is_estimate=fit.is_estimate,
             labels=np.concatenate(score.labels) if score.labels else None,
-            doubts=self.doubts(problem, fit, rows),
+            doubts=self._doubts(fit, rows),
         )
 
-    def doubts(self, problem: Problem, fit: Fit, rows: Source) -> list[Warning]:
-        return doubts.of_codes(fit, problem.objective)
+    def _doubts(self, fit: Fit, rows: Source) -> list[Warning]:
+        return doubts.of_codes(fit, self.objective)
 
-    def _model(self, problem: Problem, atoms: np.ndarray) -> Model:
-        return Dictionary(atoms, problem.objective, self.has_sparse_codes, check=self.check)
+    def _model(self, atoms: np.ndarray) -> Model:
+        return Dictionary(atoms, self.objective, self.has_sparse_codes, check=self.check)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,26 +108,23 @@ class KMeansSpec(SchemeSpec):
 
     def demand(self, rows: Source) -> Demand:
         copied = rows.bytes_a_row(8) if self.is_spherical else 0
-        return replace(self.problem.demand(rows), row_bytes=copied)
+        return replace(super().demand(rows), row_bytes=copied)
 
-    def doubts(self, problem: Problem, fit: Fit, rows: Source) -> list[Warning]:
-        return doubts.of_centres(fit, problem.objective, rows.dtype, self.is_spherical)
+    def _doubts(self, fit: Fit, rows: Source) -> list[Warning]:
+        return doubts.of_centres(fit, self.objective, rows.dtype, self.is_spherical)
 
-    def _model(self, problem: Problem, atoms: np.ndarray) -> Model:
+    def _model(self, atoms: np.ndarray) -> Model:
         return ClusterCentres(atoms, self.is_spherical)
 
 
 def _fit(specs: Sequence[SchemeSpec], blocks: Blocks, run: Run) -> list[Result]:
     objective, rows = specs[-1].measured(blocks, run).objective, blocks.source
-    problems = [replace(spec.problem, objective=objective) for spec in specs]
-    fits = pipeline.fit(problems, blocks, run)
-    return [
-        replace(
-            spec.result(problem, fit, rows, blocks.passes(run)),
-            stream=stream_after(fit, rows, objective.mixes_atoms),
-        )
-        for spec, problem, fit in zip(specs, problems, fits, strict=True)
-    ]
+    specs = [replace(spec, objective=objective) for spec in specs]
+    results = []
+    for spec, fit in zip(specs, pipeline.fit(specs, blocks, run), strict=True):
+        stream = stream_after(fit, rows, objective.mixes_atoms)
+        results.append(replace(spec.result(fit, rows, blocks.passes(run)), stream=stream))
+    return results
 
 
 def _energy(block: Block) -> np.ndarray:

@@ -7,15 +7,12 @@ from functools import partial
 import numpy as np
 
 from dkcode import tuning
-from dkcode.fitting.estimate import mean_of_all
+from dkcode.fitting.budgets import mean_of_all
 from dkcode.fitting.problem import Fit, Problem
-from dkcode.fitting.step import State
-from dkcode.fitting.stopping import stopped_falling
+from dkcode.fitting.step import State, stopped_falling
 from dkcode.maths.statistics import Score, totals_of
 from dkcode.matrices import Block, squared_lengths
-from dkcode.runtime.blocks import Blocks
-from dkcode.runtime.run import Run
-from dkcode.runtime.sample import Sample, Weighted, sampled_blocks
+from dkcode.runtime import Blocks, Run, Sample, Weighted, sampled_blocks
 
 
 def score(
@@ -45,7 +42,7 @@ class BestSoFar:
 
     def note_sample(self, sample: Sample) -> None:
         """Where no scoring pass may follow, the sample must tell the loss of the mean."""
-        if self._problem.is_timed or self._problem.stages.share < 1:
+        if self._problem.max_time or self._problem.stages.share < 1:
             few = sample.thinned(tuning.BASELINE_ROWS, self._run)
             self._sample_totals = few.apply(mean_totals, self._run)
 
@@ -95,7 +92,7 @@ class BestSoFar:
         if not on_sample:
             is_fresh = state.losses and stopped_falling(tuning.STALE_GAIN, state)
             return range(len(blocks)) if is_fresh or self._run.clock.interruption else ()
-        if self._problem.is_timed:  # the clock chose both the blocks and the last step
+        if self._problem.max_time:  # the clock chose both the blocks and the last step
             return ()
         return sampled_blocks(blocks, self._problem.stages.share)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from dkcode import parameters, tuning
 from dkcode.fitting.kmeans import KMeansTrainer, claim_rare_clusters
 from dkcode.fitting.problem import Stages
-from dkcode.fitting.stopping import barely_moved, levelled_off, stopped_falling
+from dkcode.fitting.step import barely_moved, levelled_off, stopped_falling
 from dkcode.fitting.training import Trainer
 from dkcode.maths.objectives import NearestAtom, Objective
 
@@ -58,6 +58,9 @@ def stages_of(solver: Any, max_iter: Any, objective: Objective) -> Stages:
         samples_on_workers=name == "minibatch",
         trainer=KMeansTrainer if is_kmeans else Trainer,
         train=None if budget == 0 else train,
+        rounds_to_search=tuning.KMEANS_ROUNDS_TO_SEARCH if is_kmeans else tuning.ROUNDS_TO_SEARCH,
+        least_batch=tuning.KMEANS_LEAST_BATCH if is_kmeans else tuning.LEAST_BATCH,
+        whole_sample_precision=tuning.KMEANS_WHOLE_SAMPLE_PRECISION if is_kmeans else 1,
         learns=budget != 0,
         pass_budget=budget,
         most_passes=most_passes,

@@ -1,4 +1,4 @@
-"""The one step, and its driver: encode a batch, blend in its sums, update the atoms."""
+"""The one step (encode a batch, blend in its sums, update the atoms), its driver, and its ends."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -13,8 +13,7 @@ from dkcode import tuning
 from dkcode.fitting.schedules import Batch, Schedule
 from dkcode.maths.objectives import Objective
 from dkcode.maths.statistics import Anchor, Statistics
-from dkcode.runtime.blocks import Blocks
-from dkcode.runtime.run import Observer, Run
+from dkcode.runtime import Blocks, Observer, Run
 
 
 @dataclass(frozen=True)
@@ -185,3 +184,31 @@ def reader(blocks: Blocks, run: Run, anchor: Anchor | None = None) -> Read:
         return list(map(add, found, earlier))
 
     return read
+
+
+def levelled_off(tol: float, state: State) -> bool:
+    """Whether the round's move of the atoms was worth at most `tol` of the loss."""
+    statistics, shift = state.statistics, state.shift
+    worth = np.vdot(statistics.absorbed(shift), shift)
+    return bool(worth <= tol * statistics.loss or not statistics.loss)
+
+
+def stopped_falling(tol: float, state: State, patience: int = 1) -> bool:
+    """Whether the last `patience` rounds lowered the loss by at most `tol` of it, each."""
+    earlier, recent = state.losses[:-patience], state.losses[-patience:]
+    if not recent[-1]:
+        return True
+    if earlier:
+        return min(earlier) - min(recent) <= patience * tol * min(recent)
+    # New codes gain about as much again as the move of the atoms did.
+    return len(recent) == 1 and all(state.statistics.usage) and levelled_off(tol / 2, state)
+
+
+def barely_moved(tol: float, state: State) -> bool:
+    """scikit-learn's rule: the squared shift is at most `tol` times the mean column variance."""
+    statistics, shift = state.statistics, state.shift
+    atoms, shares = state.atoms.astype(np.float64), statistics.usage / statistics.weight
+    within = max(statistics.mean_loss - shares @ np.square(shift).sum(axis=1), 0)
+    variance = within + shares @ np.square(atoms - shares @ atoms).sum(axis=1)
+    rounding = 1e-30 * np.vdot(atoms, atoms) + 1e-26 * statistics.mean_loss
+    return bool(np.vdot(shift, shift) <= tol * variance / atoms.shape[1] + rounding)

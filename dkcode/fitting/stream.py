@@ -5,24 +5,25 @@ stream has grown or changed, the model is reviewed: trained again on the reservo
 never in the reservoir, or that were dropped for a file, count through sums: the anchor.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from scipy.sparse import csr_array, issparse
 
 from dkcode import tuning
+from dkcode.backends.cpu.blas import one_blas_thread
+from dkcode.fitting.fits import Result
 from dkcode.io.sources import Source
-from dkcode.maths.kernels.span import SpanPoints
+from dkcode.maths.kernels import SpanPoints
 from dkcode.maths.statistics import Anchor, Points, Statistics
-from dkcode.matrices import Block, Rows, stack
+from dkcode.matrices import Block, Rows, dense, stack
 from dkcode.models.base import Model
-from dkcode.runtime.blocks import Blocks
-from dkcode.runtime.run import Run
-from dkcode.runtime.sample import Weighted, chances_for, drawn
-from dkcode.runtime.tree import Several
+from dkcode.runtime import Blocks, Demand, Run, Several, Weighted, chances_for, drawn
 
 # A weight under this is forgotten, before it can underflow.
 _LEAST_WEIGHT = 1e-100
@@ -62,9 +63,7 @@ class Stream:
         none = Weighted(rows[:0].copy(), weights[:0].copy())  # a view would keep the rows alive
         return replace(self, reservoir=none, is_whole=True, anchor=anchor)
 
-    def aged(self, factor: float) -> Self:
-        if factor == 1:
-            return self
+    def scaled(self, factor: float) -> Self:
         rows, weights = self.reservoir
         counts = factor * weights > _LEAST_WEIGHT
         anchor = self.anchor and self.anchor.scaled(factor)
@@ -178,3 +177,53 @@ def _chances_for(count: int, importance: np.ndarray) -> np.ndarray:
     rests = np.cumsum(ordered[::-1])[::-1][:count]
     scales = (count - np.arange(count)) / rests
     return np.minimum(importance * scales[np.argmax(scales * ordered[:count] <= 1)], 1)
+
+
+class Learner(ABC):
+    """What a family of models does with one batch. `earlier` holds the stream before it."""
+
+    def __init__(self, spec: Any, earlier: Result, rows: Source, run: Run) -> None:
+        if (n_atoms := spec.n_atoms) and earlier.model and n_atoms != earlier.model.n_atoms:
+            raise ValueError(f"K has changed to {n_atoms}. Call fit to start again.")
+        self.spec, self.earlier, self.rows, self.run = spec, earlier, rows, run
+        #: The reservoir's.
+        self.size = tuning.reservoir_rows(n_atoms, rows.bytes_a_row(rows.dtype.itemsize))
+
+    @abstractmethod
+    def demand(self) -> Demand: ...
+
+    @abstractmethod
+    def summariser(self, blocks: Blocks) -> Callable[[Block], Statistics] | None:
+        """Return what gives a block's sums for the earlier model, if there is one."""
+
+    @abstractmethod
+    def update(self, stream: Stream, fresh: Statistics | None, blocks: Blocks) -> Result:
+        """The stream now holds the batch, whose sums are `fresh`."""
+
+
+def learn_from_batch(
+    kind: type[Learner], spec: Any, earlier: Result, rows: Source, weights: Source | None, run: Run
+) -> Result:
+    """`partial_fit` for every model with a reservoir: read the batch once, update, and thin."""
+    stream = earlier.stream or Stream(no_rows(rows), is_whole=True, seed=run.next_seed())
+    stream, rows = _in_common_type(stream, rows)
+    run = run.of_fit(stream.generator(), spec.is_verbose).stage("stream")
+    learner = kind(spec, replace(earlier, stream=stream), rows, run)
+    blocks = Blocks.planned(rows, weights, learner.demand(), run, spec.prepare).opened(run)
+    summarise, before = learner.summariser(blocks), learner.earlier.stream
+    errors = earlier.model.precise().errors if earlier.model else None
+    stream, fresh = before.absorb(blocks, learner.size, summarise, errors, run)
+    result = learner.update(stream, fresh, blocks)
+    if not result.model:
+        return result
+    with one_blas_thread():
+        stream = result.stream.thinned(learner.size, result.model, run.rng)
+    return replace(result, stream=stream, n_passes=blocks.passes(run), is_estimate=True)
+
+
+def _in_common_type(stream: Stream, rows: Source) -> tuple[Stream, Source]:
+    """Batches may take turns at being dense or sparse, and float32 or float64."""
+    rows, (kept, weights) = copy(rows), stream.reservoir
+    rows.dtype = np.result_type(kept.dtype, rows.dtype)
+    kept = rows.like(kept) if rows.is_sparse else dense(kept)
+    return replace(stream, reservoir=Weighted(kept.astype(rows.dtype, copy=False), weights)), rows

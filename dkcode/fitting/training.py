@@ -11,14 +11,19 @@ import numpy as np
 from dkcode import tuning
 from dkcode.fitting.problem import Problem, Start
 from dkcode.fitting.schedules import moving_average, shards
-from dkcode.fitting.step import Alternation, Extrapolation, State, alternate, reader
-from dkcode.fitting.stopping import stopped_falling
+from dkcode.fitting.step import (
+    Alternation,
+    Extrapolation,
+    State,
+    alternate,
+    reader,
+    stopped_falling,
+)
 from dkcode.maths.objectives import Objective
 from dkcode.maths.seeding import SEEDINGS
 from dkcode.maths.statistics import Anchor
 from dkcode.matrices import dense, squared_lengths, unit_rows
-from dkcode.runtime.run import Run
-from dkcode.runtime.sample import Sample, Weighted
+from dkcode.runtime import Run, Sample, Weighted
 
 
 class Search(NamedTuple):
@@ -50,15 +55,16 @@ class Trainer:
     def train_thoroughly(self, atoms: np.ndarray) -> Start:
         """Take minibatches; and try moves and take full rounds, as far as those cost little."""
         state, free_rounds = State.at(atoms), self._free_rounds(self.sample)
-        is_small = len(self._search_rows) == len(self.sample)
+        stages, is_small = self.problem.stages, len(self._search_rows) == len(self.sample)
         is_small = is_small and free_rounds >= tuning.FREE_ROUNDS_OF_SMALL_SAMPLE
         if not is_small:
             state, _ = self._minibatches(atoms, self._batch_rows)
-        is_cheap = is_small or self._free_rounds(self._search_rows) >= self._rounds_to_search
+        is_cheap = is_small or self._free_rounds(self._search_rows) >= stages.rounds_to_search
         if is_cheap and self.objective.codebook.traps_atoms:
             state = self._search(state.atoms)
         if n_rounds := tuning.final_rounds(free_rounds):
-            state = self.settle("settle", self.sample, state.atoms, self._final_tol, n_rounds)
+            tol = self.problem.tol / (stages.whole_sample_precision if self.sample.is_whole else 1)
+            state = self.settle("settle", self.sample, state.atoms, tol, n_rounds)
         return Start(state)
 
     def train_on_minibatches(self, atoms: np.ndarray) -> Start:
@@ -95,7 +101,8 @@ class Trainer:
         n_batches = max(round(n_rows / size), 1)
         n_steps, n_rounds = n_batches, self._minibatch_rounds(n_batches)  # n_steps make a round
         if most < n_rounds * n_rows:
-            within = tuning.batch_size_within(int(most), self.problem.n_atoms, self._least_an_atom)
+            n_atoms, least = self.problem.n_atoms, self.problem.stages.least_batch
+            within = tuning.batch_size_within(int(most), n_atoms, least)
             n_batches = max(round(n_rows / (size := min(size, within))), 1)
             n_all = max(int(most * n_batches / n_rows + 1e-9), 1)
             n_rounds = min(n_rounds, max(n_all // tuning.LEAST_STEPS_A_ROUND, 1))
@@ -160,18 +167,6 @@ class Trainer:
         return tuning.FREE_WORK // (len(part) * self._row_work + update)
 
     # k-means overrides the rest.
-
-    @property
-    def _rounds_to_search(self) -> int:
-        return tuning.FREE_ROUNDS_TO_SEARCH
-
-    @property
-    def _least_an_atom(self) -> int:
-        return tuning.LEAST_BATCH_AN_ATOM
-
-    @property
-    def _final_tol(self) -> float:
-        return self.problem.tol
 
     @staticmethod
     def _as_seen_by_seeding(part: Weighted) -> Weighted:

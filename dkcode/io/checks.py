@@ -1,9 +1,9 @@
-"""Checks on values, made inside the task that first reads them."""
+"""Bad and missing values, dealt with inside the task that reads them."""
 
 import numpy as np
-from scipy.sparse import issparse
+from scipy.sparse import csr_array, issparse
 
-from dkcode.matrices import Rows, entries, place_of_entry
+from dkcode.matrices import Block, Rows, entries, for_entries, place_of_entry, with_entries
 
 # The largest values allowed: their squares, and sums of those, must stay finite.
 _LARGEST = {np.dtype(np.float32): 1e18, np.dtype(np.float64): 1e140}
@@ -39,12 +39,13 @@ def check_rows(rows: Rows, start: int) -> None:
     )
 
 
-def refuse_negative(rows: Rows, start: int, taker: str, remedy: str) -> None:
-    if entries(rows).min(initial=0) < 0:
-        value, place = _first_refused(rows, entries(rows) >= 0, start)
+def refuse_negative(taker: str, remedy: str, block: Block) -> Block:
+    if entries(rows := block.rows).min(initial=0) < 0:
+        value, place = _first_refused(rows, entries(rows) >= 0, block.start)
         raise ValueError(
             f"Negative values in data passed to {taker}: {value:g} at {place}. {remedy}"
         )
+    return block
 
 
 def _first_refused(rows: Rows, allowed: np.ndarray, start: int) -> tuple[float, str]:
@@ -62,3 +63,32 @@ def check_weights(weights: np.ndarray, start: int) -> None:
             f"sample_weight is {weights[row]:g} at row {start + row}. "
             "Weights must be finite and not negative."
         )
+
+
+def incomplete(rows: Rows) -> np.ndarray:
+    if issparse(rows):
+        return with_entries(rows, np.isnan(rows.data)).sum(axis=1) > 0
+    return np.isnan(rows).any(axis=1)
+
+
+def blanked(rows: Rows) -> tuple[Rows, np.ndarray]:
+    """Return the rows with zeros in place of the incomplete ones, and which those were."""
+    gaps = incomplete(rows)
+    if not gaps.any():
+        return rows, gaps
+    if issparse(rows):
+        return with_entries(rows, np.where(for_entries(rows, gaps), 0, rows.data)), gaps
+    return np.where(gaps[:, None], 0, rows), gaps
+
+
+def spread_gaps(result: Rows, gaps: np.ndarray) -> Rows:
+    """Mark those rows of a result: with −1 among labels, and otherwise with NaN."""
+    if not gaps.any():
+        return result
+    if issparse(result):  # one NaN a row keeps it sparse
+        places = np.flatnonzero(gaps)
+        marks = np.full(len(places), np.nan, result.dtype), (places, 0 * places)
+        return result + csr_array(marks, shape=result.shape)
+    result = result.copy()
+    result[gaps] = -1 if result.dtype.kind == "i" else np.nan
+    return result

@@ -11,8 +11,7 @@ import numpy as np
 import scipy.linalg
 from scipy.sparse import issparse
 
-from dkcode.maths.centring import Centred, centred
-from dkcode.maths.moments import Moments, probed
+from dkcode.maths.moments import Centred, Moments, centred, probed
 from dkcode.matrices import Rows, squared_lengths
 
 #: Squares that differ by more than this factor are kept apart, which leaves ten digits.

@@ -9,7 +9,7 @@ from scipy.sparse import csr_array, issparse
 from dkcode import tuning
 from dkcode.backends.cpu.products import transposed_product
 from dkcode.backends.cpu.splitting import halve
-from dkcode.maths.kernels.gram_sums import membership
+from dkcode.maths.kernels import membership
 from dkcode.maths.statistics import WorstRows
 from dkcode.matrices import Rows, dense, for_entries, with_entries
 

@@ -11,7 +11,7 @@ from dkcode import tuning
 from dkcode.backends.binding import Backend, Routine
 from dkcode.backends.cpu import nearest
 from dkcode.maths.codebooks.base import Codebook, Summariser
-from dkcode.maths.codebooks.one_hot import OneHot
+from dkcode.maths.codebooks.named import OneHot
 from dkcode.maths.operators import OperatorClass
 from dkcode.maths.statistics import Score, Statistics, WorstRows, totals_of
 from dkcode.maths.tiles import Tiler

@@ -12,9 +12,7 @@ from dkcode.datasets.cleaning import Cleaning
 from dkcode.io.sources import Source
 from dkcode.matrices import Block, Rows
 from dkcode.models.base import Model
-from dkcode.runtime.blocks import Blocks, Prepare
-from dkcode.runtime.plan import Demand
-from dkcode.runtime.run import Run
+from dkcode.runtime import Blocks, Demand, Prepare, Run
 
 #: A NumPy array for data in memory, and otherwise a lazy dask array.
 Output = Any

@@ -7,10 +7,9 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from dkcode.io.sources import Source
-from dkcode.maths.codebooks.one_hot import OneHot
+from dkcode.maths.codebooks.named import OneHot
 from dkcode.matrices import Block, Rows
-from dkcode.runtime.blocks import Prepare
-from dkcode.runtime.plan import Demand
+from dkcode.runtime import Demand, Prepare
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from dkcode.io.sources import Source
 from dkcode.maths.objectives import matching
 from dkcode.matrices import Block, dense, recentred, squared_lengths, unit_rows
 from dkcode.models.base import Model
-from dkcode.runtime.blocks import Prepare
+from dkcode.runtime import Prepare
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from dkcode.maths.objectives import Objective
 from dkcode.maths.tiles import Tile, Tiler, scratch_bytes
 from dkcode.matrices import Block, Rows, stack
 from dkcode.models.base import Model
-from dkcode.runtime.plan import Demand
+from dkcode.runtime import Demand
 
 
 @dataclass(frozen=True)

@@ -7,19 +7,19 @@ from typing import Any, Self
 import numpy as np
 
 from dkcode import tuning
-from dkcode.io.sources import Source
-from dkcode.io.sources.derived import MappedSource
-from dkcode.maths.kernels.calibration import in_float64
-from dkcode.maths.kernels.centres import Centres
-from dkcode.maths.kernels.features import Features
-from dkcode.maths.kernels.functions import Kernel, Precomputed
-from dkcode.maths.kernels.gram_sums import membership
-from dkcode.maths.kernels.objective import score_centres
+from dkcode.io.sources import MappedSource, Source
+from dkcode.maths.kernels import (
+    Centres,
+    Features,
+    Kernel,
+    Precomputed,
+    in_float64,
+    membership,
+    score_centres,
+)
 from dkcode.matrices import Block, Rows, dense
 from dkcode.models.base import Model
-from dkcode.runtime.blocks import Prepare
-from dkcode.runtime.plan import Demand
-from dkcode.runtime.tasks import BlockJob
+from dkcode.runtime import BlockJob, Demand, Prepare
 
 # An exact model has every row as a landmark, but takes only this many of them at once.
 _LANDMARKS_AT_ONCE = 2048

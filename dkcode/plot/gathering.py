@@ -12,9 +12,7 @@ from dkcode.maths.statistics import WorstRows
 from dkcode.matrices import Block, Rows, dense
 from dkcode.models.applying import blocks_to_measure
 from dkcode.models.base import Model
-from dkcode.runtime.blocks import Blocks
-from dkcode.runtime.run import Run
-from dkcode.runtime.sample import drawn, shuffled
+from dkcode.runtime import Blocks, Run, drawn, shuffled
 
 
 def sample_of(estimator: Any, X: Any, n_rows: int) -> Rows:

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from dkcode import facts, places
 from dkcode.datasets.table import Table
-from dkcode.estimators.summary import describe_model
+from dkcode.estimators.access import describe_model
 from dkcode.plot import of_data, of_model
 from dkcode.plot.gathering import worst_of
 from dkcode.storage.atomic import replacing

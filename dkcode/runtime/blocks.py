@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import dask.array as da
 import numpy as np
+from dask.task_spec import DataNode
 
 from dkcode.io.checks import NothingToFit, check_weights
 from dkcode.io.sources import Reads, Source
@@ -14,7 +15,7 @@ from dkcode.io.sources.from_dask import has_shuffle
 from dkcode.io.watch import Watch, unguarded
 from dkcode.matrices import Block, Rows, stack, standard
 from dkcode.runtime import tree
-from dkcode.runtime.executor import Calls, Executor, Kept, lazy_array
+from dkcode.runtime.executor import Calls, Executor, Kept, Monitor, lazy_array
 from dkcode.runtime.plan import Demand, Plan, even_edges, make_plan
 from dkcode.runtime.run import Run
 from dkcode.runtime.tasks import BlockJob
@@ -222,3 +223,29 @@ def _listed(start: int, weights: np.ndarray) -> tuple[np.ndarray]:
 def _weigh(start: int, weights: np.ndarray) -> np.ndarray:
     check_weights(weights, start)
     return np.array([weights.sum(dtype=float), np.count_nonzero(weights)])
+
+
+class OnWorkers(NamedTuple):
+    """Calls a function once for each tuple of arguments, which may be values that were kept."""
+
+    executor: Executor
+    run: Run
+
+    def keep(
+        self, stage: str, function: Any, calls: Iterable[tuple], in_turn: bool = False
+    ) -> list[Kept]:
+        return self.executor.keep(Calls(function, list(calls)), self._monitor(stage), in_turn)
+
+    def fetch(self, stage: str, function: Callable[..., Any], calls: Iterable[tuple]) -> list[Any]:
+        return self.executor.fetch(Calls(function, list(calls)), self._monitor(stage))
+
+    def put(self, stage: str, values: Iterable[Any]) -> list[Kept]:
+        """Send values one by one, as dask warns of a large graph."""
+        return [self.keep(stage, same, [(DataNode(None, value),)])[0] for value in values]
+
+    def _monitor(self, stage: str) -> Monitor:
+        return self.run.stage(stage).monitor(advances=False)
+
+
+def same(value: Any) -> Any:
+    return value

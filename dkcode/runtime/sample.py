@@ -13,9 +13,8 @@ from dkcode import tuning
 from dkcode.io.checks import NothingToFit
 from dkcode.io.sources import Reads, Source, in_memory, shaped
 from dkcode.matrices import Block, Rows, dense, entries_a_row, stack
-from dkcode.runtime.blocks import Blocks
+from dkcode.runtime.blocks import Blocks, OnWorkers, same
 from dkcode.runtime.executor import Executor, Kept
-from dkcode.runtime.kept import OnWorkers, same
 from dkcode.runtime.plan import Plan, even_edges
 from dkcode.runtime.run import Run
 

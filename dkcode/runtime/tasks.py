@@ -10,8 +10,7 @@ import numpy as np
 from dask.task_spec import DataNode, Task, TaskRef
 
 from dkcode.backends.cpu.blas import one_blas_thread
-from dkcode.io.checks import check_rows
-from dkcode.io.missing import blanked, spread_gaps
+from dkcode.io.checks import blanked, check_rows, spread_gaps
 from dkcode.io.sources import Source
 from dkcode.matrices import Block, Rows, standard
 from dkcode.runtime.tree import add_all

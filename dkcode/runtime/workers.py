@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
 from pkgutil import resolve_name
 from typing import Any
 
@@ -11,7 +11,6 @@ from dask.utils import format_time, parse_timedelta
 
 from dkcode import tuning
 from dkcode._version import __version__
-from dkcode.runtime.stranded import move_stranded
 
 
 class Workers:
@@ -113,3 +112,38 @@ def _ends_soon(future: Any) -> bool:
     except TimeoutError:
         return False
     return True
+
+
+def move_stranded(keys: list[Hashable], dask_scheduler: Any) -> list[str]:
+    """On the scheduler, place tasks anew. Return the paused workers that the keys still wait for.
+
+    dask leaves a task with a worker that has paused. And it offers a new worker no task that
+    prefers another, even one that has gone.
+    """
+    scheduler = dask_scheduler
+    paused = {worker for worker in scheduler.workers.values() if worker.status.name == "paused"}
+    if not (paused or scheduler.unrunnable):
+        return []
+    if not scheduler.running:
+        return sorted(worker.address for worker in paused if not worker.executing)
+    stranded, needed = [], set()
+    for task in _unfinished(scheduler, keys):
+        worker = task.processing_on
+        if task.state == "no-worker" or (worker in paused and task not in worker.executing):
+            if task.loose_restrictions or scheduler.valid_workers(task) != set():
+                stranded.append(task.key)
+            else:  # as the outputs of a shuffle, which lie on one worker's disk
+                needed |= {w.address for w in paused} & {*(task.worker_restrictions or ())}
+    scheduler.transitions(dict.fromkeys(stranded, "released"), "dkcode-stranded")
+    return sorted(needed)
+
+
+def _unfinished(scheduler: Any, keys: list[Hashable]) -> Iterator[Any]:
+    """The keys' tasks, and all that they wait for. Other users' tasks are left alone."""
+    pending = [scheduler.tasks[key] for key in keys if key in scheduler.tasks]
+    seen = set(pending)
+    while pending:
+        yield (task := pending.pop())
+        waited_for = {*(task.waiting_on or ())} - seen
+        pending.extend(waited_for)
+        seen |= waited_for

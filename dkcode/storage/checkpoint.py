@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dkcode import places, tuning
-from dkcode.runtime.journal import Entry, Journal
+from dkcode.runtime import Entry, Journal
 from dkcode.signals import stopping_on_signals
 from dkcode.storage import migrations, schema
 from dkcode.storage.archive import Format

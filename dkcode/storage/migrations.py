@@ -8,7 +8,7 @@ import numpy as np
 from dkcode.fitting.stream import Stream
 from dkcode.maths.statistics import Anchor, Points
 from dkcode.matrices import dense
-from dkcode.runtime.sample import Weighted
+from dkcode.runtime import Weighted
 
 
 def current_stream(stream: Any) -> Any:

@@ -14,8 +14,8 @@ from dkcode.fitting.pca.krylov import Krylov
 from dkcode.io import grid
 from dkcode.io.formats import Reading
 from dkcode.maths import graded, moments, spectrum, statistics
-from dkcode.maths.kernels.span import SpanPoints
-from dkcode.runtime import journal, sample, tree
+from dkcode.maths.kernels import SpanPoints
+from dkcode.runtime import run, sample, tree
 
 #: Files hold these tags and the fields' names. A class may be renamed or moved, and may gain a
 #: field that has a default. Any other change needs a new format version, and a migration.
@@ -43,7 +43,7 @@ RECORDS: dict[str, Any] = {
     "Search": training.Search,
     "Several": tree.Several,
     "Spectrum": spectrum.Spectrum,
-    "StageEntry": journal.Entry,
+    "StageEntry": run.Entry,
     "Start": problem.Start,
     "State": step.State,
 }

@@ -14,7 +14,7 @@ from dkcode.estimators.base import CodingEstimator
 from dkcode.estimators.training import Data
 from dkcode.io.sources import Source
 from dkcode.models.applying import blocks_to_measure
-from dkcode.runtime.run import Run
+from dkcode.runtime import Run
 from dkcode.theory.certificate import Certificate
 from dkcode.theory.geometry import SLACK, Geometry, geometry_of
 from dkcode.theory.measuring import Origin, Tally, draw_origin, tallier

@@ -13,7 +13,7 @@ from dkcode.estimators.kernel_base import KernelEstimator
 from dkcode.estimators.kernel_coding import KernelCoding
 from dkcode.estimators.kmeans import KMeans
 from dkcode.estimators.pca import PCA
-from dkcode.maths.kernels.functions import Cosine, Decaying, Kernel, Linear
+from dkcode.maths.kernels import Cosine, Decaying, Kernel, Linear
 from dkcode.matrices import squared_lengths, unit_rows
 
 #: The share by which rounding may push a row or an atom out of its set. Bounds allow for it.

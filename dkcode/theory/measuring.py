@@ -8,11 +8,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from dkcode import tuning
-from dkcode.maths.kernels.functions import Kernel
+from dkcode.maths.kernels import Kernel
 from dkcode.matrices import Block, squared_lengths
 from dkcode.models.base import Model
-from dkcode.runtime.blocks import Blocks
-from dkcode.runtime.run import Run
+from dkcode.runtime import Blocks, Run
 
 
 @dataclass(frozen=True)

@@ -16,17 +16,14 @@ from dkcode.fitting.kernel.spec import KernelSpec
 from dkcode.fitting.kernel.stream import Summary, with_outside, with_stream
 from dkcode.fitting.pca.spec import PCASpec
 from dkcode.io.sources import Source
-from dkcode.maths.kernels.calibration import in_float64
-from dkcode.maths.kernels.features import Features
+from dkcode.maths.kernels import Features, in_float64
 from dkcode.maths.numbering import like_old_atoms
 from dkcode.maths.stand_ins import stand_ins, with_same_moments
 from dkcode.maths.statistics import Anchor, Points
 from dkcode.matrices import Block
 from dkcode.models.kernel import KernelCodes, embedded
 from dkcode.models.subspace import Subspace
-from dkcode.runtime.blocks import Blocks
-from dkcode.runtime.run import Run
-from dkcode.runtime.sample import Weighted, draw_sample
+from dkcode.runtime import Blocks, Run, Weighted, draw_sample
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +34,7 @@ class KernelCodingSpec(KernelSpec):
 
     def inner_spec(self, features: Features, rows: Source, seed: int) -> Spec:
         n_landmarks = len(features.landmarks)
-        if isinstance(self.inner, PCASpec) and (self.n_atoms or 0) > n_landmarks:
+        if isinstance(self.inner, PCASpec) and self.n_atoms > n_landmarks:
             raise ValueError(
                 f"n_components={self.n_atoms} is more than the {n_landmarks} dimensions that the "
                 f"landmarks span (n_samples={rows.shape[0]}, n_features={rows.shape[1]})."

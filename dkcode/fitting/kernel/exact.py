@@ -11,11 +11,8 @@ from dkcode import caller, tuning
 from dkcode.fitting.kernel.gram import Gram
 from dkcode.fitting.kernel.landmarks import KernelSample, KernelSettings
 from dkcode.io.sources import Source
-from dkcode.maths.kernels.features import as_squared_distances
-from dkcode.runtime.blocks import Blocks
-from dkcode.runtime.executor import Kept
-from dkcode.runtime.plan import Demand
-from dkcode.runtime.run import Run
+from dkcode.maths.kernels import as_squared_distances
+from dkcode.runtime import Blocks, Demand, Kept, Run
 
 
 @dataclass(frozen=True)

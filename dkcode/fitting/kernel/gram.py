@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from copy import copy
 from functools import partial
 from itertools import pairwise
+from operator import attrgetter
 from typing import Self
 
 import numpy as np
@@ -11,13 +12,9 @@ from scipy.sparse import csr_array
 
 from dkcode import tuning
 from dkcode.fitting.kernel.landmarks import stored_diagonal
-from dkcode.maths.kernels.functions import Kernel
-from dkcode.maths.kernels.gram_sums import membership, mutual_sums, sums_at
+from dkcode.maths.kernels import Kernel, membership, mutual_sums, sums_at
 from dkcode.matrices import Block
-from dkcode.runtime.blocks import Blocks
-from dkcode.runtime.executor import Kept
-from dkcode.runtime.kept import OnWorkers, same
-from dkcode.runtime.run import Run
+from dkcode.runtime import Blocks, Kept, OnWorkers, Run, same
 
 
 class Gram(ABC):
@@ -58,7 +55,7 @@ class Gram(ABC):
 class ComputedGram(Gram):
     def __init__(self, blocks: Blocks, kernel: Kernel, run: Run) -> None:
         super().__init__(blocks.recut(tuning.n_bands(blocks.n_rows), run), kernel, run)
-        self._rows = self.blocks.keep(_rows_of, run)
+        self._rows = self.blocks.keep(attrgetter("rows"), run)
         calls = [(rows, 0) for rows in self._rows]
         self.diagonal = np.concatenate(self.workers.fetch("diagonal", kernel.diagonal, calls))
         self.points = np.concatenate(self.workers.fetch("rows", np.asarray, zip(self._rows)))
@@ -111,10 +108,6 @@ class StoredGram(Gram):
 
     def sweep(self, labels: np.ndarray, run: Run) -> list[Kept]:
         return self.blocks.keep(partial(_stored_sums, self.members(labels)), self._run)
-
-
-def _rows_of(block: Block) -> np.ndarray:
-    return block.rows
 
 
 def _stored_sums(members: csr_array, block: Block) -> np.ndarray:

@@ -20,17 +20,12 @@ from dkcode.fitting.kernel.stream import Summary, with_stream
 from dkcode.fitting.problem import Fit, Problem
 from dkcode.fitting.solvers import KernelMethods
 from dkcode.io.sources import ArraySource, Source, shaped
-from dkcode.maths.groups import group_means
-from dkcode.maths.kernels.centres import Centres
-from dkcode.maths.kernels.features import Features, choose_landmarks
-from dkcode.maths.kernels.objective import NearestInSpan, score_centres
+from dkcode.maths.kernels import Centres, Features, NearestInSpan, choose_landmarks, score_centres
 from dkcode.maths.numbering import order_by_rows
+from dkcode.maths.stand_ins import group_means
 from dkcode.matrices import Block
 from dkcode.models.kernel import KernelCentres
-from dkcode.runtime.blocks import Blocks
-from dkcode.runtime.plan import Demand
-from dkcode.runtime.run import Run
-from dkcode.runtime.sample import Sample, Weighted
+from dkcode.runtime import Blocks, Demand, Run, Sample, Weighted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,8 +42,8 @@ class KernelKMeansSpec(KernelSpec):
     def routes(self, specs: Sequence[Self], rows: Source) -> list[Route]:
         (n_rows, width), settings, methods = rows.shape, self.settings(rows), self.methods
         self._require_usable_init(n_rows, settings, len(specs))
-        plain, is_timed = (s.inner.for_rows(rows).problem for s in specs), bool(self.max_time)
-        each = [replace(own, stages=methods.stages, is_timed=is_timed) for own in plain]
+        plain = (spec.inner.for_rows(rows) for spec in specs)
+        each = [replace(own, stages=methods.stages, max_time=self.max_time) for own in plain]
         self.require_rows(n_rows)
         fit = partial(self._fit_in_span, each, settings)
         in_span = Route(methods.name_in_span, _demand_in_span(each, settings, rows), fit)
@@ -90,18 +85,11 @@ class KernelKMeansSpec(KernelSpec):
         problems, features, sample = _in_span(problems, settings, drawn, run)
 
         def result(fit: Fit) -> Result:
-            score = fit.score
-            return Result(
-                KernelCentres.of_atoms(features, fit.atoms, self.check),
-                loss=float(score.loss / score.weight),
-                total_loss=float(score.loss),
-                history=fit.losses,
-                n_passes=blocks.passes(run),
-                converged=bool(fit.converged),
-                is_estimate=fit.is_estimate,
+            return replace(
+                self.inner.result(fit, blocks.source, blocks.passes(run)),
+                model=KernelCentres.of_atoms(features, fit.atoms, self.check),
                 solver=self.methods.name_in_span,
-                labels=np.concatenate(score.labels) if score.labels else None,
-                doubts=_doubts(fit.losses, fit.converged, score.usage),
+                doubts=_doubts(fit.losses, fit.converged, fit.score.usage),
             )
 
         fits = pipeline.fit(problems, blocks, run, sample)
@@ -147,14 +135,14 @@ class KernelKMeansSpec(KernelSpec):
         )
 
     def _require_usable_init(self, n_rows: int, settings: KernelSettings, n_fits: int) -> None:
-        labels, is_name = self.labels, isinstance(self.inner.problem.init, str)
+        labels, is_name = self.labels, isinstance(self.inner.init, str)
         if labels is not None:
             if not self.methods.may_be_exact:
                 raise ValueError(
                     'Labels as init need solver="exact". Give the others rows instead.'
                 )
-            if len(labels) != n_rows or not np.isin(labels, np.arange(self.inner.n_atoms)).all():
-                last = self.inner.n_atoms - 1
+            if len(labels) != n_rows or not np.isin(labels, np.arange(self.n_atoms)).all():
+                last = self.n_atoms - 1
                 raise ValueError(f"Labels as init must be {n_rows} whole numbers from 0 to {last}.")
         if settings.is_stored and not is_name:
             raise ValueError("With a precomputed kernel, init must be a name or labels.")

@@ -9,16 +9,11 @@ import numpy as np
 
 from dkcode import tuning
 from dkcode.io.sources import Source
-from dkcode.maths.kernels.calibration import calibrated
-from dkcode.maths.kernels.features import Features, choose_landmarks
-from dkcode.maths.kernels.functions import Kernel, Precomputed
+from dkcode.maths.kernels import Features, Kernel, Precomputed, calibrated, choose_landmarks
 from dkcode.maths.statistics import WorstRows
 from dkcode.matrices import Block
 from dkcode.models.kernel import feature_bytes
-from dkcode.runtime.blocks import Blocks
-from dkcode.runtime.plan import Demand
-from dkcode.runtime.run import Run
-from dkcode.runtime.sample import Sample, Weighted, uniform_numbers
+from dkcode.runtime import Blocks, Demand, Run, Sample, Weighted, uniform_numbers
 
 Draw = Callable[[Blocks, Run], Sample]
 

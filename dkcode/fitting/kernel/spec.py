@@ -10,12 +10,10 @@ from dkcode import caller, tuning
 from dkcode.fitting.fits import Result, Spec
 from dkcode.fitting.kernel.landmarks import KernelSettings
 from dkcode.fitting.kernel.stream import KernelLearner, Summary
-from dkcode.fitting.learning import learn_from_batch
+from dkcode.fitting.stream import learn_from_batch
 from dkcode.io.sources import Source
-from dkcode.maths.kernels.features import Features
-from dkcode.maths.kernels.functions import Kernel
-from dkcode.runtime.run import Run
-from dkcode.runtime.sample import Weighted
+from dkcode.maths.kernels import Features, Kernel
+from dkcode.runtime import Run, Weighted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +28,7 @@ class KernelSpec(Spec):
 
     @property
     def most_landmarks(self) -> int:
-        by_default = max(tuning.LANDMARKS, tuning.LANDMARKS_AN_ATOM * (self.n_atoms or 0))
+        by_default = max(tuning.LANDMARKS, tuning.LANDMARKS_AN_ATOM * self.n_atoms)
         return self.n_landmarks or by_default
 
     def settings(self, rows: Source) -> KernelSettings:
@@ -44,19 +42,16 @@ class KernelSpec(Spec):
     def inner_spec(self, features: Features, rows: Source, seed: int) -> Spec:
         """`inner`, made ready for these features of the rows."""
         inner = self.inner
-        if hasattr(inner, "problem") and not isinstance(init := inner.problem.init, str):
+        if not isinstance(init := getattr(inner, "init", ""), str):
             if init.shape[1] != rows.shape[1]:
                 raise ValueError(
                     f"init has {init.shape[1]} columns, but the data has {rows.shape[1]}."
                 )
-            init = features(init.astype(rows.dtype))
-            inner = replace(inner, problem=replace(inner.problem, init=init))
+            inner = replace(inner, init=features(init.astype(rows.dtype)))
         return replace(inner, random_state=seed) if inner.random_state is None else inner
 
-    def learn(
-        self, earlier: Result, rows: Source, weights: Source | None, ageing: float, run: Run
-    ) -> Result:
-        return learn_from_batch(KernelLearner, self, earlier, rows, weights, ageing, run)
+    def learn(self, earlier: Result, rows: Source, weights: Source | None, run: Run) -> Result:
+        return learn_from_batch(KernelLearner, self, earlier, rows, weights, run)
 
     def n_useful(self, rows: np.ndarray) -> int:
         """A stream has no model until this is above K."""

@@ -13,21 +13,14 @@ from dkcode.backends.cpu.blas import one_blas_thread
 from dkcode.fitting import fits
 from dkcode.fitting.fits import Result
 from dkcode.fitting.kernel.landmarks import KernelSample
-from dkcode.fitting.learning import Learner
-from dkcode.fitting.stream import Errors, Stream
-from dkcode.io.sources import Source, in_memory
-from dkcode.io.sources.derived import MappedSource
-from dkcode.maths.kernels.calibration import calibrated
-from dkcode.maths.kernels.features import Features, kernel_tiles
-from dkcode.maths.kernels.functions import Decaying, Kernel
-from dkcode.maths.kernels.span import SpanPoints
+from dkcode.fitting.problem import Problem
+from dkcode.fitting.stream import Errors, Learner, Stream
+from dkcode.io.sources import MappedSource, Source, in_memory
+from dkcode.maths.kernels import Decaying, Features, Kernel, SpanPoints, calibrated, kernel_tiles
 from dkcode.maths.statistics import Points, Statistics, WorstRows
 from dkcode.matrices import Block
 from dkcode.models.kernel import feature_bytes
-from dkcode.runtime.blocks import Blocks
-from dkcode.runtime.plan import Demand
-from dkcode.runtime.run import Run
-from dkcode.runtime.sample import Weighted, draw_sample
+from dkcode.runtime import Blocks, Demand, Run, Weighted, draw_sample
 
 #: Sums up weighted features in a few points. Its third argument marks those that are rows.
 Summary = Callable[[np.ndarray, np.ndarray, np.ndarray], Points]
@@ -38,7 +31,7 @@ class KernelLearner(Learner):
 
     def __init__(self, spec: Any, earlier: Result, rows: Source, run: Run) -> None:
         self._settings = spec.settings(rows)
-        super().__init__(spec, earlier, rows, run, spec.n_atoms or 0)
+        super().__init__(spec, earlier, rows, run)
 
     def demand(self) -> Demand:
         own = Demand(1, row_bytes=4 * 8 * self.spec.most_landmarks, least_sample=self.size)
@@ -52,7 +45,9 @@ class KernelLearner(Learner):
         n_rows = len(kept) if result.model else spec.n_useful(kept)
         if isinstance(stream.anchor, SpanPoints):
             n_rows += len(stream.anchor.mixes.weights)
-        is_frozen = result.model and not spec.inner.learns
+        is_frozen = (
+            result.model and isinstance(spec.inner, Problem) and not spec.inner.stages.learns
+        )
         if stream.needs_review and n_rows > (spec.n_atoms or 1) and not is_frozen:
             result = self._review(stream)
             stream = stream.as_reviewed(result.loss * stream.weight)

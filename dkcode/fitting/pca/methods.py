@@ -7,17 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dkcode import tuning
-from dkcode.fitting.estimate import mean_of_all
+from dkcode.fitting.budgets import mean_of_all
 from dkcode.fitting.pca.krylov import Krylov, KrylovStep
 from dkcode.maths.graded import moments_of_rows
 from dkcode.maths.moments import Moments
 from dkcode.maths.spectrum import Spectrum, diagonalise
 from dkcode.matrices import Block, recentred
 from dkcode.models.subspace import Subspace
-from dkcode.runtime.blocks import Blocks
-from dkcode.runtime.plan import BudgetError
-from dkcode.runtime.run import Run
-from dkcode.runtime.tree import Several
+from dkcode.runtime import Blocks, BudgetError, Run, Several
 
 
 class Goal(NamedTuple):

@@ -9,17 +9,15 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from dkcode import tuning
+from dkcode.fitting.budgets import share_to_read
 from dkcode.fitting.doubts import if_subspace_worse_than_mean
 from dkcode.fitting.fits import Result, Route, Spec
 from dkcode.fitting.pca.methods import Goal, by_krylov, by_scatter, estimated_losses, moments_of
-from dkcode.fitting.reading_budget import share_to_read
 from dkcode.fitting.solvers import PCAMethods
 from dkcode.io.sources import Source
 from dkcode.maths.spectrum import Spectrum
 from dkcode.models.subspace import Subspace
-from dkcode.runtime.blocks import Blocks
-from dkcode.runtime.plan import Demand
-from dkcode.runtime.run import Run
+from dkcode.runtime import Blocks, Demand, Run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +36,7 @@ class PCASpec(Spec):
     whiten: bool
 
     def require_rows(self, n_rows: int) -> None:
-        if (self.n_atoms or 0) > n_rows:
+        if self.n_atoms > n_rows:
             raise ValueError(
                 f"n_components={self.n_atoms} is more than the number of rows (n_samples={n_rows})."
             )
@@ -67,13 +65,11 @@ class PCASpec(Spec):
         is_cheaper = width <= tuning.NARROW or tuning.is_scatter_cheaper(*costs)
         return scatter + krylov if is_cheaper else krylov
 
-    def learn(
-        self, earlier: Result, rows: Source, weights: Source | None, ageing: float, run: Run
-    ) -> Result:
+    def learn(self, earlier: Result, rows: Source, weights: Source | None, run: Run) -> Result:
         self._require_columns(rows.shape[1])
         blocks = Blocks.planned(rows, weights, self._demand(rows, None), run).opened(run)
         moments = moments_of(blocks, range(len(blocks)), run)
-        moments = earlier.stream.scaled(ageing) + moments if earlier.stream else moments
+        moments = earlier.stream + moments if earlier.stream else moments
         dtype = rows.dtype
         # A few first rows can make a column seem large, which must not widen the model for good.
         if earlier.model and earlier.model.mean_remainder is None:
@@ -109,7 +105,7 @@ class PCASpec(Spec):
                 moments = replace(moments, trace=moments.trace + unseen)
 
         def result(spec: Self) -> Result:
-            count = len(spectrum.values) if spec is self else spec.n_atoms or 0
+            count = len(spectrum.values) if spec is self else spec.n_atoms
             own = spectrum.first(count)
             if losses is not None:
                 own = replace(own, losses=(*own.losses[:-1], float(losses[count - 1])))
@@ -186,7 +182,7 @@ class PCASpec(Spec):
         )
 
     def _require_columns(self, width: int) -> None:
-        if (self.n_atoms or 0) > width:
+        if self.n_atoms > width:
             raise ValueError(
                 f"n_components={self.n_atoms} is more than the number of columns "
                 f"(n_features={width})."

@@ -12,7 +12,7 @@ from typing import Any
 from dkcode import places
 from dkcode.io.formats.layout import Opened, listed
 from dkcode.io.formats.parquet import PARQUET_SUFFIXES
-from dkcode.io.sources.derived import Joined
+from dkcode.io.sources import Joined
 
 _SUFFIXES = {"NumPy": (".npy",), "Parquet": PARQUET_SUFFIXES}
 _a_few = partial(listed, most=5)

@@ -7,8 +7,7 @@ from functools import partial
 import cloudpickle
 import numpy as np
 
-from dkcode.maths.codebooks.base import Codebook
-from dkcode.maths.codebooks.proximal import ProximalCodebook
+from dkcode.maths.codebooks.base import Codebook, ProximalCodebook
 
 _N_ROWS = 12
 _SCALES = (0.1, 1.0, 10.0)

@@ -1,4 +1,4 @@
-"""The codebooks of PCA, NMF, sparse coding and dictionary learning."""
+"""The codebooks of k-means, PCA, NMF, sparse coding and dictionary learning."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -8,11 +8,30 @@ from typing import Any, ClassVar
 import numpy as np
 
 from dkcode import parameters, tuning
+from dkcode.backends.cpu import nearest
 from dkcode.backends.cpu.encoders.active_set import bounded_codes, l1_ball_encoder, l1_codes
 from dkcode.backends.cpu.encoders.lp_ball import project_on_unit_ball
 from dkcode.backends.cpu.encoders.pursuit import pursuit_encoder
 from dkcode.maths.codebooks.base import Codebook, Encoder
 from dkcode.maths.encoders import ProximalGradient, Ridge
+
+
+@dataclass(frozen=True)
+class OneHot(Codebook):
+    """Each row is stood for by one atom."""
+
+    mixes_atoms: ClassVar[bool] = False
+    momentum: ClassVar[float] = 0.0
+
+    def encode(self, correlations: np.ndarray, gram: np.ndarray) -> np.ndarray:
+        labels = np.argmin(gram.diagonal() - 2 * correlations, axis=1)
+        return (labels[:, None] == np.arange(len(gram))).astype(np.float64)
+
+    def row_work(self, n_atoms: int, n_entries: int) -> int:
+        return nearest.row_work(n_atoms, n_entries)
+
+    def scratch_bytes(self, n_atoms: int, width: int) -> int:
+        return 8 * (4 * n_atoms * (width + 8) + nearest.TILE_ROWS * (n_atoms + width))
 
 
 class _Prepared(Codebook):

@@ -1,7 +1,8 @@
-"""Cluster centres in a kernel's Hilbert space, as weighted sums of landmarks."""
+"""Cluster centres in a kernel's Hilbert space, as weighted sums of landmarks; and their loss."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -11,8 +12,9 @@ from dkcode.backends.cpu.products import Correlator, transposed_product
 from dkcode.maths.kernels.features import Features, as_squared_distances, kernel_tiles
 from dkcode.maths.kernels.functions import Kernel
 from dkcode.maths.kernels.gram_sums import membership, sums_at
-from dkcode.maths.statistics import Statistics, WorstRows
-from dkcode.matrices import Rows, squared_lengths
+from dkcode.maths.objectives import NearestAtom, Objective
+from dkcode.maths.statistics import Score, Statistics, WorstRows
+from dkcode.matrices import Block, Rows, squared_lengths
 
 
 @dataclass(frozen=True)
@@ -55,16 +57,11 @@ class Centres:
         return (self.norms[is_used] - scores).T @ features.whitening / 2
 
 
-def summarise_in_span(
-    features: Features,
-    atoms: np.ndarray,
-    centres: Centres,
-    n_worst: int,
-    rows: np.ndarray,
-    weights: np.ndarray,
-    start: int,
+def _summarise(
+    features: Features, atoms: np.ndarray, centres: Centres, n_worst: int, block: Block
 ) -> Statistics:
     """The one-hot statistics of the rows' features, with the loss of the whole Hilbert space."""
+    rows, weights, start = block
     diagonal = features.kernel.diagonal(rows, start)
     errors, counts, sums = diagonal.copy(), np.zeros(len(atoms)), np.zeros(atoms.shape)
     for part, tile, scores in centres.tiles(rows):
@@ -82,3 +79,34 @@ def summarise_in_span(
     worst = WorstRows.among(inside, worst.weights, gaps, n_worst)
     residuals = sums @ features.whitening - counts[:, None] * atoms
     return Statistics(counts, residuals, weights @ errors, counts.sum(), worst)
+
+
+@dataclass(frozen=True)
+class NearestInSpan(NearestAtom):
+    """Its atoms are features, and its blocks plain rows, whose features are never held."""
+
+    features: Features
+    outside: float  # the mean loss outside the span
+
+    def summariser(
+        self, atoms: np.ndarray, n_worst: int, sparse: bool
+    ) -> Callable[..., Statistics]:
+        centres = Centres.of_atoms(self.features, atoms)
+        return partial(_summarise, self.features, atoms, centres, n_worst)
+
+    def scorer(self, atoms: np.ndarray, sparse: bool, with_labels: bool) -> Callable[..., Score]:
+        return partial(score_centres, Centres.of_atoms(self.features, atoms), with_labels)
+
+    def space(self, width: int, n_entries: int) -> tuple[int, int]:
+        return self.features.whitening.shape
+
+    def on_sample(self) -> tuple[Objective, float]:
+        return NearestAtom(self.codebook, self.operators), self.outside
+
+
+def score_centres(centres: Centres, with_labels: bool, block: Block) -> Score:
+    distances = centres.squared_distances(block.rows, block.start)
+    labels = distances.argmin(axis=1).astype(np.int32)
+    counts = np.bincount(labels, block.weights, len(centres.norms))
+    loss = block.weights @ distances.min(axis=1)
+    return Score(loss, 0.0, counts.sum(), counts, (labels,) if with_labels else ())

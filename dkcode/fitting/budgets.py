@@ -1,20 +1,20 @@
-"""The loss of a fit that has no scoring pass, measured on a few blocks from all through the data.
+"""Under a budget in passes or in seconds: how much to read, and the loss of the rest.
 
 In an ordered store, the blocks that training read say nothing of the others.
 """
 
+import time
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from itertools import pairwise
+from math import isfinite
 from operator import add
 
 import numpy as np
 
 from dkcode import tuning
 from dkcode.matrices import Block
-from dkcode.runtime.blocks import Blocks
-from dkcode.runtime.plan import even_edges
-from dkcode.runtime.run import Run
+from dkcode.runtime import Blocks, Run, even_edges
 
 # Multiples of this fall evenly between 0 and 1, and in step with nothing.
 _GOLDEN = (5**0.5 - 1) / 2
@@ -65,3 +65,30 @@ def _in_runs(measure: Measure, n_blocks: int, block: Block) -> np.ndarray:
 
 def _offset(place: int, size: int) -> int:
     return int((0.5 + place * _GOLDEN) % 1 * size)
+
+
+def share_to_read(blocks: Blocks, most: float, of_time: float, run: Run) -> float:
+    """At most the share `most` of the blocks, and within the share `of_time` of the time left."""
+    if blocks.weights:  # the weight may all lie in the blocks that would be left out
+        return 1.0
+    is_timed, least = isfinite(run.clock.seconds_left), tuning.LEAST_TIMED_BLOCKS / len(blocks)
+
+    def affordable(run: Run) -> float:
+        if not is_timed or least >= 1 or blocks.source.resident:
+            return most
+        which, start = blocks.spread(blocks.executor.n_threads() / len(blocks)), time.monotonic()
+        blocks.reduce(_nothing, run, which)
+        seconds = (time.monotonic() - start) * len(blocks) / len(which)
+        return min(most, max(of_time * run.clock.seconds_left / seconds, least))
+
+    share = run.part("share").once(affordable)
+    if share < most and not is_timed:
+        raise ValueError(
+            "The checkpoint is of another fit: under max_time, it read only a part of the data. "
+            "Delete it to start again."
+        )
+    return share
+
+
+def _nothing(block: Block) -> int:
+    return 0
