@@ -1,4 +1,4 @@
-"""Every heuristic number, with its reason. Code reads them when it runs, as `tuning.NAME`.
+"""Every heuristic number, with its reason. Rounding limits and counts of arrays are not here.
 
 Work is counted in float32 multiply-adds, and sizes in bytes. The numbers down to "Progress and
 checkpoints" can change the bits of a fit.
@@ -35,13 +35,19 @@ TASKS_TO_READ_AHEAD = 4
 TILE_NUMBERS = 2**19
 # The numbers of sparse rows that are made dense at once, to measure their errors.
 DENSE_TILE_NUMBERS = 2**18
-# Products with codes are faster in sparse form above this K, up to this share of non-zeros.
-SPARSE_CODES_K, SPARSE_CODES_SHARE = 64, 0.125
+# Products with codes are faster in sparse form above this K, up to this share of non-zeros
+# in the first rows of a tile.
+SPARSE_CODES_K, SPARSE_CODES_SHARE, SPARSE_CODES_PROBE = 64, 0.125, 32
 
 
 def encoding_work(n_atoms: int, n_entries: int) -> int:
     """For one row and a codebook that mixes atoms: float64 products, and a small solve."""
     return 4 * n_atoms * (n_entries + n_atoms + 256)
+
+
+def matching_work(n_atoms: int, n_entries: int) -> int:
+    """The same for k-means, whose fixed costs are worth a few atoms and columns."""
+    return (n_atoms + 32) * (n_entries + 8)
 
 
 def update_work(n_atoms: int, width: int, mixes_atoms: bool) -> int:
@@ -91,12 +97,14 @@ KMEANS_WHOLE_SAMPLE_PRECISION = 100
 SAMPLE_BLOCKS, COMPARISON_BLOCKS = 32, 8
 # Extrapolation first goes on by this share of a move. It grows by one factor, or shrinks by one.
 FIRST_REACH, REACH_GROWTH, REACH_SHRINKAGE = 0.5, 1.1, 1.5
+LEAP_PATIENCE = 2  # a leap that fails gains nothing, so one such round does not end the fit
+MOMENTUM, NON_NEGATIVE_MOMENTUM = 0.5, 0.9  # the more codes overlap, the more it helps
 # The last rate of the moving average: it then remembers about ten batches.
 LAST_RATE = 0.1
 # Steps on a cluster each wait for the scheduler, so a round has at most this many.
 MOST_STEPS_ON_WORKERS = 64
 # The rows an atom to which a budget may shrink a batch. With fewer, small clusters die.
-LEAST_BATCH, KMEANS_LEAST_BATCH = 4, 24
+LEAST_ROWS_AN_ATOM, KMEANS_LEAST_ROWS_AN_ATOM = 4, 24
 # Under a budget, a round has at least this many steps, so that its loss is known.
 LEAST_STEPS_A_ROUND = 4
 # Minibatch steps that codes which mix atoms need, and the least rounds over which they are spread.
@@ -104,16 +112,16 @@ MINIBATCH_STEPS, LEAST_MINIBATCH_ROUNDS = 200, 2
 # The same for k-means.
 KMEANS_MINIBATCH_STEPS, KMEANS_LEAST_MINIBATCH_ROUNDS = 32, 5
 # Neighbours adjust after a k-means move, so it pays even if it seems to cost twice its gain.
-BOLD = 0.5
+MOVE_DISCOUNT = 0.5
 # After what share of the minibatches centres move, judged on what share of the search's rows, and
 # at what discount. They start early, as wide rows leave most seeds alone in their clusters.
 MOVES = (
-    (0.03, 0.25, BOLD),
-    (0.08, 0.25, BOLD),
-    (0.16, 0.5, BOLD),
-    (0.27, 0.5, BOLD),
-    (0.4, 0.75, BOLD),
-    (0.54, 1.0, BOLD),
+    (0.03, 0.25, MOVE_DISCOUNT),
+    (0.08, 0.25, MOVE_DISCOUNT),
+    (0.16, 0.5, MOVE_DISCOUNT),
+    (0.27, 0.5, MOVE_DISCOUNT),
+    (0.4, 0.75, MOVE_DISCOUNT),
+    (0.54, 1.0, MOVE_DISCOUNT),
     (0.68, 1.0, 1.0),
 )
 # These moves follow while one split gains this many times the median, as where two true clusters
@@ -181,8 +189,8 @@ TIME_TO_SAMPLE, TIME_TO_MEASURE, TIME_FOR_MOMENTS, TIME_FOR_KRYLOV_PASS = 1 / 3,
 LEAST_TIMED_BLOCKS = 16
 # An estimated loss is measured on as many blocks as the fit has read, within these limits;
 LEAST_ESTIMATE_BLOCKS, MOST_ESTIMATE_BLOCKS = 8, 32
-# and of those on this many rows in all, in this many runs.
-ESTIMATE_ROWS, ESTIMATE_RUNS = 2**14, 64
+# and of those on this many rows in all, in this many pieces.
+ESTIMATE_ROWS, ESTIMATE_PIECES = 2**14, 64
 # After a pass that gained more than this share, the loss that it met is out of date.
 STALE_GAIN = 0.05
 # Enough rows to tell the loss of the mean: in a sample; and in a stream, whose first few rows lie
@@ -214,6 +222,7 @@ REVIEW_GROWTH, REVIEW_RISE, REVIEW_FALL = 0.5, 0.03, 0.15
 REVIEW_ROUNDS = 5
 # Sums whose loss is further than this share from the reservoir's are out of date.
 STALE_SUMS = 0.1
+RESERVOIR_INTAKE = 2  # times its size are drawn, so that thinning has rows to choose from
 # A full reservoir is thinned to this share, so that it is not full again at once.
 THINNED_SHARE = 0.75
 # A batch's rows are drawn by error too, if that makes its worst row this many times likelier.
@@ -232,12 +241,13 @@ def sampling_bias(n_atoms: int, n_rows: int) -> float:
 
 # --- PCA
 # Up to this width the d × d matrix is always cheap, and a model keeps it for `partial_fit`.
-NARROW = 2048
+PCA_NARROW_WIDTH = 2048
 # From this width products take most of the time, so float32 ones are tried; if K leaves this many
 # columns for each component, and their rounding stays under this share of each eigenvalue.
 FLOAT32_WIDTH, FLOAT32_COLUMNS_A_COMPONENT, FLOAT32_ROUNDING = 256, 4, 1e-5
 # Krylov probes with this many vectors beyond K, and restarts at a basis this many probes wide.
 EXTRA_PROBES, BASIS_PROBES = 10, 6
+MOMENTS_OVERHEAD = 32  # centring an entry costs as much as this many columns of the product
 # Its most passes, where `max_iter` is a share of the blocks.
 KRYLOV_PASSES = 100
 # For a fraction of the variance, K is not known. Krylov starts with the first of these; is costed
@@ -278,6 +288,9 @@ SPARE_DIRECTIONS = 32
 CHEAP_GRAM_WORK = 2**38
 # An exact fit takes at most this many iterations by default, and warns if it will take this long.
 EXACT_ITERATIONS, LONG_FIT_SECONDS = 300, 1800
+EXACT_SWEEPS = 1.5  # its time, in Gram matrices: half of one at first, and then the moved rows
+FEATURE_OVERHEAD = 64  # the work with a kernel value, beyond computing it
+LANDMARKS_AT_ONCE = 2048  # an exact model has every row as one, but a task holds only tiles
 # Moved rows are sent in parcels under the size at which dask warns of a large graph.
 PARCEL_BYTES = 2**23
 

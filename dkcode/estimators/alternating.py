@@ -27,13 +27,17 @@ class AlternatingEstimator(CodingEstimator):
     random_state: Any = None
     verbose: int = 0
 
-    def _fields(self, objective: Objective) -> dict[str, Any]:
+    def _objective(self) -> Objective:
+        """Check the parameters that define the scheme, and return its objective."""
+        raise NotImplementedError
+
+    def _fields(self) -> dict[str, Any]:
         """Those of a `Problem`, but for K."""
         if isinstance(self.init, str) or callable(self.init) or self.init is None:
             init: Any = parameters.choice("init", self.init, SEEDINGS)
         else:
             init = self._given_atoms()
-        n_init = getattr(self, "n_init", "auto")
+        n_init, objective = getattr(self, "n_init", "auto"), self._objective()
         return self._common() | {
             "objective": objective,
             "stages": stages_of(self.solver, self.max_iter, objective),
@@ -48,7 +52,9 @@ class AlternatingEstimator(CodingEstimator):
         return np.ascontiguousarray(dense(atoms))
 
     def _stream_without_rows(self) -> Any:
-        return self._stream and without_rows(self._stream, self.components_)
+        # With max_iter=0 the means stay out: one of a single row would be that row.
+        are_off_means = self.max_iter != 0 and self._objective().has_atoms_off_means
+        return self._stream and without_rows(self._stream, self.components_, are_off_means)
 
     def _drop_init(self, n_atoms: int) -> None:
         if self._encodes_with_init():

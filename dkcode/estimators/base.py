@@ -10,7 +10,7 @@ from sklearn.utils import Tags
 from dkcode import facts, parameters, places
 from dkcode.estimators import inputs
 from dkcode.estimators.access import describe_model
-from dkcode.estimators.training import Data, Trainable
+from dkcode.estimators.trainable import Data, Trainable
 from dkcode.io.sources import Source
 from dkcode.matrices import dense
 from dkcode.models import applying
@@ -138,16 +138,9 @@ class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainab
         return 0
 
     def _record_for_file(self) -> ModelRecord:
-        fitted = {
-            name: value
-            for name, value in vars(self).items()
-            if name.endswith("_") and name != "labels_"
-        }
-        sections = (
-            {name: _storable(name, value) for name, value in section.items()}
-            for section in (self._saved_parameters(), fitted)
-        )
-        settings, attributes = sections
+        names = (name for name in vars(self) if name.endswith("_") and name != "labels_")
+        attributes = {name: _storable(name, vars(self)[name]) for name in names}
+        settings = {name: _storable(name, own) for name, own in self._saved_parameters().items()}
         state = {"recipe": self._recipe, "stream": self._stream}
         return ModelRecord(self._saved_as, settings, attributes, state)
 

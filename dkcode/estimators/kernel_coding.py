@@ -10,7 +10,7 @@ from dkcode.estimators.inputs import as_table
 from dkcode.estimators.kernel_base import KernelEstimator
 from dkcode.estimators.pca import PCA
 from dkcode.estimators.scheme_base import SchemeEstimator
-from dkcode.estimators.training import Data
+from dkcode.estimators.trainable import Data
 from dkcode.fitting.kernel.coding import KernelCodingSpec
 from dkcode.io.sources import shaped
 from dkcode.maths.kernels import Features

@@ -8,7 +8,7 @@ from sklearn.base import ClusterMixin
 from dkcode.estimators.alternating import AlternatingEstimator
 from dkcode.estimators.kernel_base import KernelEstimator
 from dkcode.estimators.kmeans import KMeans
-from dkcode.estimators.training import Data
+from dkcode.estimators.trainable import Data
 from dkcode.fitting.fits import Result
 from dkcode.fitting.kernel.kmeans import KernelKMeansSpec
 from dkcode.fitting.solvers import kernel_methods

@@ -11,12 +11,12 @@ from dkcode import parameters
 from dkcode.datasets.table import require_matrix
 from dkcode.estimators import inputs
 from dkcode.estimators.alternating import AlternatingEstimator
-from dkcode.estimators.training import Data
+from dkcode.estimators.trainable import Data
 from dkcode.fitting.fits import Result
 from dkcode.fitting.schemes import KMeansSpec
 from dkcode.io.sources import MappedSource
 from dkcode.maths.codebooks.named import OneHot
-from dkcode.maths.objectives import objective_of
+from dkcode.maths.objectives import Objective, objective_of
 from dkcode.maths.operators import FreeAtoms, UnitAtoms
 from dkcode.models.applying import Output, decoded
 from dkcode.models.centres import ClusterCentres
@@ -92,18 +92,20 @@ class KMeans(ClusterMixin, AlternatingEstimator):
         require_matrix(column := MappedSource(codes, partial(_as_column, cleaning.skips_rows), 1))
         return decoded(model, model.decode_labels, column, cleaning, self._title("inverse"))
 
-    def _spec(self) -> KMeansSpec:
+    def _objective(self) -> Objective:
         is_spherical = parameters.flag("spherical", self.spherical)
-        objective = objective_of(OneHot(), UnitAtoms() if is_spherical else FreeAtoms())
+        return objective_of(OneHot(), UnitAtoms() if is_spherical else FreeAtoms())
+
+    def _spec(self) -> KMeansSpec:
         return KMeansSpec(
             n_atoms=parameters.integer("n_clusters", self.n_clusters, 1),
             k_name="n_clusters",
-            is_spherical=is_spherical,
-            **self._fields(objective),
+            is_spherical=bool(self.spherical),
+            **self._fields(),
         )
 
     def _model(self) -> ClusterCentres:
-        return ClusterCentres(self.cluster_centers_, self.spherical)
+        return ClusterCentres(self.cluster_centers_, self.spherical, check=self._check())
 
     def _adopt_model(self, result: Result) -> None:
         self.cluster_centers_ = result.model.atoms

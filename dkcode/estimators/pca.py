@@ -8,7 +8,7 @@ import numpy as np
 
 from dkcode import parameters, tuning
 from dkcode.estimators.base import CodingEstimator
-from dkcode.estimators.training import Data
+from dkcode.estimators.trainable import Data
 from dkcode.fitting.fits import Result
 from dkcode.fitting.pca.methods import Goal
 from dkcode.fitting.pca.spec import PCAResult, PCASpec
@@ -139,8 +139,8 @@ class PCA(CodingEstimator):
         if self.__sklearn_is_fitted__() and not self._stream:
             raise ValueError(
                 "To go on exactly, PCA needs its scatter matrix, which fit keeps only with the "
-                f'solver "full" and at most {tuning.NARROW} columns. Use partial_fit from the '
-                "first batch."
+                f'solver "full" and at most {tuning.PCA_NARROW_WIDTH} columns. Use partial_fit '
+                "from the first batch."
             )
         is_rough = getattr(self, "in_float32_", False)
         if is_rough and not 1 <= (self.n_components or 0) <= self.n_components_:

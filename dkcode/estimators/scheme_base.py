@@ -1,14 +1,12 @@
 """What estimators share whose codes are K numbers a row, chosen by a codebook."""
 
-from abc import abstractmethod
 from dataclasses import dataclass
 
 from dkcode import parameters
 from dkcode.estimators.alternating import AlternatingEstimator
-from dkcode.estimators.training import Data
+from dkcode.estimators.trainable import Data
 from dkcode.fitting.fits import Result
 from dkcode.fitting.schemes import SchemeSpec
-from dkcode.maths.objectives import Objective
 from dkcode.models.applying import Output
 from dkcode.models.dictionary import Dictionary
 
@@ -60,10 +58,6 @@ converged_ : bool
         """Return the rows that codes stand for, shape (n_rows, n_features)."""
         return self._decoded(X)
 
-    @abstractmethod
-    def _objective(self) -> Objective:
-        """Check the parameters that define the scheme, and return its objective."""
-
     def _has_sparse_codes(self) -> bool:
         return parameters.flag("sparse_output", getattr(self, "sparse_output", False))
 
@@ -72,7 +66,7 @@ converged_ : bool
             n_atoms=parameters.optional_integer("n_components", self.n_components, 1) or 0,
             k_name="n_components",
             has_sparse_codes=self._has_sparse_codes(),
-            **self._fields(self._objective()),
+            **self._fields(),
         )
 
     def _model(self) -> Dictionary:

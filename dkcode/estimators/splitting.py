@@ -9,7 +9,7 @@ import numpy as np
 
 from dkcode import parameters
 from dkcode.estimators.inputs import as_table
-from dkcode.estimators.training import Data
+from dkcode.estimators.trainable import Data
 from dkcode.matrices import Block, Rows
 from dkcode.runtime import Blocks, Demand, Run, uniform_numbers
 

@@ -4,7 +4,7 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from dkcode import tuning
-from dkcode.fitting.problem import Fit
+from dkcode.fitting.problem import Solution
 from dkcode.maths.codebooks.named import OMP, Linear, LpBall, NonNegative
 from dkcode.maths.objectives import Objective
 from dkcode.maths.resolution import UNRESOLVED, drowned_columns
@@ -18,7 +18,7 @@ _EMPTY = 1e-8
 _TOO_FEW_ROWS = "It has learnt from too few rows. Raise max_iter or max_time, or give it more."
 
 
-def of_codes(fit: Fit, objective: Objective) -> list[Warning]:
+def of_codes(fit: Solution, objective: Objective) -> list[Warning]:
     if not fit.losses:
         return []
     score, found = fit.score, if_worse_than_mean(fit.score, objective, fit.is_estimate)
@@ -32,7 +32,9 @@ def of_codes(fit: Fit, objective: Objective) -> list[Warning]:
     return found or (_if_blind_to_columns(fit) if objective.mixes_atoms else [])
 
 
-def of_centres(fit: Fit, objective: Objective, dtype: np.dtype, on_sphere: bool) -> list[Warning]:
+def of_centres(
+    fit: Solution, objective: Objective, dtype: np.dtype, on_sphere: bool
+) -> list[Warning]:
     if fit.is_estimate:  # only a budget can leave centres worse than a mean, where that is allowed
         return [] if on_sphere else if_worse_than_mean(fit.score, objective, is_estimate=True)
     rounding = 4 * np.finfo(dtype).eps * float(np.abs(fit.atoms).max())
@@ -68,7 +70,7 @@ def if_subspace_worse_than_mean(loss: float, variance: float) -> list[Warning]:
     return _doubt(_comparison(loss, variance) + _TOO_FEW_ROWS) if is_worse else []
 
 
-def _if_blind_to_columns(fit: Fit) -> list[Warning]:
+def _if_blind_to_columns(fit: Solution) -> list[Warning]:
     """Warn if all that is left to fit is too small for the codes."""
     score, atoms, code_gram = fit.score, fit.atoms, fit.code_gram
     if not 0 < score.loss < UNRESOLVED * score.usage @ squared_lengths(atoms):
@@ -98,11 +100,8 @@ def _cause(
     score: Score, objective: Objective, is_estimate: bool, mean: np.ndarray, excess: float
 ) -> str:
     """Any scheme that can give the mean itself could have done as well, so ask why it cannot."""
-    codebook, operators, length = (
-        objective.codebook,
-        objective.operators,
-        float(np.linalg.norm(mean)),
-    )
+    codebook, operators = objective.codebook, objective.operators
+    length = float(np.linalg.norm(mean))
     (atom,) = operators.adopt(mean[None])
     along = max(atom @ mean, 0) ** 2 / (atom @ atom or 1)
     if length**2 - along > excess / 2:

@@ -10,6 +10,7 @@ import numpy as np
 
 from dkcode import parameters
 from dkcode.datasets.cleaning import complete_rows
+from dkcode.io.checks import NothingToFit
 from dkcode.io.sources import Source, aged
 from dkcode.runtime import Blocks, Budget, BudgetError, Demand, Plan, Prepare, Run, make_plan
 
@@ -18,7 +19,7 @@ from dkcode.runtime import Blocks, Budget, BudgetError, Demand, Plan, Prepare, R
 class Result:
     """A model and how it was found. Estimators' attributes are copies of these."""
 
-    #: None while a stream has had too few rows.
+    #: None if a batch gave no model.
     model: Any
     #: What `learn` goes on from.
     stream: Any = None
@@ -117,7 +118,10 @@ def learn(spec: Spec, earlier: Result, rows: Source, weights: Source | None, run
     if earlier.stream and spec.half_life:
         decay = 0.5 ** (rows.shape[0] / spec.half_life)
         earlier = replace(earlier, stream=earlier.stream.scaled(decay))
-    result = spec.learn(earlier, rows, weights, run)
+    try:
+        result = spec.learn(earlier, rows, weights, run)
+    except NothingToFit:  # its rows have no weight, but they age the others all the same
+        result = Result(None, earlier.stream)
     _require_unchanged(rows, weights)
     return replace(result, n_rows=rows.shape[0])
 

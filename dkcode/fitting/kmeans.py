@@ -32,8 +32,8 @@ class KMeansTrainer(Trainer):
     def _settling(self, tol: float) -> tuple[type[Alternation], Callable[[State], bool]]:
         return Alternation, partial(levelled_off, tol)
 
-    def _minibatch_rounds(self, n_steps: int) -> int:
-        return tuning.kmeans_minibatch_rounds(n_steps, self._free_rounds(self.sample))
+    def _minibatch_rounds(self, steps_a_round: int) -> int:
+        return tuning.kmeans_minibatch_rounds(steps_a_round, self._free_rounds(self.sample))
 
     def _escape(self, n_steps: int, batch_size: float) -> Callable[[State], State]:
         planned: dict[int, tuple[float, float]] = {}
@@ -65,7 +65,7 @@ class KMeansTrainer(Trainer):
         """After a failure, the move is a random one."""
         rng = self.run.rng if n_failures else None
         counts, splits = state.statistics.usage, self._splits(self._search_rows, state.atoms)
-        moved = move_atoms(state.atoms, counts, splits, discount=tuning.BOLD, rng=rng)
+        moved = move_atoms(state.atoms, counts, splits, discount=tuning.MOVE_DISCOUNT, rng=rng)
         if moved is state.atoms and rng:  # two atoms are too few for a merge beside a split
             return self.seed("k-means++")
         return moved

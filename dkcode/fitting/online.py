@@ -12,13 +12,14 @@ from dkcode.backends.cpu import nearest
 from dkcode.backends.cpu.blas import one_blas_thread
 from dkcode.fitting import doubts
 from dkcode.fitting.fits import Result
-from dkcode.fitting.problem import Fit
+from dkcode.fitting.problem import Solution
 from dkcode.fitting.schedules import shards
 from dkcode.fitting.scoring import mean_totals
 from dkcode.fitting.step import Alternation, alternate
 from dkcode.fitting.stream import Learner, Stream, no_rows
 from dkcode.io.sources import Source
 from dkcode.maths.numbering import like_old_atoms, order_by_rows
+from dkcode.maths.objectives import Objective
 from dkcode.maths.stand_ins import means_of, small_groups, stand_ins
 from dkcode.maths.statistics import Anchor, Points, Score, Statistics
 from dkcode.matrices import Block, Rows, squared_lengths
@@ -42,44 +43,54 @@ class SchemeLearner(Learner):
 
     def demand(self) -> Demand:
         demand = self.spec.demand(self.rows)
-        return replace(demand, least_sample=self.size, wanted_sample=2 * self.size)
+        wanted = tuning.RESERVOIR_INTAKE * self.size
+        return replace(demand, least_sample=self.size, wanted_sample=wanted)
 
-    def summariser(self, blocks: Blocks) -> Callable[[Block], Statistics] | None:
+    def begin(self, blocks: Blocks) -> Callable[[Block], Statistics] | None:
         self.spec = self.spec.measured(blocks, self.run, self.earlier.stream.weight)
         return self._summariser(self._atoms) if self.earlier.model else None
 
+    @one_blas_thread()
     def update(self, stream: Stream, fresh: Statistics | None, blocks: Blocks) -> Result:
         before, atoms = self.earlier.stream, self._atoms
-        with one_blas_thread():
-            sums: Any = before.memory + fresh if before.memory and fresh else None
-            if fresh and not sums:  # a fit leaves no memory
-                sums = self._sums(before.with_points(), self._beyond_points(before), atoms) + fresh
-            if is_reviewed := not sums or stream.needs_review:
-                beyond, earlier = self._beyond_points(stream), before.with_points()
-                found, loss = self._review(stream, beyond, blocks)
-                if found is not atoms:
-                    if self.earlier.model:
-                        found = self._renumbered(atoms, found, earlier, stream.reservoir.rows)
-                    atoms, sums, fresh = found, None, None
-                if not sums or abs(sums.loss - loss) > tuning.STALE_SUMS * loss:
-                    fresh = fresh or blocks.reduce(self._summariser(found), self.run)
-                    sums = self._sums(earlier, beyond, found) + fresh
-                stream = stream.as_reviewed(sums.loss)
-            if self.spec.stages.learns:
-                rule = Alternation(self.spec.objective, shards(1, 1), 1, tuning.WORST_ROWS)
-                (state,) = alternate([rule], [atoms], lambda *_: [sums], self.run)
-                atoms, sums = state.atoms, state.statistics
-            return self._result(replace(stream, memory=sums.scaled(1)), atoms, is_reviewed)
+        sums: Any = None
+        if fresh:  # a fit leaves no memory, so then the earlier rows are summed anew
+            sums = before.memory or self._sums(
+                before.with_points(), self._constant_loss(before), atoms
+            )
+            sums += fresh
+        if is_reviewed := not sums or stream.needs_review:
+            atoms, sums = self._after_review(stream, sums, fresh, blocks)
+            stream = stream.as_reviewed(sums.loss)
+        if self.spec.stages.learns:  # the batch has been read, so the step reads nothing
+            rule = Alternation(self.spec.objective, shards(1, 1), 1, tuning.WORST_ROWS)
+            (state,) = alternate([rule], [atoms], lambda *_: [sums], self.run)
+            atoms, sums = state.atoms, state.statistics
+        return self._result(replace(stream, memory=sums.scaled(1)), atoms, is_reviewed)
+
+    def _after_review(
+        self, stream: Stream, sums: Any, fresh: Any, blocks: Blocks
+    ) -> tuple[np.ndarray, Statistics]:
+        """Return the atoms to go on with, and the sums of all rows for those."""
+        before, (atoms, loss) = self.earlier.stream, self._review(stream, blocks)
+        if atoms is self._atoms and sums and abs(sums.loss - loss) <= tuning.STALE_SUMS * loss:
+            return atoms, sums
+        if atoms is not self._atoms and self.earlier.model:
+            atoms = self._renumbered(
+                self._atoms, atoms, before.with_points(), stream.reservoir.rows
+            )
+        if atoms is not self._atoms or not fresh:
+            fresh = blocks.reduce(self._summariser(atoms), self.run)
+        return atoms, self._sums(before.with_points(), self._constant_loss(stream), atoms) + fresh
 
     def _result(self, stream: Stream, atoms: np.ndarray, is_reviewed: bool) -> Result:
         sums: Any = stream.memory
         score, losses = replace(Score.of(sums), weight=stream.weight), (sums.loss / stream.weight,)
-        fit = Fit(atoms, score, losses, False, sums.code_gram, is_estimate=True)
+        fit = Solution(atoms, score, losses, False, sums.code_gram, is_estimate=True)
         result = replace(self.spec.result(fit, self.rows, 0), stream=stream)
         # The reservoir tells the loss of the mean only while it stands for all rows.
-        is_known = (
-            not stream.anchor and len(stream.reservoir.weights) >= tuning.STREAM_BASELINE_ROWS
-        )
+        n_rows = 0 if stream.anchor else len(stream.reservoir.weights)
+        is_known = n_rows >= tuning.STREAM_BASELINE_ROWS
         if is_reviewed and is_known and self.spec.stages.learns and not result.model.is_clustering:
             score = replace(Score.of(sums), totals=mean_totals(stream.reservoir))
             more = doubts.if_worse_than_mean(score, self.spec.objective, is_estimate=True)
@@ -89,8 +100,8 @@ class SchemeLearner(Learner):
     def _summariser(self, atoms: np.ndarray) -> Callable[[Block], Statistics]:
         return self.spec.objective.summariser(atoms, tuning.WORST_ROWS, self.rows.is_sparse)
 
-    def _beyond_points(self, stream: Stream) -> Anchor | None:
-        """The part of the loss that no atoms change."""
+    def _constant_loss(self, stream: Stream) -> Anchor | None:
+        """What gone rows lose beyond their points, whatever the atoms: an anchor with no codes."""
         if not isinstance(gone := stream.anchor, Points):
             return None
         n_atoms, width = self.spec.n_atoms, gone.points.shape[1]
@@ -104,11 +115,10 @@ class SchemeLearner(Learner):
         sums = self._summariser(atoms)(Block(rows, weights, 0)).scaled(1)
         return sums + beyond.at(atoms) if beyond else sums
 
-    def _review(
-        self, stream: Stream, beyond: Anchor | None, blocks: Blocks
-    ) -> tuple[np.ndarray, float]:
+    def _review(self, stream: Stream, blocks: Blocks) -> tuple[np.ndarray, float]:
         """Train on all that is kept. Return the atoms, or clearly better ones, with their loss."""
         problem, atoms, held, run = self.spec, self._atoms, stream.with_points(), self.run
+        beyond = self._constant_loss(stream)
 
         def loss(atoms: np.ndarray) -> float:
             return self._sums(held, beyond, atoms).loss
@@ -147,21 +157,28 @@ class SchemeLearner(Learner):
         return new[order_by_rows(was, now, weights, len(new))]
 
 
-def stream_after(fit: Fit, rows: Source, mixes_atoms: bool) -> Stream:
+def stream_after(fit: Solution, rows: Source, objective: Objective, learns: bool) -> Stream:
     """Let a fit's rows count in `partial_fit` without keeping any of them."""
     score = fit.score
     stream = Stream.after_fit(no_rows(rows), score.weight, score.total)
-    if mixes_atoms:
+    if objective.mixes_atoms:
         gram = fit.code_gram if fit.code_gram.ndim == 2 else np.diag(fit.code_gram)
         return stream.anchored(Anchor(fit.atoms, gram, score.total, score.weight, score.penalty))
     # A cluster's rows pull on any centre just as their mean does.
-    used = score.usage > 0
-    means = fit.atoms if used.all() else fit.atoms[used]
-    return stream.anchored(Points(means, score.usage[used], score.loss))
+    used, means, scatter = score.usage > 0, fit.atoms, score.loss
+    if learns and objective.has_atoms_off_means:
+        offsets = _offsets_of_means(score.residuals, score.usage)
+        means = (means + offsets).astype(means.dtype)
+        scatter = max(scatter - score.usage @ squared_lengths(offsets), 0)
+    return stream.anchored(Points(means if used.all() else means[used], score.usage[used], scatter))
+
+
+def _offsets_of_means(residuals: Any, counts: np.ndarray) -> np.ndarray:
+    return residuals / np.where(counts > 0, counts, np.inf)[:, None]
 
 
 @one_blas_thread()
-def without_rows(stream: Stream, atoms: np.ndarray) -> Stream:
+def without_rows(stream: Stream, atoms: np.ndarray, are_off_means: bool) -> Stream:
     """Put sums in the place of the reservoir."""
     if not (n_rows := len(stream.reservoir.weights)):
         return stream
@@ -177,6 +194,8 @@ def without_rows(stream: Stream, atoms: np.ndarray) -> Stream:
     # The reservoir is a sample. It tells where groups lie in their clusters, and the sums the rest.
     offsets = means_of(rows, weights, groups, len(masses))
     offsets -= means_of(offsets, masses, owners, len(atoms))[owners]
+    if are_off_means:
+        offsets += _offsets_of_means(sums.residuals, sums.usage)[owners]
     counts = np.bincount(owners, masses)[owners]
     masses *= np.where(sums.usage[owners] > 0, sums.usage[owners] / counts, 1)
     scatter = max(sums.loss - masses @ squared_lengths(offsets), 0)

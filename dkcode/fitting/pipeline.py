@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from dkcode import tuning
 from dkcode.backends.cpu.blas import one_blas_thread
-from dkcode.fitting.budgets import share_to_read
-from dkcode.fitting.problem import Fit, Problem, Start
+from dkcode.fitting.partial_reads import share_to_read
+from dkcode.fitting.problem import Problem, Solution, Trained
 from dkcode.fitting.refining import refine
 from dkcode.fitting.scoring import BestSoFar, score
 from dkcode.fitting.step import State
@@ -13,30 +13,30 @@ from dkcode.fitting.training import seed, train
 from dkcode.runtime import Blocks, Run, Sample, draw_sample
 
 
-def fit(
+def solve(
     problems: Sequence[Problem], blocks: Blocks, run: Run, sample: Sample | None = None
-) -> list[Fit]:
+) -> list[Solution]:
     """The problems differ only in K, the largest last, and share every read.
 
     A fit that runs out of time, or is interrupted, returns its best so far.
     """
     largest, best = problems[-1], BestSoFar(problems, blocks, run)
 
-    def on_sample(run: Run) -> list[list[Start]]:
+    def on_sample(run: Run) -> list[list[Trained]]:
         if not largest.needs_sample:
-            return [[Start(State.at(largest.given_atoms(blocks.source.dtype)))]]
+            return [[Trained(State.at(largest.given_atoms(blocks.source.dtype)))]]
         drawn = sample or draw(largest, blocks, run)
         best.note_sample(drawn)
         return starts_of(problems, drawn, run, best.offer)
 
-    def stages() -> list[Fit]:
+    def stages() -> list[Solution]:
         starts = run.stage("starts").once(on_sample)
         for number, each in enumerate(zip(*starts, strict=True)):  # several, if none was trained
             own = run.part(f"start {number}")
-            states = refine(problems, each, blocks, own.stage("refine"), best.offer)
+            states = refine(problems, each, blocks, own, best.offer)
             if largest.stages.share < 1:  # the budget has no room for a pass
                 return best.estimates(states)
-            best.add(score(problems, states, blocks, own.stage("score")))
+            best.add(score(problems, states, blocks, own))
         return best.fits()
 
     with one_blas_thread():
@@ -50,7 +50,7 @@ def draw(problem: Problem, blocks: Blocks, run: Run) -> Sample:
 
 def starts_of(
     problems: Sequence[Problem], sample: Sample, run: Run, observe: Callable[[State], None]
-) -> list[list[Start]]:
+) -> list[list[Trained]]:
     """Seed and train each problem on the sample."""
     trainers = (
         problem.stages.trainer(problem, sample, run.part(f"fit {number}"), observe)

@@ -17,14 +17,14 @@ from dkcode.maths.statistics import Score
 from dkcode.runtime import Demand
 
 
-class Start(NamedTuple):
-    """A state from which to refine; and its training in passes, where a budget counts that."""
+class Trained(NamedTuple):
+    """A start after its training; and the passes that this was worth, where a budget counts it."""
 
     state: State
     spent: float = 0.0
 
 
-class Fit(NamedTuple):
+class Solution(NamedTuple):
     """What the pipeline returns."""
 
     atoms: np.ndarray
@@ -45,13 +45,12 @@ class Stages:
     #: Sample: the share of the blocks that it is drawn from, and whether the workers hold it.
     share: float
     samples_on_workers: bool
-    #: Seed and train: a `Trainer` class, and the method that makes a `Start` of seeds, if any does.
+    #: Seed and train: a `Trainer` class, and its method that trains on seeds, if any does.
     trainer: Any
-    train: Callable[[Any, np.ndarray], Start] | None
-    #: The free rounds for which a search is worth it; the rows an atom to which a budget may shrink
-    #: a batch; and by what `tol` is divided if the sample is all of the data.
+    train: Callable[[Any, np.ndarray], Trained] | None
+    #: See their names in `tuning`.
     rounds_to_search: int
-    least_batch: int
+    least_rows_an_atom: int
     whole_sample_precision: float
     #: Refine: False if the first atoms are to stay as they are.
     learns: bool
@@ -65,6 +64,13 @@ class Stages:
     #: Of `tol` and the state; and see `Alternation`.
     settled: Callable[[float, State], bool]
     escape: Callable[[State], State] | None
+
+    def passes_left(self, spent: float, n_fits: int) -> float:
+        """For refining, after training that was worth `spent` passes."""
+        if self.pass_budget is None:
+            return self.most_passes if n_fits == 1 else self.most_shared_passes
+        is_free = self.pass_budget >= 1 and spent <= tuning.FREE_PASSES
+        return self.pass_budget if is_free else self.pass_budget - spent
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,41 +5,37 @@ from dataclasses import replace
 from functools import partial
 from math import ceil, inf
 
-from dkcode import tuning
-from dkcode.fitting.problem import Problem, Start
+from dkcode.fitting.problem import Problem, Trained
 from dkcode.fitting.step import Alternation, State, alternate, reader, stopped_falling
 from dkcode.runtime import Blocks, Run
 
 
 def refine(
     problems: Sequence[Problem],
-    starts: Sequence[Start],
+    starts: Sequence[Trained],
     blocks: Blocks,
     run: Run,
     offer: Callable[..., None],
 ) -> list[State]:
     """`offer` sees each state that could serve as the model."""
-    largest, stages = problems[-1], problems[-1].stages
+    largest, stages, run = problems[-1], problems[-1].stages, run.stage("refine")
     states = [replace(start.state, best_atoms=None) for start in starts]
     offer(states[-1])
     is_whole = blocks.plan.sample_rows >= blocks.n_weighted
-    enough = stages.passes_after_whole_sample if is_whole and not largest.max_time else inf
+    n_wanted = stages.passes_after_whole_sample if is_whole and not largest.max_time else inf
 
     def report(losses: tuple[float, ...]) -> None:
         run.report(len(losses), largest.objective.reported_scale * losses[-1])
 
-    if states[-1].losses and not enough:  # the rounds on the sample were passes in all but name
+    if states[-1].losses and n_wanted == 0:  # the rounds on the sample have read every row
         for count in range(len(states[-1].losses)):
             report(states[-1].losses[: count + 1])
         tol = largest.tol
         return [replace(s, converged=s.converged or stopped_falling(tol, s)) for s in states]
 
-    most, spent = stages.pass_budget, max(start.spent for start in starts)
-    if most is None:
-        most, spent = stages.most_passes if len(problems) == 1 else stages.most_shared_passes, 0
-    elif most >= 1 and spent <= tuning.FREE_PASSES:
-        spent = 0
-    if spent and most - spent < 1:  # a part of a pass would know only a part of the data
+    spent = max(start.spent for start in starts)
+    n_left = stages.passes_left(spent, len(problems))
+    if spent and n_left < 1:  # a part of a pass would know only a part of the data
         states = [replace(s, losses=s.losses[-ceil(spent - 1e-9) :]) for s in states]
         report(states[-1].losses)
         return states
@@ -49,11 +45,11 @@ def refine(
         Alternation(
             problem.objective,
             schedule,
-            max_steps=int((most - spent) * schedule.n_steps),
+            max_steps=int(n_left * schedule.steps_a_round),
             n_worst=problem.n_worst(blocks.source),
             settled=partial(stages.settled, problem.tol),
             escape=stages.escape,
-            enough_rounds=enough,
+            enough_rounds=n_wanted,
         )
         for problem in problems
     ]

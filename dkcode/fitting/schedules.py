@@ -21,10 +21,10 @@ class Batch(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """A round is `n_steps` batches. Unless a budget cuts it short, it reads every block once."""
+    """A round reads every block once, unless a budget cuts it short. A slot holds one sum."""
 
     batch: Callable[[int], Batch]  # of the step with this number
-    n_steps: int
+    steps_a_round: int
     n_slots: int
 
 
@@ -43,24 +43,24 @@ def shards(n_blocks: int, n_shards: int) -> Schedule:
 
 
 def moving_average(
-    n_batches: int, n_groups: int, n_steps: int, n_rounds: int, seed: int, momentum: float = 0.0
+    n_batches: int, n_groups: int, a_round: int, n_rounds: int, seed: int, momentum: float = 0.0
 ) -> Schedule:
     """Average random batches. Rate and momentum fall along a cosine. Rows must be shuffled.
 
-    Block i is in group i mod `n_groups`. A batch has one block from each group.
+    A round has `a_round` steps. Block i is in group i mod `n_groups`. A batch has one of each.
     """
-    # An average remembers about one pass at most; a batch that is the whole needs none.
+    # An average remembers all the rows once at most; a batch that is the whole needs none.
     last_rate = max(tuning.LAST_RATE, 1 / n_batches)
 
     @lru_cache(maxsize=1)
-    def batches(pass_number: int) -> list[list[int]]:
+    def batches(number: int) -> list[list[int]]:
         blocks = np.arange(n_batches * n_groups).reshape(n_batches, n_groups)
-        return np.random.default_rng([seed, pass_number]).permuted(blocks, axis=0).tolist()
+        return np.random.default_rng([seed, number]).permuted(blocks, axis=0).tolist()
 
     def batch(step: int) -> Batch:
-        pass_number, place = divmod(step, n_batches)
-        left = (1 + cos(pi * step / (n_rounds * n_steps))) / 2
+        number, place = divmod(step, n_batches)
+        left = (1 + cos(pi * step / (n_rounds * a_round))) / 2
         rate = last_rate + (1 - last_rate) * left
-        return Batch(batches(pass_number)[place], 0, rate, momentum * left)
+        return Batch(batches(number)[place], 0, rate, momentum * left)
 
-    return Schedule(batch, n_steps, 1)
+    return Schedule(batch, a_round, 1)

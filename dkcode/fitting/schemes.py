@@ -9,10 +9,10 @@ import numpy as np
 
 from dkcode import tuning
 from dkcode.fitting import doubts, pipeline
-from dkcode.fitting.budgets import share_to_read
 from dkcode.fitting.fits import Result, Route
 from dkcode.fitting.online import SchemeLearner, stream_after
-from dkcode.fitting.problem import Fit, Problem
+from dkcode.fitting.partial_reads import share_to_read
+from dkcode.fitting.problem import Problem, Solution
 from dkcode.fitting.stream import learn_from_batch
 from dkcode.io.sources import Source
 from dkcode.maths.codebooks.named import LpBall
@@ -57,7 +57,11 @@ class SchemeSpec(Problem):
 
         def order(n_blocks: int) -> Sequence[int]:
             schedule = largest.schedule(rows, n_blocks)
-            batches = map(schedule.batch, range(schedule.n_steps)) if schedule.n_steps > 1 else ()
+            batches = (
+                map(schedule.batch, range(schedule.steps_a_round))
+                if schedule.steps_a_round > 1
+                else ()
+            )
             return [index for batch in batches for index in batch.blocks]
 
         return [Route(largest.stages.name, demand, partial(_fit, specs), order)]
@@ -76,7 +80,7 @@ class SchemeSpec(Problem):
         ball = replace(ball, radius=float(np.sqrt(mean)))
         return replace(self, objective=replace(self.objective, codebook=ball))
 
-    def result(self, fit: Fit, rows: Source, n_passes: int) -> Result:
+    def result(self, fit: Solution, rows: Source, n_passes: int) -> Result:
         score, scale = fit.score, self.objective.reported_scale
         return Result(
             self._model(fit.atoms),
@@ -91,7 +95,7 @@ class SchemeSpec(Problem):
             doubts=self._doubts(fit, rows),
         )
 
-    def _doubts(self, fit: Fit, rows: Source) -> list[Warning]:
+    def _doubts(self, fit: Solution, rows: Source) -> list[Warning]:
         return doubts.of_codes(fit, self.objective)
 
     def _model(self, atoms: np.ndarray) -> Model:
@@ -104,25 +108,25 @@ class KMeansSpec(SchemeSpec):
 
     @property
     def prepare(self) -> Prepare:
-        return on_sphere if self.is_spherical else None
+        return on_sphere if self.is_spherical else self.check
 
     def demand(self, rows: Source) -> Demand:
         copied = rows.bytes_a_row(8) if self.is_spherical else 0
         return replace(super().demand(rows), row_bytes=copied)
 
-    def _doubts(self, fit: Fit, rows: Source) -> list[Warning]:
+    def _doubts(self, fit: Solution, rows: Source) -> list[Warning]:
         return doubts.of_centres(fit, self.objective, rows.dtype, self.is_spherical)
 
     def _model(self, atoms: np.ndarray) -> Model:
-        return ClusterCentres(atoms, self.is_spherical)
+        return ClusterCentres(atoms, self.is_spherical, check=self.check)
 
 
 def _fit(specs: Sequence[SchemeSpec], blocks: Blocks, run: Run) -> list[Result]:
     objective, rows = specs[-1].measured(blocks, run).objective, blocks.source
     specs = [replace(spec, objective=objective) for spec in specs]
     results = []
-    for spec, fit in zip(specs, pipeline.fit(specs, blocks, run), strict=True):
-        stream = stream_after(fit, rows, objective.mixes_atoms)
+    for spec, fit in zip(specs, pipeline.solve(specs, blocks, run), strict=True):
+        stream = stream_after(fit, rows, objective, spec.stages.learns)
         results.append(replace(spec.result(fit, rows, blocks.passes(run)), stream=stream))
     return results
 

@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 
 from dkcode import tuning
-from dkcode.fitting.budgets import mean_of_all
-from dkcode.fitting.problem import Fit, Problem
+from dkcode.fitting.partial_reads import mean_of_all
+from dkcode.fitting.problem import Problem, Solution
 from dkcode.fitting.step import State, stopped_falling
 from dkcode.maths.statistics import Score, totals_of
 from dkcode.matrices import Block, squared_lengths
@@ -17,17 +17,17 @@ from dkcode.runtime import Blocks, Run, Sample, Weighted, sampled_blocks
 
 def score(
     problems: Sequence[Problem], states: Sequence[State], blocks: Blocks, run: Run
-) -> list[Fit]:
+) -> list[Solution]:
     def scores(atoms: Sequence[np.ndarray], run: Run) -> Sequence[Score]:
         return blocks.reduce_each([_scorer(problems[-1], blocks, own) for own in atoms], run)
 
-    found = scores(atoms := [state.atoms for state in states], run)
+    found = scores(atoms := [state.atoms for state in states], run := run.stage("score"))
     if not problems[-1].objective.codebook.is_exact:  # the last atoms may not be the best
         best = list(map(_best_atoms, states, found))
         if any(new is not old for new, old in zip(best, atoms, strict=True)):
             atoms, found = best, scores(best, run.part("again"))
     return [
-        Fit(own, total, state.losses, state.converged, _code_gram(state, total))
+        Solution(own, total, state.losses, state.converged, _code_gram(state, total))
         for own, total, state in zip(atoms, found, states, strict=True)
     ]
 
@@ -37,7 +37,7 @@ class BestSoFar:
 
     def __init__(self, problems: Sequence[Problem], blocks: Blocks, run: Run) -> None:
         self._problems, self._problem, self._blocks, self._run = problems, problems[-1], blocks, run
-        self._finished: list[list[Fit]] = []
+        self._finished: list[list[Solution]] = []
         self._sample_totals: np.ndarray | float = 0.0
 
     def note_sample(self, sample: Sample) -> None:
@@ -46,27 +46,27 @@ class BestSoFar:
             few = sample.thinned(tuning.BASELINE_ROWS, self._run)
             self._sample_totals = few.apply(mean_totals, self._run)
 
-    def add(self, fits: list[Fit]) -> None:
+    def add(self, fits: list[Solution]) -> None:
         self._finished.append(fits)
 
-    def fits(self) -> list[Fit]:
+    def fits(self) -> list[Solution]:
         each = zip(*self._finished, strict=True)
         return [min(fits, key=lambda fit: fit.score.total) for fits in each]
 
     def offer(self, state: State, on_sample: bool = True) -> None:
-        def so_far() -> list[Fit]:
+        def so_far() -> list[Solution]:
             self.add([self._estimate(state, on_sample)])
             return self.fits()
 
         if len(self._problems) == 1 and state.memory:
             self._run.clock.offer(so_far)
 
-    def estimates(self, states: Sequence[State]) -> list[Fit]:
+    def estimates(self, states: Sequence[State]) -> list[Solution]:
         """For states that were trained on the sample alone."""
         self._run.clock.offer(None)  # it would only begin this again
         return [self._estimate(state, on_sample=True) for state in states]
 
-    def _estimate(self, state: State, on_sample: bool) -> Fit:
+    def _estimate(self, state: State, on_sample: bool) -> Solution:
         """Take the loss from the last steps where they know it, and measure it elsewhere."""
         blocks, objective = self._blocks, self._problem.objective
         sums = state.statistics.scaled(blocks.total_weight / state.statistics.weight)
@@ -82,7 +82,7 @@ class BestSoFar:
         loss, penalty = means[:2] * met.weight
         found = replace(met, loss=loss, penalty=penalty, totals=totals)
         losses = (found.total / found.weight,) if on_sample or not state.losses else state.losses
-        return Fit(state.atoms, found, losses, False, sums.code_gram, is_estimate=True)
+        return Solution(state.atoms, found, losses, False, sums.code_gram, is_estimate=True)
 
     def _known_blocks(self, state: State, on_sample: bool) -> Sequence[int]:
         """The blocks for which the loss met in the last steps can stand."""

@@ -9,7 +9,7 @@ from dkcode.fitting.kmeans import KMeansTrainer, claim_rare_clusters
 from dkcode.fitting.problem import Stages
 from dkcode.fitting.step import barely_moved, levelled_off, stopped_falling
 from dkcode.fitting.training import Trainer
-from dkcode.maths.objectives import NearestAtom, Objective
+from dkcode.maths.objectives import Objective
 
 
 class PCAMethods(NamedTuple):
@@ -45,7 +45,7 @@ def stages_of(solver: Any, max_iter: Any, objective: Objective) -> Stages:
         "minibatch": (Trainer.train_on_minibatches, tuning.MINIBATCH_PASSES),
         "full": (None, tuning.FULL_PASSES),
     }[name]
-    is_kmeans, is_textbook = isinstance(objective, NearestAtom), name == "full"
+    is_kmeans, is_textbook = objective.is_kmeans, name == "full"
     if is_kmeans:
         settled: Any = barely_moved if is_textbook else levelled_off
     else:
@@ -59,7 +59,9 @@ def stages_of(solver: Any, max_iter: Any, objective: Objective) -> Stages:
         trainer=KMeansTrainer if is_kmeans else Trainer,
         train=None if budget == 0 else train,
         rounds_to_search=tuning.KMEANS_ROUNDS_TO_SEARCH if is_kmeans else tuning.ROUNDS_TO_SEARCH,
-        least_batch=tuning.KMEANS_LEAST_BATCH if is_kmeans else tuning.LEAST_BATCH,
+        least_rows_an_atom=tuning.KMEANS_LEAST_ROWS_AN_ATOM
+        if is_kmeans
+        else tuning.LEAST_ROWS_AN_ATOM,
         whole_sample_precision=tuning.KMEANS_WHOLE_SAMPLE_PRECISION if is_kmeans else 1,
         learns=budget != 0,
         pass_budget=budget,

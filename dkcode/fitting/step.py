@@ -74,7 +74,7 @@ class Alternation:
         return state.converged or state.n_steps >= self.max_steps or has_enough
 
     def ends_round(self, state: State) -> bool:
-        return state.n_steps % self.schedule.n_steps == 0
+        return state.n_steps % self.schedule.steps_a_round == 0
 
     def knows_all_rows(self, state: State) -> bool:
         """Until every slot is filled, the memory speaks for only a part of the data."""
@@ -98,7 +98,7 @@ class Alternation:
             best = state.earlier_atoms if losses[-1] == min(losses) else state.best_atoms
             state = replace(state, losses=losses, best_atoms=best)
         # An escape empties the memory, which several slots take a whole round to fill.
-        has_time = len(state.losses) < self.max_steps // self.schedule.n_steps
+        has_time = len(state.losses) < self.max_steps // self.schedule.steps_a_round
         if self.escape and has_time and (ends_round or self.schedule.n_slots == 1):
             atoms, state = state.atoms, self.escape(state)
             if state.atoms is not atoms:

@@ -111,11 +111,17 @@ class Stream:
         """Read a batch once. Return the stream with it, and its statistics if there is a model."""
         weight = self.weight + blocks.total_weight
         anchored = self.anchor.weight if self.anchor else 0
-        wanted = 2 * size * blocks.total_weight / max(weight - anchored, blocks.total_weight)
+        wanted = (
+            tuning.RESERVOIR_INTAKE
+            * size
+            * blocks.total_weight
+            / max(weight - anchored, blocks.total_weight)
+        )
         if self.is_whole and len(self.reservoir.weights) + blocks.n_weighted <= size:
             wanted = blocks.n_weighted
-        draw = _Draw(chances_for(wanted, blocks), summarise, errors, size, self.loss, len(blocks))
-        pieces, counted, *fresh = blocks.reduce(partial(draw, run.next_seed()), run).summaries
+        even, seed, loss = chances_for(wanted, blocks), run.next_seed(), self.loss
+        draw = partial(_draw, even, seed, summarise, errors, size, loss, len(blocks))
+        pieces, counted, *fresh = blocks.reduce(draw, run).summaries
         joined = map(stack, zip(self.reservoir, *pieces, strict=True))
         return replace(
             self,
@@ -144,26 +150,27 @@ class Stream:
         return replace(self, reservoir=reservoir, is_whole=False)
 
 
-@dataclass(frozen=True)
-class _Draw:
-    chances: Callable[[Block], np.ndarray]
-    summarise: Callable[[Block], Statistics] | None
-    errors: Errors | None
-    size: int
-    earlier_loss: float
-    n_blocks: int
-
-    def __call__(self, seed: int, block: Block) -> Several:
-        chances = self.chances(block)
-        if not (self.summarise and self.errors):
-            return Several(((drawn(block, chances, seed),), block.weights.sum()))
-        fresh = self.summarise(block)
-        # Rows of a new kind must get in at once, however long the stream is.
-        per_error = self.size / (self.earlier_loss + self.n_blocks * fresh.loss or 1)
-        worst = per_error * fresh.worst.weights[:1] @ fresh.worst.errors[:1]
-        if chances.min() < 1 and worst > tuning.SURPRISING_ROW * chances.mean():
-            chances = chances + per_error * block.weights * self.errors(block)
-        return Several(((drawn(block, chances, seed),), block.weights.sum(), fresh))
+def _draw(
+    chances_of: Callable[[Block], np.ndarray],
+    seed: int,
+    summarise: Callable[[Block], Statistics] | None,
+    errors: Errors | None,
+    size: int,
+    earlier_loss: float,
+    n_blocks: int,
+    block: Block,
+) -> Several:
+    """Return the rows for the reservoir, the block's weight, and any model's sums."""
+    chances = chances_of(block)
+    if not (summarise and errors):
+        return Several(((drawn(block, chances, seed),), block.weights.sum()))
+    fresh = summarise(block)
+    # Rows of a new kind must get in at once, however long the stream is.
+    per_error = size / (earlier_loss + n_blocks * fresh.loss or 1)
+    worst = per_error * fresh.worst.weights[:1] @ fresh.worst.errors[:1]
+    if chances.min() < 1 and worst > tuning.SURPRISING_ROW * chances.mean():
+        chances = chances + per_error * block.weights * errors(block)
+    return Several(((drawn(block, chances, seed),), block.weights.sum(), fresh))
 
 
 def no_rows(rows: Source) -> Weighted:
@@ -186,15 +193,15 @@ class Learner(ABC):
         if (n_atoms := spec.n_atoms) and earlier.model and n_atoms != earlier.model.n_atoms:
             raise ValueError(f"K has changed to {n_atoms}. Call fit to start again.")
         self.spec, self.earlier, self.rows, self.run = spec, earlier, rows, run
-        #: The reservoir's.
+        #: The most rows that the reservoir keeps.
         self.size = tuning.reservoir_rows(n_atoms, rows.bytes_a_row(rows.dtype.itemsize))
 
     @abstractmethod
     def demand(self) -> Demand: ...
 
     @abstractmethod
-    def summariser(self, blocks: Blocks) -> Callable[[Block], Statistics] | None:
-        """Return what gives a block's sums for the earlier model, if there is one."""
+    def begin(self, blocks: Blocks) -> Callable[[Block], Statistics] | None:
+        """Get ready for the batch. Return what gives a block's sums, if there is a model."""
 
     @abstractmethod
     def update(self, stream: Stream, fresh: Statistics | None, blocks: Blocks) -> Result:
@@ -210,7 +217,7 @@ def learn_from_batch(
     run = run.of_fit(stream.generator(), spec.is_verbose).stage("stream")
     learner = kind(spec, replace(earlier, stream=stream), rows, run)
     blocks = Blocks.planned(rows, weights, learner.demand(), run, spec.prepare).opened(run)
-    summarise, before = learner.summariser(blocks), learner.earlier.stream
+    summarise, before = learner.begin(blocks), learner.earlier.stream
     errors = earlier.model.precise().errors if earlier.model else None
     stream, fresh = before.absorb(blocks, learner.size, summarise, errors, run)
     result = learner.update(stream, fresh, blocks)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dkcode import tuning
-from dkcode.fitting.problem import Problem, Start
+from dkcode.fitting.problem import Problem, Trained
 from dkcode.fitting.schedules import moving_average, shards
 from dkcode.fitting.step import (
     Alternation,
@@ -52,7 +52,7 @@ class Trainer:
         rows = self.sample.thinned(n_rows, run).apply(pick, run)
         return self.objective.operators.adopt(rows).astype(rows.dtype)
 
-    def train_thoroughly(self, atoms: np.ndarray) -> Start:
+    def train_thoroughly(self, atoms: np.ndarray) -> Trained:
         """Take minibatches; and try moves and take full rounds, as far as those cost little."""
         state, free_rounds = State.at(atoms), self._free_rounds(self.sample)
         stages, is_small = self.problem.stages, len(self._search_rows) == len(self.sample)
@@ -65,17 +65,17 @@ class Trainer:
         if n_rounds := tuning.final_rounds(free_rounds):
             tol = self.problem.tol / (stages.whole_sample_precision if self.sample.is_whole else 1)
             state = self.settle("settle", self.sample, state.atoms, tol, n_rounds)
-        return Start(state)
+        return Trained(state)
 
-    def train_on_minibatches(self, atoms: np.ndarray) -> Start:
+    def train_on_minibatches(self, atoms: np.ndarray) -> Trained:
         """Take only minibatches, within the budget of passes."""
         least = len(self.sample) // tuning.MOST_STEPS_ON_WORKERS
         size = self.problem.batch_size or max(self._batch_rows, least)
         n_rows, budget = self.sample.drawn_from.n_weighted, self.problem.stages.pass_budget
         state, n_encoded = self._minibatches(atoms, size, (budget or inf) * n_rows)
-        return Start(state, n_encoded / n_rows)
+        return Trained(state, n_encoded / n_rows)
 
-    def best_of(self, starts: list[Start]) -> Start:
+    def best_of(self, starts: list[Trained]) -> Trained:
         if len(starts) == 1:
             return starts[0]
         blocks = self.sample.blocks(tuning.COMPARISON_BLOCKS, self.run)
@@ -98,25 +98,25 @@ class Trainer:
     def _minibatches(self, atoms: np.ndarray, size: int, most: float = inf) -> tuple[State, float]:
         """Return the state, and how many rows were encoded: about `most` at most."""
         n_rows, run = len(self.sample), self.run.part("minibatches")
-        n_batches = max(round(n_rows / size), 1)
-        n_steps, n_rounds = n_batches, self._minibatch_rounds(n_batches)  # n_steps make a round
-        if most < n_rounds * n_rows:
-            n_atoms, least = self.problem.n_atoms, self.problem.stages.least_batch
-            within = tuning.batch_size_within(int(most), n_atoms, least)
-            n_batches = max(round(n_rows / (size := min(size, within))), 1)
-            n_all = max(int(most * n_batches / n_rows + 1e-9), 1)
-            n_rounds = min(n_rounds, max(n_all // tuning.LEAST_STEPS_A_ROUND, 1))
-            n_steps = n_all // n_rounds
+        n_batches = a_round = max(round(n_rows / size), 1)  # the batches, and the steps of a round
+        n_rounds = self._minibatch_rounds(a_round)
+        if most < n_rounds * n_rows:  # then take smaller batches, in rounds that leave some out
+            least = self.problem.stages.least_rows_an_atom
+            size = min(size, tuning.batch_size_within(int(most), self.problem.n_atoms, least))
+            n_batches = max(round(n_rows / size), 1)
+            affordable = max(int(most * n_batches / n_rows + 1e-9), 1)
+            n_rounds = min(n_rounds, max(affordable // tuning.LEAST_STEPS_A_ROUND, 1))
+            a_round = affordable // n_rounds
         n_groups = tuning.blocks_a_batch(size * self._row_work, self._block_work)
         n_groups = min(n_groups, n_rows // n_batches)
         blocks = self.sample.blocks(n_batches * n_groups, run, n_groups)
-        momentum, n_all = self.objective.codebook.momentum, n_rounds * n_steps
-        schedule = moving_average(n_batches, n_groups, n_steps, n_rounds, run.next_seed(), momentum)
-        escape = self._escape(n_all, n_rows / n_batches)
-        rule = Alternation(self.objective, schedule, n_all, tuning.WORST_ROWS, escape=escape)
+        momentum, n_steps = self.objective.codebook.momentum, n_rounds * a_round
+        schedule = moving_average(n_batches, n_groups, a_round, n_rounds, run.next_seed(), momentum)
+        escape = self._escape(n_steps, n_rows / n_batches)
+        rule = Alternation(self.objective, schedule, n_steps, tuning.WORST_ROWS, escape=escape)
         read = reader(blocks, run, self.anchor)
         (state,) = alternate([rule], [atoms], read, run, [lambda states: self.observe(*states)])
-        return state, n_all * n_rows / n_batches
+        return state, n_steps * n_rows / n_batches
 
     def _search(self, atoms: np.ndarray) -> State:
         """Try moves, each followed by a few full rounds, and keep what helps."""
@@ -163,7 +163,7 @@ class Trainer:
 
     def _free_rounds(self, part: Sample) -> int:
         """How many rounds over these rows cost too little to matter."""
-        update = self.objective.update_work(self.problem.n_atoms, part.shape[1])
+        update = tuning.update_work(self.problem.n_atoms, part.shape[1], self.objective.mixes_atoms)
         return tuning.FREE_WORK // (len(part) * self._row_work + update)
 
     # k-means overrides the rest.
@@ -176,11 +176,11 @@ class Trainer:
         return Weighted(unit_rows(part.rows)[0], part.weights * shares)
 
     def _settling(self, tol: float) -> tuple[type[Alternation], Callable[[State], bool]]:
-        """A leap that fails gains nothing, so one such round does not end the settling."""
-        return Extrapolation, partial(stopped_falling, tol, patience=2)
+        """The rule of full rounds on the sample, and when they end."""
+        return Extrapolation, partial(stopped_falling, tol, patience=tuning.LEAP_PATIENCE)
 
-    def _minibatch_rounds(self, n_steps: int) -> int:
-        return max(-(-tuning.MINIBATCH_STEPS // n_steps), tuning.LEAST_MINIBATCH_ROUNDS)
+    def _minibatch_rounds(self, steps_a_round: int) -> int:
+        return max(-(-tuning.MINIBATCH_STEPS // steps_a_round), tuning.LEAST_MINIBATCH_ROUNDS)
 
     def _escape(self, n_steps: int, batch_size: float) -> Callable[[State], State] | None:
         """Return what moves atoms between that many minibatches, without trying the move first."""
@@ -210,16 +210,16 @@ def seed(trainer: Trainer) -> list[np.ndarray]:
     return run.once(lambda _: [draw() for _ in range(problem.n_init)])
 
 
-def train(trainer: Trainer, seeds: list[np.ndarray]) -> list[Start]:
+def train(trainer: Trainer, seeds: list[np.ndarray]) -> list[Trained]:
     """Return the best of the trained starts; or all the seeds, if the solver does not train."""
     method, run = trainer.problem.stages.train, trainer.run.stage("train")
     if not method:
-        return [Start(State.at(atoms)) for atoms in seeds]
+        return [Trained(State.at(atoms)) for atoms in seeds]
     each = [replace(trainer, run=run.part(f"start {number}")) for number in range(len(seeds))]
     return [each[0].best_of(list(map(method, each, seeds)))]
 
 
 def _seeds(
-    method: str, view: Callable[[Weighted], Weighted], n_atoms: int, seed: int, part: Weighted
+    method: str, view: Callable[[Weighted], Weighted], n_atoms: int, entropy: int, part: Weighted
 ) -> np.ndarray:
-    return dense(part.rows[SEEDINGS[method](*view(part), n_atoms, np.random.default_rng(seed))])
+    return dense(part.rows[SEEDINGS[method](*view(part), n_atoms, np.random.default_rng(entropy))])

@@ -3,16 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from dkcode import tuning
 from dkcode.backends.binding import Backend, Routine
 from dkcode.backends.cpu import nearest
 from dkcode.maths.codebooks.base import Codebook, Summariser
 from dkcode.maths.codebooks.named import OneHot
-from dkcode.maths.operators import OperatorClass
+from dkcode.maths.operators import FreeAtoms, OperatorClass
 from dkcode.maths.statistics import Score, Statistics, WorstRows, totals_of
 from dkcode.maths.tiles import Tiler
 from dkcode.matrices import Block, squared_lengths
@@ -22,6 +21,8 @@ from dkcode.matrices import Block, squared_lengths
 class Objective:
     """The sum of ‖x − yT‖² + 2·penalty(y), over codes y of a codebook and atoms T of a class."""
 
+    #: Whether it is the plain loss of k-means, which that scheme's moves and stopping rules assume.
+    is_kmeans: ClassVar[bool] = False
     codebook: Codebook
     operators: OperatorClass
 
@@ -52,15 +53,17 @@ class Objective:
         return self.codebook.mixes_atoms
 
     @property
+    def has_atoms_off_means(self) -> bool:
+        """Whether it has clusters whose best atoms are not their means, as on the sphere."""
+        return self.is_kmeans and not isinstance(self.operators, FreeAtoms)
+
+    @property
     def reported_scale(self) -> float:
         """With a penalty, users know the objective as half the error plus the penalty."""
         return 0.5 if self.codebook.is_penalised else 1.0
 
     def numbers_in_sums(self, n_atoms: int, width: int) -> int:
         return n_atoms * (width + n_atoms if self.mixes_atoms else width)
-
-    def update_work(self, n_atoms: int, width: int) -> int:
-        return tuning.update_work(n_atoms, width, self.mixes_atoms)
 
     # The rest matters where atoms lie in another space than the rows, as with a kernel.
 
@@ -77,13 +80,17 @@ class Objective:
 class NearestAtom(Objective):
     """k-means, whose sums come from one fused routine with no codes in between."""
 
+    is_kmeans = True
+
     def summariser(
         self, atoms: np.ndarray, n_worst: int, sparse: bool
     ) -> Callable[..., Statistics]:
         return partial(_sum_matches, matching(atoms), n_worst)
 
     def scorer(self, atoms: np.ndarray, sparse: bool, with_labels: bool) -> Callable[..., Score]:
-        return partial(_score_matches, matching(atoms), atoms, with_labels)
+        return partial(
+            _score_matches, matching(atoms), atoms, with_labels, self.has_atoms_off_means
+        )
 
     def recode(self, sums: Statistics, atoms: np.ndarray, dead: np.ndarray) -> Statistics:
         """As in scikit-learn, the clusters that give up a row move without it."""
@@ -102,7 +109,8 @@ class NearestAtom(Objective):
 
 
 def objective_of(codebook: Codebook, operators: OperatorClass) -> Objective:
-    return (NearestAtom if isinstance(codebook, OneHot) else Objective)(codebook, operators)
+    is_nearest = isinstance(codebook, OneHot) and type(codebook).encode is OneHot.encode
+    return (NearestAtom if is_nearest else Objective)(codebook, operators)
 
 
 def matching(atoms: np.ndarray) -> Routine:
@@ -146,11 +154,14 @@ def _sum_matches(match: Routine, n_worst: int, block: Block) -> Statistics:
     return Statistics(counts, residuals, weights @ errors, counts.sum(), worst)
 
 
-def _score_matches(match: Routine, atoms: np.ndarray, with_labels: bool, block: Block) -> Score:
+def _score_matches(
+    match: Routine, atoms: np.ndarray, with_labels: bool, with_residuals: bool, block: Block
+) -> Score:
     labels, errors, counts, residuals = match.bound(block.rows, block.weights)
     loss = block.weights @ errors
     # The clusters' sums give those of the rows, with no other look at them.
     energy = loss + 2 * np.einsum("ij,ij", residuals, atoms) + counts @ squared_lengths(atoms)
     sums = np.einsum("i,ij->j", counts, atoms) + residuals.sum(axis=0)
     totals = np.hstack([counts.sum(), energy, sums])
-    return Score(loss, 0.0, counts.sum(), counts, (labels,) if with_labels else (), totals)
+    score = Score(loss, 0.0, counts.sum(), counts, (labels,) if with_labels else (), totals)
+    return replace(score, residuals=residuals) if with_residuals else score

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from math import isqrt
+from operator import add
 from typing import Any, Self
 
 import numpy as np
@@ -77,19 +78,12 @@ class Statistics:
         return self.loss / self.weight
 
     def __add__(self, other: Self) -> Self:
-        return type(self)(
-            self.code_gram + other.code_gram,
-            self.residuals + other.residuals,
-            self.loss + other.loss,
-            self.weight + other.weight,
-            self.worst + other.worst,
-            self.penalty + other.penalty,
-        )
+        return type(self)(*map(add, vars(self).values(), vars(other).values()))
 
     def scaled(self, factor: float) -> Self:
         """As if every weight were multiplied by `factor`. The worst rows are left out."""
-        sums = ("code_gram", "residuals", "loss", "weight", "penalty")
-        return replace(_times(factor, self, sums), worst=self.worst.first(0))
+        sums = {name: factor * value for name, value in vars(self).items() if name != "worst"}
+        return type(self)(worst=self.worst.first(0), **sums)
 
     def blended(self, new: Self, rate: float) -> Self:
         """Return (1 − rate)·self + rate·new, with the new worst rows."""
@@ -115,17 +109,19 @@ class Statistics:
 class Score:
     """How well atoms fit rows, in weighted sums."""
 
-    loss: float
+    loss: float  # unlike that of `Statistics`, without the penalty
     penalty: float
     weight: float
     usage: np.ndarray  # (K,) the squares of each atom's coefficients
     labels: tuple[np.ndarray, ...] = ()  # by block, if they were asked for
     #: From `totals_of`, which tell the loss of the mean alone; or 0 if they are not known.
     totals: np.ndarray | float = 0.0
+    residuals: np.ndarray | float = 0.0  # as in `Statistics`, where a stream will need them
 
     @classmethod
     def of(cls, sums: Statistics) -> Self:
-        return cls(sums.loss - 2 * sums.penalty, sums.penalty, sums.weight, sums.usage)
+        loss = sums.loss - 2 * sums.penalty
+        return cls(loss, sums.penalty, sums.weight, sums.usage, residuals=sums.residuals)
 
     @property
     def total(self) -> float:
@@ -133,7 +129,7 @@ class Score:
         return self.loss + 2 * self.penalty
 
     def __add__(self, other: Self) -> Self:
-        return type(self)(*(value + vars(other)[name] for name, value in vars(self).items()))
+        return type(self)(*map(add, vars(self).values(), vars(other).values()))
 
 
 def totals_of(rows: Rows, weights: np.ndarray, squares: np.ndarray) -> np.ndarray:

@@ -27,7 +27,7 @@ class Tile(NamedTuple):
     atoms: np.ndarray
 
     def compact_codes(self) -> Rows:
-        probe = self.codes[:32]
+        probe = self.codes[: tuning.SPARSE_CODES_PROBE]
         is_sparse = np.count_nonzero(probe) < tuning.SPARSE_CODES_SHARE * probe.size
         is_wide = len(self.gram) > tuning.SPARSE_CODES_K
         return compress(self.codes) if is_wide and is_sparse else self.codes

@@ -23,7 +23,7 @@ class ClusterCentres(Model):
 
     @property
     def prepare(self) -> Prepare:
-        return on_sphere if self.is_spherical else None
+        return on_sphere if self.is_spherical else self.check
 
     def labels(self, block: Block) -> np.ndarray:
         return self._match(self._as_compared(block)).labels

@@ -21,9 +21,6 @@ from dkcode.matrices import Block, Rows, dense
 from dkcode.models.base import Model
 from dkcode.runtime import BlockJob, Demand, Prepare
 
-# An exact model has every row as a landmark, but takes only this many of them at once.
-_LANDMARKS_AT_ONCE = 2048
-
 
 @dataclass(frozen=True)
 class KernelModel(Model):
@@ -39,7 +36,7 @@ class KernelModel(Model):
 
     def demand(self, rows: Source, row_bytes: int) -> Demand:
         n_landmarks, width = len(self.landmarks), rows.shape[1]
-        tiles = feature_bytes(self.kernel, min(n_landmarks, _LANDMARKS_AT_ONCE), width)
+        tiles = feature_bytes(self.kernel, min(n_landmarks, tuning.LANDMARKS_AT_ONCE), width)
         model = sum(value.nbytes for value in vars(self).values() if isinstance(value, np.ndarray))
         return Demand(n_landmarks * self.kernel.entry_work(width), row_bytes, tiles + 2 * model)
 

@@ -1,7 +1,7 @@
 """A job's progress, clock and checkpoint, and the one loop.
 
 A resumed fit runs the same code, and each stage starts from the journal's entry under its key. Keys
-are paths, such as "start 0/refine/pass". A stage's new entry replaces those of the stages inside.
+are paths, such as "start 0/refine/pass". A new entry replaces those inside it and after it.
 """
 
 import time
@@ -38,17 +38,19 @@ class Journal:
 
     def enter(self, key: str) -> Entry | None:
         if key in self._entered:
-            raise RuntimeError(f"Two stages have the key {key!r}. Give each a name of its own.")
+            raise RuntimeError(f"Two stages have the key {key!r}. Give one its own with run.part.")
         self._entered.add(key)
         return self.entries.get(key)
 
     def record(self, key: str, entry: Entry) -> None:
         assert self._changed
-        inner = f"{key}/"
+        self._entered = {name for name in self._entered if not name.startswith(f"{key}/")}
+        # Later stages went on from an earlier state. A pass only reads, so it outdates none.
+        kept = self.entries.keys() if key.rpartition("/")[2] == "pass" else self._entered
         # One assignment, so that a signal finds the entries whole.
-        others = {name: own for name, own in self.entries.items() if not name.startswith(inner)}
-        self.entries = others | {key: entry}
-        self._entered = {name for name in self._entered if not name.startswith(inner)}
+        self.entries = {name: own for name, own in self.entries.items() if name in kept} | {
+            key: entry
+        }
         self._changed()
 
 
@@ -113,7 +115,7 @@ class Run:
         self._is_verbose = False
 
     def stage(self, name: str) -> Self:
-        return self._with(key=f"{self.key}/{name}".lstrip("/"), name=name)
+        return self._with(key=self.part(name).key, name=name)
 
     def part(self, key: str) -> Self:
         """A stage that is shown under this one's name."""
@@ -159,7 +161,7 @@ class Run:
     def resume(self, first: Any) -> tuple[Any, Observer]:
         """Return the state from which this stage starts, and what records a later one."""
         if not self.journal.is_kept:
-            return first, _ignore
+            return first, lambda state: None
         if entry := self.journal.enter(self.key):
             first, self.journal.rows_read, self.rng.bit_generator.state = entry
         return first, self._record
@@ -204,7 +206,3 @@ class Run:
     def _with(self, **changes: Any) -> Self:
         vars(other := copy(self)).update(changes)
         return other
-
-
-def _ignore(state: object) -> None:
-    return None

@@ -95,9 +95,8 @@ class SampleOnWorkers(Sample):
     """The same rows in the same order, so a fit gives the same bits."""
 
     def apply(self, function: Callable[[Weighted], Result], run: Run) -> Result:
-        return OnWorkers(self.drawn_from.executor, run).fetch(run.name, function, [(self._held,)])[
-            0
-        ]
+        workers = OnWorkers(self.drawn_from.executor, run)
+        return workers.fetch(run.name, function, [(self._held,)])[0]
 
     def map_then_apply(
         self, each: Callable[[Block], Any], n_blocks: int, then: Callable[..., Result], run: Run

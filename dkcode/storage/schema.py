@@ -44,7 +44,7 @@ RECORDS: dict[str, Any] = {
     "Several": tree.Several,
     "Spectrum": spectrum.Spectrum,
     "StageEntry": run.Entry,
-    "Start": problem.Start,
+    "Start": problem.Trained,
     "State": step.State,
 }
 _TAGS = {kind: tag for tag, kind in RECORDS.items()}
@@ -74,7 +74,7 @@ def flatten(value: Any, prefix: str) -> tuple[Any, dict[str, np.ndarray]]:
             return [node(part) for part in item]
         if item is None or isinstance(item, int | float | str):
             return item
-        raise TypeError(f"A {type(item).__name__} cannot be stored.")
+        raise TypeError(f"A {type(item).__name__} cannot be stored: RECORDS does not list it.")
 
     return node(value), dict(named.values())
 

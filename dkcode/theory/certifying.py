@@ -11,7 +11,7 @@ from dkcode import bounds, parameters, tuning
 from dkcode.datasets.cleaning import complete_rows
 from dkcode.estimators.access import model_of, recipe_of, rows_for
 from dkcode.estimators.base import CodingEstimator
-from dkcode.estimators.training import Data
+from dkcode.estimators.trainable import Data
 from dkcode.io.sources import Source
 from dkcode.models.applying import blocks_to_measure
 from dkcode.runtime import Run

@@ -12,7 +12,7 @@ from dkcode.datasets.cleaning import complete_rows
 from dkcode.estimators.base import CodingEstimator
 from dkcode.estimators.inputs import as_table
 from dkcode.estimators.splitting import split
-from dkcode.estimators.training import Data, fit_together
+from dkcode.estimators.trainable import Data, fit_together
 from dkcode.theory.certificate import Certificate, rounded_down, rounded_up
 from dkcode.theory.certifying import on_held_out, refuse_precomputed
 

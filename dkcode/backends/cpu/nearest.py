@@ -73,11 +73,6 @@ def assign(rows: Rows, weights: np.ndarray, atoms: np.ndarray) -> Assignment:
     return Matcher(atoms.astype(rows.dtype, copy=False))(rows, weights)
 
 
-def row_work(n_atoms: int, n_entries: int) -> int:
-    """The time to match one row, in multiply-adds. The constants stand for overheads."""
-    return (n_atoms + 32) * (n_entries + 8)
-
-
 @compiled
 def _assign(rows: np.ndarray, weights: np.ndarray, known: np.ndarray, screen: tuple) -> tuple:
     """Label the rows that `known` leaves undecided, and return the fields of an `Assignment`.

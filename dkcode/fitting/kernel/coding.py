@@ -82,10 +82,8 @@ class KernelCodingSpec(KernelSpec):
         return [with_stream(with_outside(result, outside), drawn, blocks) for result in results]
 
     def _result(self, features: Features, spec: Spec, inner: Result) -> Result:
-        model, fitted = (
-            KernelCodes.of(features, inner.model, self.check),
-            replace(inner, stream=None),
-        )
+        model = KernelCodes.of(features, inner.model, self.check)
+        fitted = replace(inner, stream=None)
         return replace(fitted, model=model, inner=(spec, fitted))
 
 

@@ -51,19 +51,20 @@ def exact_demand(start: Demand, settings: KernelSettings, n_clusters: int, rows:
 
 
 def warn_if_long(drawn: KernelSample, blocks: Blocks) -> None:
-    """Time one tile. Half of the Gram matrix and the moved rows come to about all of it."""
-    kernel, rows, width = drawn.kernel, drawn.common.rows[:1024], blocks.source.shape[1]
+    """Time one tile of the Gram matrix."""
+    height = tuning.GRAM_TILE_ROWS
+    kernel, rows, width = drawn.kernel, drawn.common.rows[: 2 * height], blocks.source.shape[1]
     is_cheap = blocks.n_rows**2 * kernel.entry_work(width) < tuning.CHEAP_GRAM_WORK
     if drawn.numbers is not None or is_cheap:
         return
     tiler = kernel.against(rows)
     tiler(rows[:1])  # compiles
-    rows = np.resize(rows, (512, width))
+    rows = np.resize(rows, (height, width))
     start = time.perf_counter()
     n_entries = tiler(rows).size
     seconds = (time.perf_counter() - start) * blocks.n_rows**2 / n_entries
     n_threads = min(blocks.executor.n_threads(), tuning.n_bands(blocks.n_rows))
-    if (seconds := 1.5 * seconds / n_threads) > tuning.LONG_FIT_SECONDS:
+    if (seconds := tuning.EXACT_SWEEPS * seconds / n_threads) > tuning.LONG_FIT_SECONDS:
         caller.warn(
             f"An exact fit of {blocks.n_rows:,} rows will take about {seconds / 3600:,.1f} hours "
             f'on {n_threads} thread(s). solver="nystroem" takes a few passes instead.'

@@ -17,7 +17,7 @@ from dkcode.fitting.kernel.gram import ComputedGram, Gram, StoredGram
 from dkcode.fitting.kernel.landmarks import KernelSample, KernelSettings
 from dkcode.fitting.kernel.spec import KernelSpec
 from dkcode.fitting.kernel.stream import Summary, with_stream
-from dkcode.fitting.problem import Fit, Problem
+from dkcode.fitting.problem import Problem, Solution
 from dkcode.fitting.solvers import KernelMethods
 from dkcode.io.sources import ArraySource, Source, shaped
 from dkcode.maths.kernels import Centres, Features, NearestInSpan, choose_landmarks, score_centres
@@ -84,7 +84,7 @@ class KernelKMeansSpec(KernelSpec):
         drawn = settings.draw(blocks, run, partial(pipeline.draw, problems[-1]), self.may_shift)
         problems, features, sample = _in_span(problems, settings, drawn, run)
 
-        def result(fit: Fit) -> Result:
+        def result(fit: Solution) -> Result:
             return replace(
                 self.inner.result(fit, blocks.source, blocks.passes(run)),
                 model=KernelCentres.of_atoms(features, fit.atoms, self.check),
@@ -92,7 +92,7 @@ class KernelKMeansSpec(KernelSpec):
                 doubts=_doubts(fit.losses, fit.converged, fit.score.usage),
             )
 
-        fits = pipeline.fit(problems, blocks, run, sample)
+        fits = pipeline.solve(problems, blocks, run, sample)
         return [with_stream(result(fit), drawn, blocks) for fit in fits]
 
     @one_blas_thread()

@@ -57,7 +57,7 @@ class KernelSettings:
         columns = 2 * (self.n_landmarks + (n_candidates if self.is_stored else width))
         return replace(
             demand,
-            row_work=self.n_landmarks * (self.kernel.entry_work(width) + 64),
+            row_work=self.n_landmarks * (self.kernel.entry_work(width) + tuning.FEATURE_OVERHEAD),
             row_bytes=max(demand.row_bytes, 8 * tuning.FIRST_LANDMARKS),
             summary_bytes=max(
                 demand.summary_bytes, 0 if self.is_stored else 8 * tuning.RARE_ROWS * width

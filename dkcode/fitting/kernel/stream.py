@@ -37,7 +37,7 @@ class KernelLearner(Learner):
         own = Demand(1, row_bytes=4 * 8 * self.spec.most_landmarks, least_sample=self.size)
         return self._settings.with_landmarks(own, self.rows)
 
-    def summariser(self, blocks: Blocks) -> Callable[[Block], Statistics] | None:
+    def begin(self, blocks: Blocks) -> Callable[[Block], Statistics] | None:
         return self.earlier.model and partial(_losses, self.earlier.model.precise().errors)
 
     def update(self, stream: Stream, fresh: Statistics | None, blocks: Blocks) -> Result:

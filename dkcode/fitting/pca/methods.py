@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dkcode import tuning
-from dkcode.fitting.budgets import mean_of_all
+from dkcode.fitting.partial_reads import mean_of_all
 from dkcode.fitting.pca.krylov import Krylov, KrylovStep
 from dkcode.maths.graded import moments_of_rows
 from dkcode.maths.moments import Moments

@@ -9,15 +9,18 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from dkcode import tuning
-from dkcode.fitting.budgets import share_to_read
 from dkcode.fitting.doubts import if_subspace_worse_than_mean
 from dkcode.fitting.fits import Result, Route, Spec
+from dkcode.fitting.partial_reads import share_to_read
 from dkcode.fitting.pca.methods import Goal, by_krylov, by_scatter, estimated_losses, moments_of
 from dkcode.fitting.solvers import PCAMethods
 from dkcode.io.sources import Source
 from dkcode.maths.spectrum import Spectrum
 from dkcode.models.subspace import Subspace
 from dkcode.runtime import Blocks, Demand, Run
+
+#: As `solver_` gives them, by whether the method is Krylov.
+_NAMES = {False: "full", True: "krylov"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,18 +54,18 @@ class PCASpec(Spec):
             sizes += [size for size in tuning.COMPONENT_LIMITS if size < most]
             likely = min(most, tuning.LIKELY_COMPONENTS)
 
-        def route(solver: str, most: int, is_krylov: bool) -> Route:
+        def route(most: int, is_krylov: bool) -> Route:
             demand = self._demand(rows, most + tuning.EXTRA_PROBES if is_krylov else None)
-            return Route(solver, demand, partial(self._fit, specs, solver, most, is_krylov))
+            return Route(_NAMES[is_krylov], demand, partial(self._fit, specs, most, is_krylov))
 
-        scatter, krylov = [route("full", most, False)], [route("krylov", n, True) for n in sizes]
+        scatter, krylov = [route(most, False)], [route(n, True) for n in sizes]
         if not (methods.scatter and methods.krylov):
             return scatter if methods.scatter else krylov
         n_probes = likely + tuning.EXTRA_PROBES
         if n_probes * tuning.BASIS_PROBES >= 2 * width:  # Krylov's basis would save no memory
             return scatter
         costs = n_rows, width, rows.row_entries, n_probes, rows.is_sparse
-        is_cheaper = width <= tuning.NARROW or tuning.is_scatter_cheaper(*costs)
+        is_cheaper = width <= tuning.PCA_NARROW_WIDTH or tuning.is_scatter_cheaper(*costs)
         return scatter + krylov if is_cheaper else krylov
 
     def learn(self, earlier: Result, rows: Source, weights: Source | None, run: Run) -> Result:
@@ -76,16 +79,12 @@ class PCASpec(Spec):
             dtype = np.result_type(earlier.model.mean, dtype)
         result = self._result(self.goal.diagonalise(moments), blocks, dtype, run)
         # This loss is exact, unless an earlier fit read only a part of its rows.
-        return replace(result, stream=moments, solver="full", is_estimate=earlier.is_estimate)
+        return replace(
+            result, stream=moments, solver=_NAMES[False], is_estimate=earlier.is_estimate
+        )
 
     def _fit(
-        self,
-        specs: Sequence[Self],
-        solver: str,
-        most: int,
-        is_krylov: bool,
-        blocks: Blocks,
-        run: Run,
+        self, specs: Sequence[Self], most: int, is_krylov: bool, blocks: Blocks, run: Run
     ) -> list[Result]:
         of_time = tuning.TIME_FOR_KRYLOV_PASS if is_krylov else tuning.TIME_FOR_MOMENTS
         share = share_to_read(blocks, self.methods.share, of_time, run)
@@ -113,8 +112,8 @@ class PCASpec(Spec):
             return replace(
                 found,
                 # A wider matrix would dwarf the rest of the model's file.
-                stream=moments if blocks.source.shape[1] <= tuning.NARROW else None,
-                solver=solver,
+                stream=moments if blocks.source.shape[1] <= tuning.PCA_NARROW_WIDTH else None,
+                solver=_NAMES[is_krylov],
                 is_estimate=losses is not None,
                 in_float32=in_float32,
                 doubts=self._doubts(found, variance if self.goal.center else 0.0),
@@ -172,7 +171,7 @@ class PCASpec(Spec):
         columns = min(n_probes or width, width)
         summary = 8 * width * columns
         return Demand(
-            row_work=(entries + 1) * (columns + 32),
+            row_work=(entries + 1) * (columns + tuning.MOMENTS_OVERHEAD),
             row_bytes=8 * (entries + columns if n_probes else entries),  # centred rows, in float64
             task_bytes=2 * summary if rows.is_sparse else 0,
             summary_bytes=summary,

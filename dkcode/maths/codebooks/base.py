@@ -26,8 +26,8 @@ class Codebook(ABC):
     is_exact: ClassVar[bool] = True
     #: False if a code never uses two atoms, and `summariser` gives only the diagonal of YᵀY.
     mixes_atoms: ClassVar[bool] = True
-    #: For the first minibatches. The more the codes overlap, the more momentum helps.
-    momentum: ClassVar[float] = 0.5
+    #: For the first minibatches.
+    momentum: ClassVar[float] = tuning.MOMENTUM
     #: Whether atoms get stuck, so that a small fit should try other places for them.
     traps_atoms: ClassVar[bool] = True
 

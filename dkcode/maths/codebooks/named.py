@@ -28,7 +28,7 @@ class OneHot(Codebook):
         return (labels[:, None] == np.arange(len(gram))).astype(np.float64)
 
     def row_work(self, n_atoms: int, n_entries: int) -> int:
-        return nearest.row_work(n_atoms, n_entries)
+        return tuning.matching_work(n_atoms, n_entries)
 
     def scratch_bytes(self, n_atoms: int, width: int) -> int:
         return 8 * (4 * n_atoms * (width + 8) + nearest.TILE_ROWS * (n_atoms + width))
@@ -56,7 +56,7 @@ class Linear(_Prepared):
 class NonNegative(Codebook):
     """Codes with no negative coefficient."""
 
-    momentum: ClassVar[float] = 0.9
+    momentum: ClassVar[float] = tuning.NON_NEGATIVE_MOMENTUM
     traps_atoms: ClassVar[bool] = False
 
     def encode(self, correlations: np.ndarray, gram: np.ndarray) -> np.ndarray:

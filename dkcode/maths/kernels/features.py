@@ -51,10 +51,8 @@ class Features:
 def kernel_tiles(
     kernel: Kernel, points: np.ndarray, rows: np.ndarray
 ) -> Iterator[tuple[slice, np.ndarray]]:
-    tiler, size = (
-        kernel.against(points),
-        max(tuning.FEATURE_TILE_ENTRIES // len(points) // CACHED_ROWS, 1),
-    )
+    size = max(tuning.FEATURE_TILE_ENTRIES // len(points) // CACHED_ROWS, 1)
+    tiler = kernel.against(points)
     return ((part, tiler(rows[part])) for part in slices(len(rows), size * CACHED_ROWS))
 
 

@@ -32,7 +32,7 @@ def mean_of_all(
         return known
     chosen = _choose(others, round(len(blocks) * run.journal.rows_read / blocks.n_rows))
     aside = run.aside().stage("estimate")  # the checkpoint may stand within another stage
-    sums = blocks.reduce(partial(_in_runs, measure, len(chosen)), aside, chosen)
+    sums = blocks.reduce(partial(_in_pieces, measure, len(chosen)), aside, chosen)
     run.journal.rows_read += blocks.rows_in(chosen)
     if not sums[-1]:
         return known
@@ -48,18 +48,20 @@ def _choose(among: Sequence[int], n_read: int) -> list[int]:
     return [among[start + _offset(place, stop - start)] for place, (start, stop) in stretches]
 
 
-def _in_runs(measure: Measure, n_blocks: int, block: Block) -> np.ndarray:
-    """Return the sums and last the weight, from runs of rows that stand for the whole block."""
+def _in_pieces(measure: Measure, n_blocks: int, block: Block) -> np.ndarray:
+    """Return the sums and last the weight, from pieces that stand for the whole block."""
     n_rows = len(block.weights)
-    n_runs = tuning.ESTIMATE_RUNS // n_blocks if n_rows > tuning.ESTIMATE_ROWS // n_blocks else 1
+    n_pieces = (
+        tuning.ESTIMATE_PIECES // n_blocks if n_rows > tuning.ESTIMATE_ROWS // n_blocks else 1
+    )
     sums = []
-    for place, (start, stop) in enumerate(pairwise(even_edges(n_rows, n_runs))):
-        size = min(tuning.ESTIMATE_ROWS // (n_blocks * n_runs), stop - start)
+    for place, (start, stop) in enumerate(pairwise(even_edges(n_rows, n_pieces))):
+        size = min(tuning.ESTIMATE_ROWS // (n_blocks * n_pieces), stop - start)
         first = start + _offset(place, stop - start - size + 1)
         rows = slice(first, first + size)
         weights = block.weights[rows] * ((stop - start) / size)
-        run = Block(block.rows[rows], weights, block.start + first)
-        sums.append(np.append(measure(run), weights.sum()))
+        piece = Block(block.rows[rows], weights, block.start + first)
+        sums.append(np.append(measure(piece), weights.sum()))
     return reduce(add, sums)
 
 
@@ -77,7 +79,7 @@ def share_to_read(blocks: Blocks, most: float, of_time: float, run: Run) -> floa
         if not is_timed or least >= 1 or blocks.source.resident:
             return most
         which, start = blocks.spread(blocks.executor.n_threads() / len(blocks)), time.monotonic()
-        blocks.reduce(_nothing, run, which)
+        blocks.reduce(lambda block: 0, run, which)
         seconds = (time.monotonic() - start) * len(blocks) / len(which)
         return min(most, max(of_time * run.clock.seconds_left / seconds, least))
 
@@ -88,7 +90,3 @@ def share_to_read(blocks: Blocks, most: float, of_time: float, run: Run) -> floa
             "Delete it to start again."
         )
     return share
-
-
-def _nothing(block: Block) -> int:
-    return 0

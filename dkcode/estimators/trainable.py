@@ -65,7 +65,8 @@ class Trainable(BaseEstimator, ABC):
         sample_weight : path or array of shape (n_rows,), optional
             Non-negative. A weight of 2 counts a row twice.
         checkpoint : path or URL, optional
-            A file that keeps the fit's progress. If it exists, the fit goes on from there.
+            A file that keeps the fit's progress. If it exists, the fit goes on from there, with
+            the random state that the file holds.
         """
         if isinstance(X, Iterator):
             if checkpoint is not None:
@@ -93,6 +94,8 @@ class Trainable(BaseEstimator, ABC):
         self, X: Data, y: Any = None, sample_weight: Data = None, start: int = 0
     ) -> Self:
         """Learn from more rows, in any order and in batches of any size.
+
+        It takes its own steps, whatever `solver`, `n_init` and `max_time` are.
 
         Parameters
         ----------
