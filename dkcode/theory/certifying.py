@@ -1,7 +1,8 @@
 """Certificates from the paper's uniform bounds, and from held-out rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from math import log
 from typing import Any
 
@@ -16,10 +17,12 @@ from dkcode.io.sources import Source
 from dkcode.models.applying import blocks_to_measure
 from dkcode.runtime import Run
 from dkcode.theory.certificate import Certificate
-from dkcode.theory.geometry import SLACK, Geometry, geometry_of
-from dkcode.theory.measuring import Origin, Tally, draw_origin, tallier
+from dkcode.theory.geometry import SLACK, Gap, Geometry, geometry_of
+from dkcode.theory.measuring import Origin, Tally, draw_origin, tally_of
 
 _INDEPENDENT = "The rows are independent draws from the distribution that new rows come from."
+_UNSEEN = "These rows had no part in fitting or choosing the model."
+_FIXED = "K and the other parameters were chosen without looking at these rows."
 _HINT = "Certify it on rows that it was not fitted to, with held_out=True; dkcode.split makes some."
 
 
@@ -56,8 +59,8 @@ def certify(
     rows, _ = complete_rows(rows_for(model, X), None)
     delta = parameters.fraction("delta", delta)
     two_sided = parameters.flag("two_sided", two_sided)
-    for name, value in (("radius", radius), ("cap", cap)):
-        parameters.optional_positive(name, value)
+    parameters.optional_positive("radius", radius)
+    parameters.optional_positive("cap", cap)
     if not parameters.flag("held_out", held_out):
         if cap is not None:
             raise ValueError("cap applies only with held_out=True.")
@@ -94,7 +97,7 @@ def on_held_out(
     cap: float | None,
 ) -> list[tuple[Certificate, Tally]]:
     """Certify models that differ only in K, in one pass. They share `delta`."""
-    geometries = [geometry_of(model) for model in models]
+    geometries, frozen = list(map(geometry_of, models)), list(map(model_of, models))
     known, notes = _known_radius(geometries[0], radius)
     delta = delta / len(models)
     limits = [geometry.largest_error(known) if known else None for geometry in geometries]
@@ -105,39 +108,30 @@ def on_held_out(
         min(cap or limit or factor * model.loss_, limit or np.inf)
         for model, limit in zip(models, limits, strict=True)
     ]
-    frozen = list(map(model_of, models))
     with Run("certify") as run:
         blocks = blocks_to_measure(frozen, rows, run)
-        parts = zip(frozen, geometries, caps, strict=True)
-        each = [tallier(own, geometry.kernel, level, Origin()) for own, geometry, level in parts]
+        each = [
+            partial(tally_of, model.precise(), geometry.kernel, own_cap, Origin())
+            for model, geometry, own_cap in zip(frozen, geometries, caps, strict=True)
+        ]
         tallies = blocks.reduce_each(each, run)
     _check(tallies[0], known)
-    unseen = "These rows had no part in fitting or choosing the model."
-    assumptions = (_INDEPENDENT, unseen, *notes, *geometries[0].assumptions, *_units(models[0]))
-
-    def certificate(tally: Tally, level: float, limit: float | None) -> Certificate:
-        def gap(n_rows: int) -> float:
-            return bounds.empirical_bernstein(
-                n_rows, tally.variance, delta / (1 + two_sided), level
-            )
-
-        return Certificate(
-            upper=tally.mean + gap(tally.n_rows),
-            lower=max(tally.mean - gap(tally.n_rows), 0.0) if two_sided else None,
-            empirical=tally.mean,
+    side, results = delta / 2 if two_sided else delta, []
+    for tally, own_cap, limit in zip(tallies, caps, limits, strict=True):
+        certificate = _certificate(
+            tally,
+            partial(bounds.empirical_bernstein, variance=tally.variance, delta=side, b=own_cap),
+            own_cap,
+            two_sided,
             theorem="the empirical Bernstein bound",
-            clipped=level != limit,
-            cap=level,
-            n_clipped=tally.n_clipped,
+            clipped=own_cap != limit,
             delta=delta,
-            n_rows=tally.n_rows,
             n_passes=blocks.passes(run),
             radius=known,
-            rows_needed=_rows_to_beat(level, tally, gap),
-            assumptions=assumptions,
+            assumptions=(_INDEPENDENT, _UNSEEN, *notes, *geometries[0].assumptions),
         )
-
-    return list(zip(map(certificate, tallies, caps, limits), tallies, strict=True))
+        results.append((certificate, tally))
+    return results
 
 
 def _uniform(
@@ -155,19 +149,23 @@ def _uniform(
         blocks = blocks_to_measure([frozen := model_of(model)], rows, run)
         may_shift = geometry.centres is not None and not (known or geometry.kernel)
         origin = draw_origin(blocks, run) if may_shift else Origin()
-        tally = blocks.reduce(tallier(frozen, geometry.kernel, np.inf, origin), run)
+        measure = partial(tally_of, frozen.precise(), geometry.kernel, np.inf, origin)
+        tally = blocks.reduce(measure, run)
     _check(tally, known)
     reach = known or max(tally.farthest[0], origin.reach) * (1 + SLACK)
     _require_in_class(geometry, reach, origin)
-    gaps, cap = geometry.gaps(reach), geometry.b * reach**2
+    gaps = geometry.gaps(reach)
+    cap = reach**2 if geometry.centres is None else 4 * reach**2  # a centre may be a diameter away
     if known:  # this model's own largest error is what the bound has to beat
         cap = min(cap, geometry.largest_error(known) or cap)
-    # A radius from the sample spends half of delta on the chance of rows beyond it, and one row.
-    side = delta / (1 + two_sided) / (1 if known else 2)
-    share = side / geometry.n_choices
+    side = delta / 2 if two_sided else delta
+    if not known:  # half of delta goes on the chance of rows beyond the sample's radius
+        side /= 2
 
     def least(n_rows: int) -> tuple[float, str]:
-        return min((gap(n_rows - (not known), delta=share), name) for name, gap in gaps.items())
+        n_free = n_rows if known else n_rows - 1  # one row set the radius
+        share = side / geometry.n_choices
+        return min((bound(n_free, delta=share), name) for name, bound in gaps.items())
 
     def gap(n_rows: int) -> float:
         unseen = 0 if known else tally.mean / (n_rows - 1) + cap * -log(side) / n_rows
@@ -180,31 +178,39 @@ def _uniform(
             f"Only the rows seen are known to lie within {reach:.4g} of {where}. With the same "
             f"probability, at most a share {min(-log(side) / m, 1):.2g} of new rows lies beyond.",
         )
-    fixed = "K and the other parameters were chosen without looking at these rows."
-    return Certificate(
-        upper=tally.mean + gap(m),
-        lower=max(tally.mean - gap(m) - (0 if known else cap / (m - 1)), 0.0)
-        if two_sided
-        else None,
-        empirical=tally.mean,
+    return _certificate(
+        tally,
+        gap,
+        cap,
+        two_sided,
+        lower_margin=0 if known else cap / (m - 1),
         theorem=least(m)[1],
         clipped=not known,
-        cap=cap,
-        n_clipped=0,
         delta=delta,
-        n_rows=m,
         n_passes=blocks.passes(run),
         radius=reach,
-        rows_needed=_rows_to_beat(cap, tally, gap),
-        assumptions=(_INDEPENDENT, fixed, *notes, *geometry.assumptions, *_units(model)),
+        assumptions=(_INDEPENDENT, _FIXED, *notes, *geometry.assumptions),
     )
 
 
-def _units(model: Any) -> tuple[str, ...]:
-    cleaning = recipe_of(model).cleaning
-    if cleaning.spread is None and not cleaning.has_unit_rows:
-        return ()
-    return ("Errors and lengths are those of the scaled rows, not in the data's own units.",)
+def _certificate(
+    tally: Tally, gap: Gap, cap: float, two_sided: bool, lower_margin: float = 0, **others: Any
+) -> Certificate:
+    """`gap` is a function of the number of rows. The lower bound may need a margin beyond it."""
+    mean, width, rows_needed = tally.mean, gap(tally.n_rows), None
+    if mean + width >= cap:
+        with suppress(ValueError):  # no number of rows is enough
+            rows_needed = bounds.rows_needed(gap, cap - mean)
+    return Certificate(
+        upper=mean + width,
+        lower=max(mean - width - lower_margin, 0.0) if two_sided else None,
+        empirical=mean,
+        cap=cap,
+        n_clipped=tally.n_clipped,
+        n_rows=tally.n_rows,
+        rows_needed=rows_needed,
+        **others,
+    )
 
 
 def _known_radius(geometry: Geometry, stated: float | None) -> tuple[float | None, tuple[str, ...]]:
@@ -233,10 +239,3 @@ def _require_in_class(geometry: Geometry, radius: float, origin: Origin) -> None
     else:
         return
     raise ValueError(f"No theorem applies to this model: {fault} outside the rows' ball. {_HINT}")
-
-
-def _rows_to_beat(cap: float, tally: Tally, gap: Callable[[int], float]) -> int | None:
-    if tally.mean + gap(tally.n_rows) >= cap:
-        with suppress(ValueError):  # no number of rows is enough
-            return bounds.rows_needed(gap, cap - tally.mean)
-    return None

@@ -8,20 +8,18 @@ from typing import Any
 import numpy as np
 
 from dkcode import bounds, codebooks
-from dkcode.estimators.access import model_of
-from dkcode.estimators.kernel_base import KernelEstimator
-from dkcode.estimators.kernel_coding import KernelCoding
-from dkcode.estimators.kmeans import KMeans
-from dkcode.estimators.pca import PCA
+from dkcode.estimators.access import model_of, recipe_of
 from dkcode.maths.kernels import Cosine, Decaying, Kernel, Linear
 from dkcode.matrices import squared_lengths, unit_rows
+from dkcode.models.kernel import KernelModel
+from dkcode.models.subspace import Subspace
 
 #: The share by which rounding may push a row or an atom out of its set. Bounds allow for it.
 SLACK = 1e-6
 # A number that a fit measured is one of at most this many positive floats.
 _FLOATS = 2.0**63
 
-#: From the number of rows and delta to the gap in the unit ball.
+#: From a number of rows to the gap between their mean error and the expected one.
 Gap = Callable[..., float]
 
 
@@ -47,10 +45,6 @@ class Geometry:
     n_choices: float = 1
     assumptions: tuple[str, ...] = ()
 
-    @property
-    def b(self) -> float:
-        return 1.0 if self.centres is None else 4.0
-
     def centre_lengths(self, origin: np.ndarray | float) -> np.ndarray:
         assert self.centres is not None
         return self.centres if self.kernel else np.sqrt(squared_lengths(self.centres - origin))
@@ -62,13 +56,15 @@ class Geometry:
         return radius**2 if self.has_zero else None
 
     def gaps(self, radius: float) -> dict[str, Gap]:
-        """Every result that applies to rows within `radius`, by name."""
+        """Every result that applies to rows within `radius`: its gap, given delta, by name."""
         k = self.k
         if self.scheme == "centred pca":
             return {"the bound for centred PCA": partial(bounds.centred_pca, k=k)}
         assert self.scheme
-        relative = 1 if self.is_radius_measured else self.code_radius / (radius or 1)
-        relative = relative * (1 + SLACK) if self.scheme == "sparse" else 1
+        relative = 1.0  # the codes' radius, in units of the rows'
+        if self.scheme == "sparse":
+            relative = 1 if self.is_radius_measured else self.code_radius / (radius or 1)
+            relative *= 1 + SLACK
         tau, b = bounds.constants(self.scheme, k, self.p, relative)
         c = max(relative * k ** max(0.5 - 1 / self.p, 0), 1)
         gaps: dict[str, Gap] = {
@@ -84,28 +80,33 @@ class Geometry:
         return {f"Maurer and Pontil's {name}": gap for name, gap in gaps.items()}
 
 
-def geometry_of(model: Any) -> Geometry:
-    if isinstance(model, KernelEstimator):
-        return _in_kernel_space(model)
-    geometry = replace(_of_plain(model), width=model.components_.shape[1])
-    if isinstance(model, KMeans) and model.spherical:
-        note = "Rows are scaled to length one, and rows of zeros do not count."
-        return replace(geometry, known_radius=1.0, assumptions=(note,))
+def geometry_of(estimator: Any) -> Geometry:
+    model, cleaning = model_of(estimator), recipe_of(estimator).cleaning
+    if isinstance(model, KernelModel):
+        geometry = _in_kernel_space(estimator, model)
+    else:
+        geometry = replace(_of_plain(estimator, model), width=model.atoms.shape[1])
+    if cleaning.scale:
+        note = "Errors and lengths are those of the scaled rows, not in the data's own units."
+        return replace(geometry, assumptions=(*geometry.assumptions, note))
     return geometry
 
 
-def _of_plain(model: Any) -> Geometry:
-    atoms = model.components_.astype(np.float64)
+def _of_plain(estimator: Any, model: Any) -> Geometry:
+    atoms = model.atoms.astype(np.float64)
     k, width = atoms.shape
-    if isinstance(model, KMeans):
-        return Geometry("kmeans", k, centres=atoms)
-    if isinstance(model, PCA):
-        mean = model.mean_[None].astype(np.float64) if model.center else None
-        n_choices = 1 if isinstance(model.n_components, int | np.integer | None) else width
-        return Geometry(
-            "centred pca" if model.center else "pca", k, centres=mean, n_choices=n_choices
-        )
-    codebook = model_of(model).objective.codebook
+    if model.is_clustering:
+        if not model.is_spherical:
+            return Geometry("kmeans", k, centres=atoms)
+        note = "Rows are scaled to length one, and rows of zeros do not count."
+        return Geometry("kmeans", k, centres=atoms, known_radius=1.0, assumptions=(note,))
+    if isinstance(model, Subspace):
+        n_choices = 1 if isinstance(estimator.n_components, int | np.integer | None) else width
+        if not estimator.center:
+            return Geometry("pca", k, n_choices=n_choices)
+        mean = model.mean[None].astype(np.float64)
+        return Geometry("centred pca", k, centres=mean, n_choices=n_choices)
+    codebook = model.objective.codebook
     kind = type(codebook)  # a subclass may encode in any way
     if kind is codebooks.OneHot:
         return Geometry("kmeans", k, centres=atoms)
@@ -119,7 +120,7 @@ def _of_plain(model: Any) -> Geometry:
     if kind is codebooks.LpBall:
         if squared_lengths(atoms).max() > (1 + SLACK) ** 2:
             return Geometry(None, k, "some of its atoms are longer than one")
-        is_measured = getattr(model, "radius", None) == "auto"
+        is_measured = getattr(estimator, "radius", None) == "auto"
         return Geometry(
             "sparse", k, p=codebook.p, code_radius=codebook.radius, is_radius_measured=is_measured
         )
@@ -127,26 +128,25 @@ def _of_plain(model: Any) -> Geometry:
     return Geometry(None, k, obstacle, has_zero=kind in (codebooks.Lasso, codebooks.OMP))
 
 
-def _in_kernel_space(model: Any) -> Geometry:
-    kernel = model_of(model).kernel
-    if isinstance(model, KernelCoding):
-        geometry = _of_plain(model.estimator_)
-        centres = geometry.centres
-        mixes = None if centres is None else centres @ model.whitening_.T
-        lengths = None if centres is None else np.sqrt(squared_lengths(centres))
-        if not isinstance(model.estimator_.n_components, int | np.integer):
-            geometry = replace(geometry, n_choices=_FLOATS)  # K followed the data
+def _in_kernel_space(estimator: Any, model: Any) -> Geometry:
+    """The centres are `mixes` of the landmarks, and have these `lengths`."""
+    kernel, mixes, lengths = model.kernel, None, None
+    if model.is_clustering:
+        geometry, used = Geometry("kmeans", model.n_atoms), np.isfinite(model.norms)
+        lengths = np.sqrt(np.abs(model.norms[used]))
+        if type(kernel) is Linear:
+            mixes = estimator.components_[used]
     else:
-        used = np.isfinite(model.center_norms_)
-        geometry = Geometry("kmeans", len(used))
-        lengths = np.sqrt(np.abs(model.center_norms_[used]))
-        mixes = model.components_[used] if type(kernel) is Linear else None
+        geometry = _of_plain(estimator.estimator_, model.inner)
+        if geometry.centres is not None:
+            mixes, lengths = geometry.centres @ model.whitening.T, geometry.centre_lengths(0.0)
+        if not isinstance(estimator.estimator_.n_components, int | np.integer):
+            geometry = replace(geometry, n_choices=_FLOATS)  # K followed the data
     if type(kernel) is Linear:  # its space is that of the rows, about the model's own origin
-        points = (
-            None if mixes is None else kernel.origin + mixes @ (model.landmarks_ - kernel.origin)
-        )
-        return replace(geometry, centres=points, width=model.n_features_in_)
-    is_measured = kernel.has_width and model.gamma is None
+        origin = kernel.origin
+        points = None if mixes is None else origin + mixes @ (model.landmarks - origin)
+        return replace(geometry, centres=points, width=estimator.n_features_in_)
+    is_measured = kernel.has_width and estimator.gamma is None
     return replace(
         geometry,
         centres=lengths,

@@ -1,6 +1,5 @@
 """Measure models' errors on rows, in float64 and in one pass."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -8,7 +7,6 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from dkcode import tuning
-from dkcode.maths.kernels import Kernel
 from dkcode.matrices import Block, squared_lengths
 from dkcode.models.base import Model
 from dkcode.runtime import Blocks, Run
@@ -25,8 +23,9 @@ class Tally:
     farthest: tuple[float, int]
 
     def __add__(self, other: Self) -> Self:
-        *sums, _ = (value + vars(other)[name] for name, value in vars(self).items())
-        return type(self)(*sums, max(self.farthest, other.farthest))  # type: ignore[call-arg]
+        sums = {name: value + vars(other)[name] for name, value in vars(self).items()}
+        sums["farthest"] = max(self.farthest, other.farthest)
+        return type(self)(**sums)
 
     @property
     def mean(self) -> float:
@@ -57,12 +56,6 @@ def draw_origin(blocks: Blocks, run: Run) -> Origin:
     return Origin(mean, tuple(numbers.tolist()), float(squared_lengths(rows - mean).max() ** 0.5))
 
 
-def tallier(
-    model: Model, kernel: Kernel | None, cap: float, origin: Origin
-) -> Callable[..., Tally]:
-    return partial(_tally, model.precise().errors, kernel, cap, origin)
-
-
 def _places(numbers: Any, block: Block) -> np.ndarray:
     places = np.asarray(numbers, int) - block.start
     return places[(places >= 0) & (places < len(block.weights))]
@@ -72,21 +65,17 @@ def _pick(numbers: np.ndarray, block: Block) -> tuple[np.ndarray]:
     return (block.rows[_places(numbers, block)],)
 
 
-def _tally(
-    errors_of: Callable[[Block], np.ndarray],
-    kernel: Kernel | None,
-    cap: float,
-    origin: Origin,
-    block: Block,
-) -> Tally:
+def tally_of(model: Model, kernel: Any, cap: float, origin: Origin, block: Block) -> Tally:
+    """Lengths are measured in the `kernel`'s space, or without one from the `origin`."""
     rows, counted = block.rows.astype(np.float64, copy=False), block.weights > 0
     counted[_places(origin.numbers, block)] = False
-    errors = errors_of(block._replace(rows=rows))[counted]
+    errors = model.errors(block._replace(rows=rows))[counted]
     if kernel:
         squares = kernel.diagonal(rows, block.start)
     else:
         squares = squared_lengths(rows - origin.point if origin.numbers else rows)
-    row, clipped = int(np.argmax(squares * counted)), np.minimum(errors, cap)
-    farthest = float(np.sqrt(max(squares[row] * counted[row], 0))), block.start + row
+    squares = np.where(counted, squares, 0)
+    row, clipped = int(squares.argmax()), np.minimum(errors, cap)
+    farthest = float(np.sqrt(max(squares[row], 0))), block.start + row
     sums = float(clipped.sum()), float(clipped @ clipped), float(errors.sum())
     return Tally(len(errors), *sums, int(np.sum(errors > cap)), farthest)

@@ -56,12 +56,9 @@ class Selection:
     def __repr__(self) -> str:
         cells = [("K", "training", "held out", "lower", "upper", "clipped at")]
         for k, training, held_out, lower, upper, cap in self.table:
-            limits = (
-                rounded_down(lower),
-                rounded_up(upper),
-                "" if cap is None else rounded_down(cap),
-            )
-            cells.append((str(k), f"{training:.4g}", f"{held_out:.4g}", *limits))
+            losses = f"{training:.4g}", f"{held_out:.4g}"
+            clip = "" if cap is None else rounded_down(cap)
+            cells.append((str(k), *losses, rounded_down(lower), rounded_up(upper), clip))
         lines = ["".join(f"{cell:>12}" for cell in row).rstrip() for row in cells]
         chance = f"All intervals hold together with probability at least {1 - self.delta:.10g}."
         return "\n".join([*lines, chance, self.reason])
@@ -102,37 +99,25 @@ def select_k(
     if not counts:
         raise ValueError("Give at least one K.")
     delta = parameters.fraction("delta", delta)
-    for name, value in (("target", target), ("radius", radius)):
-        parameters.optional_positive(name, value)
+    parameters.optional_positive("target", target)
+    parameters.optional_positive("radius", radius)
     training, unseen = split(as_table(X), held_out, seed)
     if unseen.shape[0] < 2:
         raise ValueError(f"Only {unseen.shape[0]} row(s) would be held out; at least 2 are needed.")
     names = ("n_clusters", "n_components", "estimator__n_components")
     name = next(name for name in names if name in estimator.get_params())
-    models = [clone(estimator).set_params(**{name: k}) for k in counts]
-    fit_together(models, training)
+    models = {k: clone(estimator).set_params(**{name: k}) for k in counts}
+    fit_together(fitted := list(models.values()), training)
     rows, _ = complete_rows(unseen.source, None)
-    results = on_held_out(models, rows, delta, radius, two_sided=True, cap=None)
-    table = [
-        Row(
-            k,
-            model.loss_,
-            tally.unclipped_total / tally.n_rows,
-            c.lower or 0.0,
-            c.upper,
-            c.cap if c.clipped else None,
-        )
-        for k, model, (c, tally) in zip(counts, models, results, strict=True)
-    ]
-    certificates = [certificate for certificate, _ in results]
-    return Selection(
-        *(_at_elbow(table) if target is None else _meeting(target, table)),
-        table,
-        dict(zip(counts, models, strict=True)),
-        dict(zip(counts, certificates, strict=True)),
-        delta,
-        max(model.n_passes_ for model in models) + certificates[0].n_passes,
-    )
+    results = on_held_out(fitted, rows, delta, radius, two_sided=True, cap=None)
+    table, certificates = [], {}
+    for k, (found, tally) in zip(counts, results, strict=True):
+        loss, cap = tally.unclipped_total / tally.n_rows, found.cap if found.clipped else None
+        table.append(Row(k, models[k].loss_, loss, found.lower or 0.0, found.upper, cap))
+        certificates[k] = found
+    best, reason = _at_elbow(table) if target is None else _meeting(target, table)
+    n_passes = max(model.n_passes_ for model in fitted) + certificates[counts[0]].n_passes
+    return Selection(best, reason, table, models, certificates, delta, n_passes)
 
 
 def _meeting(target: float, table: list[Row]) -> tuple[int | None, str]:
@@ -152,10 +137,9 @@ def _at_elbow(table: list[Row]) -> tuple[int | None, str]:
     ks, losses = np.array([(row.k, row.held_out_loss) for row in table]).T
     drops = -np.diff(np.log(np.maximum(losses, max(1e-12 * losses.max(), 1e-300))))
     slopes = drops / np.diff(np.log(ks))
-    later = np.maximum.accumulate(slopes[::-1])[::-1][1:]
-    sharpness = (
-        slopes[:-1] / np.maximum(later, 1e-3) * (drops[:-1] >= -np.log(1 - tuning.ELBOW_DROP))
-    )
+    steepest_later = np.maximum.accumulate(slopes[::-1])[::-1][1:]
+    sharpness = slopes[:-1] / np.maximum(steepest_later, 1e-3)
+    sharpness[drops[:-1] < -np.log(1 - tuning.ELBOW_DROP)] = 0
     if sharpness.max() < tuning.ELBOW_SHARPNESS:
         return None, "No clear answer: the held-out loss has no elbow among these K. Give a target."
     k = table[int(sharpness.argmax()) + 1].k
