@@ -38,11 +38,13 @@ def image_shape(model: Any, shape: Shape) -> tuple[int, ...] | None:
 
 
 def draw_images(
-    ax: Axes, rows: np.ndarray, shape: tuple[int, ...], n_across: int | None, own_scales: bool
+    ax: Axes, model: Any, rows: np.ndarray, shape: tuple, n_across: int | None, own_scales: bool
 ) -> tuple[int, int]:
     """Draw a mosaic, and return the distance between its tiles, down and across."""
     from matplotlib import colormaps
 
+    if (recipe := recipe_of(model)).is_south_first and shape == recipe.feature_shape:
+        rows = rows.reshape(-1, *shape)[:, ::-1].reshape(len(rows), -1)  # north at the top
     is_signed = np.nanmin(rows) < -0.2 * np.nanmax(rows)
     scaled = _to_unit_range(rows, is_signed, axis=1 if own_scales else None)
     is_colour = len(shape) == 3 and shape[2] == 3
@@ -61,13 +63,6 @@ def draw_images(
     ax.imshow(mosaic, interpolation="nearest")
     ax.set(xticks=[], yticks=[], frame_on=False)
     return down, across
-
-
-def upright(model: Any, rows: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Put north at the top of a map that is stored from the south."""
-    if recipe_of(model).is_south_first and shape == recipe_of(model).feature_shape:
-        return rows.reshape(-1, *shape)[:, ::-1].reshape(len(rows), -1)
-    return rows
 
 
 def name_columns(ax: Axes, model: Any) -> None:

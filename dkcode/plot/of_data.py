@@ -1,5 +1,6 @@
 """Pictures of a model on data."""
 
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -10,30 +11,23 @@ from dkcode.estimators.access import model_of, recipe_of
 from dkcode.estimators.pca import PCA
 from dkcode.maths.statistics import WorstRows
 from dkcode.matrices import Rows, dense, unit_rows
-from dkcode.plot.drawing import (
-    Axes,
-    Shape,
-    axes_or_new,
-    draw_images,
-    image_shape,
-    name_columns,
-    upright,
-    whole_ticks,
-)
+from dkcode.plot import drawing
+from dkcode.plot.drawing import Axes, Shape, axes_or_new
 from dkcode.plot.gathering import applied, cluster_sizes, rebuilt, sample_of, worst_of
 
 
 def usage(model: Any, X: Any, ax: Axes = None) -> Axes:
     """Draw each cluster's size, in one pass; or each atom's mean coefficient, from a sample."""
     if is_clusterer(model):
-        values, words = cluster_sizes(model, X), ("Cluster sizes", "cluster", "rows")
+        values = cluster_sizes(model, X)
+        words = {"title": "Cluster sizes", "xlabel": "cluster", "ylabel": "rows"}
     else:
         values = np.abs(applied(model_of(model).encode, sample_of(model, X, 10_000))).mean(axis=0)
-        words = ("Atom usage", "atom", "mean absolute coefficient")
+        words = {"title": "Atom usage", "xlabel": "atom", "ylabel": "mean absolute coefficient"}
     ax = axes_or_new(ax)
     ax.bar(np.arange(len(values)), values, width=0.8 if len(values) < 100 else 1)
-    ax.set(title=words[0], xlabel=words[1], ylabel=words[2])
-    whole_ticks(ax.xaxis)
+    ax.set(**words)
+    drawing.whole_ticks(ax.xaxis)
     return ax
 
 
@@ -43,9 +37,13 @@ def codes(model: Any, X: Any, ax: Axes = None, *, n_rows: int = 3000) -> Axes:
     For a clusterer it scatters the rows, coloured by their labels.
     """
     rows = sample_of(model, X, parameters.integer("n_rows", n_rows, 1))
-    labels = applied(model_of(model).labels, rows) if is_clusterer(model) else None
-    points = applied(model_of(model).encode, rows) if labels is None else rows
-    names = [f"{'atom' if labels is None else 'column'} {k}" for k in range(2)]
+    colours: dict[str, Any] = {}
+    if (frozen := model_of(model)).is_clustering:
+        points, names, title = rows, ["column 0", "column 1"], "{:,} rows, by cluster"
+        colours = {"c": applied(frozen.labels, rows) % 20, "cmap": "tab20", "vmin": 0, "vmax": 19}
+    else:
+        points = applied(frozen.encode, rows)
+        names, title = ["atom 0", "atom 1"], "Codes of {:,} rows"
     if points.shape[1] > 2 and points.shape[0] > 2:
         points = applied(model_of(PCA(2, tol=1e-2, random_state=0).fit(points)).encode, points)
         names = ["first principal direction", "second principal direction"]
@@ -53,16 +51,8 @@ def codes(model: Any, X: Any, ax: Axes = None, *, n_rows: int = 3000) -> Axes:
     if points.shape[1] == 1:
         points, names[1] = np.column_stack([points, np.arange(len(points))]), "sampled row"
     ax = axes_or_new(ax)
-    colours = {} if labels is None else {"c": labels % 20, "cmap": "tab20", "vmin": 0, "vmax": 19}
-    ax.scatter(
-        points[:, 0],
-        points[:, 1],
-        s=7 if len(points) > 300 else 30,
-        alpha=0.7,
-        linewidths=0,
-        **colours,
-    )
-    title = "Codes of {:,} rows" if labels is None else "{:,} rows, by cluster"
+    size = 7 if len(points) > 300 else 30
+    ax.scatter(points[:, 0], points[:, 1], s=size, alpha=0.7, linewidths=0, **colours)
     ax.set(title=title.format(len(points)), xlabel=names[0], ylabel=names[1])
     return ax
 
@@ -74,7 +64,7 @@ def reconstructions(
     if not hasattr(model, "inverse_transform"):
         raise ValueError("A reconstruction in a kernel's space cannot be drawn.")
     rows = sample_of(model, X, parameters.integer("n_rows", n_rows, 1))
-    return _compare(model, rows, None, "Rows and their reconstructions", axes_or_new(ax), shape)
+    return _compare(model, rows, (), "Rows and their reconstructions", axes_or_new(ax), shape)
 
 
 def worst_rows(
@@ -91,24 +81,25 @@ def draw_worst(model: Any, worst: WorstRows, ax: Axes, shape: Shape = None) -> A
 
 def _compare(model: Any, rows: Rows, numbers: Any, title: str, ax: Axes, shape: Shape) -> Axes:
     rows = unit_rows(dense(rows))[0] if getattr(model, "spherical", False) else dense(rows)
-    can_decode = hasattr(model, "inverse_transform")
-    versions = [rows, rebuilt(model_of(model), rows)] if can_decode else [rows]
+    versions = [rows]
+    if hasattr(model, "inverse_transform"):
+        versions.append(rebuilt(model_of(model), rows))
     versions = [recipe_of(model).cleaning.undone(version) for version in versions]
-    names = [f"{number:,}" for number in (() if numbers is None else numbers)]
-    if image := image_shape(model, shape):
-        both = upright(model, np.vstack(versions), image)
-        down, across = draw_images(ax, both, image, len(rows), own_scales=False)
+    names = [f"{number:,}" for number in numbers]
+    if image := drawing.image_shape(model, shape):
+        both = np.vstack(versions)
+        down, across = drawing.draw_images(ax, model, both, image, len(rows), own_scales=False)
         ax.set_yticks((np.arange(len(versions)) + 0.4) * down, ["row", "rebuilt"][: len(versions)])
         ax.set_xticks((np.arange(len(names)) + 0.4) * across, names, fontsize="small")
         ax.tick_params(length=0)
     else:
-        for version, style, label in zip(versions, ("-", "--"), ("row", "rebuilt"), strict=False):
-            for place, row in enumerate(version):
-                text = None if place else label
-                text = (names[place] if style == "-" else None) if names else text
-                ax.plot(row, style, color=f"C{place}", linewidth=1, label=text)
+        legends = (names, []) if names else (["row"], ["rebuilt"])
+        for version, style, legend in zip(versions, ("-", "--"), legends, strict=False):
+            for place, (row, label) in enumerate(zip_longest(version, legend)):
+                ax.plot(row, style, color=f"C{place}", linewidth=1, label=label)
         ax.legend(ncols=3, fontsize="small")
-        name_columns(ax, model)
-        title += " (dashed: rebuilt)" * bool(names and versions[1:])
+        drawing.name_columns(ax, model)
+        if names and len(versions) > 1:
+            title += " (dashed: rebuilt)"
     ax.set_title(title)
     return ax

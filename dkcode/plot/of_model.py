@@ -8,16 +8,8 @@ from sklearn.utils.validation import check_is_fitted
 
 from dkcode import parameters
 from dkcode.estimators.access import recipe_of
-from dkcode.plot.drawing import (
-    Axes,
-    Shape,
-    axes_or_new,
-    draw_images,
-    image_shape,
-    name_columns,
-    upright,
-    whole_ticks,
-)
+from dkcode.plot import drawing
+from dkcode.plot.drawing import Axes, Shape, axes_or_new
 
 
 def loss(model: Any, ax: Axes = None) -> Axes:
@@ -33,7 +25,7 @@ def loss(model: Any, ax: Axes = None) -> Axes:
     ax.set(title="Loss", xlabel="iteration")
     ax.set_ylabel("penalised objective" if is_penalised else "mean squared error")
     ax.ticklabel_format(axis="y", useOffset=False)
-    whole_ticks(ax.xaxis)
+    drawing.whole_ticks(ax.xaxis)
     ax.legend()
     return ax
 
@@ -47,18 +39,19 @@ def atoms(model: Any, ax: Axes = None, *, shape: Shape = None, limit: int | None
     check_is_fitted(model)
     if hasattr(model, "landmarks_"):
         raise ValueError("Atoms in a kernel's space cannot be drawn. Try plot.codes or plot.usage.")
-    ax, cleaning, image = axes_or_new(ax), recipe_of(model).cleaning, image_shape(model, shape)
+    ax, image = axes_or_new(ax), drawing.image_shape(model, shape)
     limit = parameters.optional_integer("limit", limit, 1) or (256 if image else 10)
+    rows, cleaning = model.components_[:limit], recipe_of(model).cleaning
     # Centres are points, in the data's units. Other atoms are directions.
-    rows = (cleaning.undone if is_clusterer(model) else cleaning.widened)(model.components_[:limit])
+    rows = cleaning.undone(rows) if is_clusterer(model) else cleaning.widened(rows)
     if image:
-        draw_images(ax, upright(model, rows, image), image, None, not is_clusterer(model))
+        drawing.draw_images(ax, model, rows, image, None, own_scales=not is_clusterer(model))
     else:
         ax.plot(rows.T, linewidth=1, label=[str(k) for k in range(len(rows))])
         ax.legend(ncols=5, fontsize="small", title="atom")
-        name_columns(ax, model)
+        drawing.name_columns(ax, model)
     n_atoms = len(model.components_)
-    ax.set_title("Atoms" + f" (the first {limit} of {n_atoms})" * (limit < n_atoms))
+    ax.set_title(f"Atoms (the first {limit} of {n_atoms})" if limit < n_atoms else "Atoms")
     return ax
 
 
@@ -72,7 +65,7 @@ def scree(model: Any, ax: Axes = None) -> Axes:
     ax.bar(numbers, shares, label="each")
     ax.plot(numbers, shares.cumsum(), ".-", color="C1", label="together")
     ax.set(title="Variance explained", xlabel="component", ylabel="share", ylim=(0, 1.03))
-    whole_ticks(ax.xaxis)
+    drawing.whole_ticks(ax.xaxis)
     ax.legend()
     return ax
 

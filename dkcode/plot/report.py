@@ -3,7 +3,6 @@
 import base64
 import io
 from collections.abc import Callable, Sequence
-from functools import partial
 from html import escape
 from pathlib import PurePath
 from typing import Any
@@ -44,9 +43,8 @@ def write_report(
     names = [escape(PurePath(places.shown(name)).name) for name, _ in models]
     body = "" if table is None else f"<p>Data: {escape(repr(table))}</p>"
     if len(models) > 1:
-        body += (
-            f"<nav>{''.join(f'<a href=#m{i}>{name}</a> ' for i, name in enumerate(names))}</nav>"
-        )
+        links = "".join(f"<a href=#m{index}>{name}</a> " for index, name in enumerate(names))
+        body += f"<nav>{links}</nav>"
     for index, (name, (_, model)) in enumerate(zip(names, models, strict=True)):
         body += f'<h2 id="m{index}">{name}</h2>{_section(model, table, held_out)}'
     with replacing(place) as file:
@@ -55,23 +53,24 @@ def write_report(
 
 def _section(model: Any, table: Table | None, held_out: bool) -> str:
     summary, is_in_kernel = describe_model(model), hasattr(model, "landmarks_")
-    tables = [facts.as_html(summary.pop("model"), summary)]
-    pictures: list[Callable[..., Any]] = [] if is_in_kernel else [partial(of_model.atoms, model)]
+    cells = facts.as_html(summary.pop("model"), summary)
+    if not is_in_kernel:
+        cells += _image(of_model.atoms, model)
     if len(model.history_) > 1:
-        pictures.append(partial(of_model.loss, model))
+        cells += _image(of_model.loss, model)
     if hasattr(getattr(model, "estimator_", model), "explained_variance_ratio_"):
-        pictures.append(partial(of_model.scree, model))
-    if table is not None:
-        drawers = [of_data.usage, of_data.codes, *[of_data.reconstructions] * (not is_in_kernel)]
-        pictures += [partial(draw, model, table) for draw in drawers]
-    if table is not None and getattr(model, "kernel", None) != "precomputed":
-        worst = worst_of(model, table, 6)
+        cells += _image(of_model.scree, model)
+    if table is None:
+        return f'<div class="grid">{cells}</div>'
+    worst = None if getattr(model, "kernel", None) == "precomputed" else worst_of(model, table, 6)
+    cells += _image(of_data.usage, model, table) + _image(of_data.codes, model, table)
+    if not is_in_kernel:
+        cells += _image(of_data.reconstructions, model, table)
+    if worst is not None:
         errors = {f"row {n:,}": float(e) for n, e in zip(worst.numbers, worst.errors, strict=True)}
-        tables.append(facts.as_html("The largest squared errors", errors))
-        pictures.append(partial(of_data.draw_worst, model, worst))
-    images = "".join(map(_image, pictures))
-    certificate = "" if table is None else _certificate(model, table, held_out)
-    return f'<div class="grid">{tables[0]}{images}{"".join(tables[1:])}</div>{certificate}'
+        cells += _image(of_data.draw_worst, model, worst)
+        cells += facts.as_html("The largest squared errors", errors)
+    return f'<div class="grid">{cells}</div>{_certificate(model, table, held_out)}'
 
 
 def _certificate(model: Any, table: Table, held_out: bool) -> str:
@@ -81,9 +80,9 @@ def _certificate(model: Any, table: Table, held_out: bool) -> str:
         return facts.as_html("Certificate", {"none": str(error)})
 
 
-def _image(draw: Callable[..., Any]) -> str:
+def _image(draw: Callable[..., Any], *arguments: Any) -> str:
     figure, file = Figure((4.8, 3.5), layout="constrained"), io.BytesIO()
-    ax = draw(ax=figure.subplots())
+    ax = draw(*arguments, ax=figure.subplots())
     figure.savefig(file, format="png", dpi=150)
     data = base64.b64encode(file.getvalue()).decode()
     return f'<img alt="{escape(ax.get_title())}" src="data:image/png;base64,{data}">'
