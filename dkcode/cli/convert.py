@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 import dkcode
-from dkcode.cli.job import describe_table, open_table, resources, show
+from dkcode.cli.job import open_table, resources, show
 from dkcode.cli.output import checked_store
 
 
@@ -13,4 +13,4 @@ def run(options: Namespace) -> None:
         table = open_table(options)
         store = dkcode.write_zarr(table, output, overwrite=options.overwrite)
         facts = {"chunks": store.chunks} | meter.facts(len(table))
-    show(describe_table(table) | facts | {"output": output}, options.json)
+    show(options, table, facts | {"output": output})

@@ -44,7 +44,7 @@ def run(options: Namespace) -> None:
         seconds = time.perf_counter() - start
         model.save(file_output(model_path, options.overwrite))
         dkcode.write_zarr(codes_of(model, data), codes_path, overwrite=options.overwrite)
-        passes = f"{model.n_passes_} pass{'es' * (model.n_passes_ > 1)}"
+        passes = "1 pass" if model.n_passes_ == 1 else f"{model.n_passes_} passes"
         print(f"\n{model}: loss {model.loss_:.4f}, {passes}, {seconds:.1f} s")
         print(f"  model  {model_path}\n  codes  {codes_path}", flush=True)
     page = file_output(report, options.overwrite)

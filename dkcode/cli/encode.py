@@ -8,13 +8,14 @@ from typing import Any
 from sklearn.base import is_clusterer
 
 from dkcode import places
-from dkcode.cli.job import describe_table, open_table, resources, show
+from dkcode.cli.job import open_table, resources, show
 from dkcode.cli.output import checked_store
 from dkcode.datasets.fingerprint import fingerprint
 from dkcode.datasets.table import Table
 from dkcode.datasets.writing import write_store
 from dkcode.estimators.loading import load
 
+# The facts of a fingerprint that earlier releases recorded.
 _FIRST_FACTS = (
     *("the data's shape", "the data's type", "the checksum of the data"),
     *("the checksum of sample_weight", "the total of sample_weight"),
@@ -31,7 +32,7 @@ def run(options: Namespace) -> None:
         job = _digests(model_bytes, table)
         store = write_store(codes_of(model, table), output, options.overwrite, job=job)
         facts = {"shape": store.shape, "type": str(store.dtype)} | meter.facts(len(table))
-    show(describe_table(table) | facts | {"output": output}, options.json)
+    show(options, table, facts | {"output": output})
 
 
 def _digests(model_bytes: bytes, table: Table) -> list[str]:

@@ -6,11 +6,11 @@ from typing import Any
 
 import dkcode
 from dkcode import places
-from dkcode.cli.dry_run import describe_plan
-from dkcode.cli.job import resources, save_model, show, show_fit
+from dkcode.cli.job import given, resources, save_model, show
 from dkcode.cli.options import SCHEMES
 from dkcode.cli.output import checked_output
 from dkcode.cli.starting import model_to_start_from, open_for_fit
+from dkcode.estimators.access import describe_model
 
 _OPTIONS = (
     *("solver", "init", "max_iter", "tol", "batch_size", "max_time", "half_life"),
@@ -26,7 +26,9 @@ def run(options: Namespace) -> None:
     model = estimator_for(options, len(earlier.components_) if options.k is None else options.k)
     output = checked_output(options)
     if options.dry_run:
-        return show(describe_plan(model, earlier, options), options.json)
+        from dkcode.cli.dry_run import show_plan  # it imports the cluster's code
+
+        return show_plan(model, earlier, options)
     checkpoint = None if options.no_checkpoint else options.checkpoint or f"{output}.checkpoint"
     if checkpoint and places.exists(checkpoint):
         print(f"dkcode: found the checkpoint {places.shown(checkpoint)}", file=sys.stderr)
@@ -38,15 +40,14 @@ def run(options: Namespace) -> None:
             system, path = places.file_system(checkpoint)
             system.rm_file(path)
         facts = meter.facts(len(table) * model.n_passes_)
-    show_fit(model, table, facts | {"output": output}, options)
+    show(options, table, describe_model(model, options.keep_rows) | facts | {"output": output})
 
 
 def estimator_for(options: Namespace, count: Any) -> Any:
     model = getattr(dkcode, SCHEMES[options.scheme])(count, random_state=options.seed)
-    known = model.get_params()
-    given = {name: value for name in _OPTIONS if (value := vars(options).get(name)) is not None}
-    for name in given.keys() - known:
+    settings = given(options, *_OPTIONS)
+    for name in settings.keys() - model.get_params():
         flag = {"center": "--no-center", "p": "-p"}.get(name, f"--{name.replace('_', '-')}")
         owners = [s for s, kind in SCHEMES.items() if name in getattr(dkcode, kind)().get_params()]
         raise ValueError(f"{flag} applies only to {', '.join(owners)}.")
-    return model.set_params(verbose=int(options.verbose), **given)
+    return model.set_params(verbose=int(options.verbose), **settings)

@@ -5,8 +5,7 @@ from typing import Any
 
 import dkcode
 from dkcode import places
-from dkcode.cli.job import READING, describe_table, open_table, show
-from dkcode.datasets.cleaning import Cleaning
+from dkcode.cli.job import READING, given, open_table, show
 from dkcode.datasets.table import Table
 from dkcode.estimators.access import describe_model
 from dkcode.io.formats import Reading, is_data, open_any
@@ -16,19 +15,17 @@ from dkcode.io.stores import arrays_behind
 
 def run(options: Namespace) -> None:
     if places.exists(options.data) and not is_data(options.data):
-        show(describe_model(dkcode.load(options.data)), options.json)
-    else:
-        show(_describe_data(options), options.json)
-
-
-def _describe_data(options: Namespace) -> dict[str, Any]:
+        return show(options, None, describe_model(dkcode.load(options.data)))
     if options.drop_missing:
         table = open_table(options)
     else:  # labels and weights are not matrices, so open_table would refuse them
-        reading = Reading(*(getattr(options, name) for name in READING))
-        table = Table(open_any(options.data, reading), Cleaning())
+        table = Table(open_any(options.data, Reading(**given(options, *READING))))
+    show(options, table, _describe_storage(table))
+
+
+def _describe_storage(table: Table) -> dict[str, Any]:
     source, layout = table.opened.source, table.layout
-    facts = describe_table(table) | {"bytes_in_memory": source.shape[0] * source.row_bytes}
+    facts: dict[str, Any] = {"bytes_in_memory": source.shape[0] * source.row_bytes}
     sizes = layout.sample_shape + layout.feature_shape
     if layout.dims or len(sizes) > 2:
         facts["dimensions"] = dict(zip(layout.dims or range(len(sizes)), sizes, strict=True))

@@ -14,7 +14,7 @@ import dask
 import dkcode
 from dkcode import facts, places
 from dkcode.datasets.table import Table
-from dkcode.estimators.access import describe_model, note_ending, recipe_of
+from dkcode.estimators.access import note_ending, recipe_of
 from dkcode.estimators.inputs import open_as_trained
 from dkcode.runtime import format_size
 
@@ -29,7 +29,8 @@ class Meter:
 
     def facts(self, n_rows: int) -> dict[str, Any]:
         """`n_rows` counts a row once for each pass."""
-        seconds, unit = time.perf_counter() - self._start, 1 if sys.platform == "darwin" else 1024
+        seconds = time.perf_counter() - self._start
+        unit = 1 if sys.platform == "darwin" else 1024
         found = {
             "seconds": round(seconds, 2),
             "rows_per_second": round(n_rows / seconds),
@@ -37,9 +38,8 @@ class Meter:
         }
         if self._client:
             usage = self._client.run(resource.getrusage, resource.RUSAGE_SELF, on_error="ignore")
-            found["worker_peak_memory"] = unit * max(
-                (u.ru_maxrss for u in usage.values()), default=0
-            )
+            peak = max((each.ru_maxrss for each in usage.values()), default=0)
+            found["worker_peak_memory"] = peak * unit
         return found
 
 
@@ -54,28 +54,29 @@ def resources(options: Namespace) -> Iterator[Meter]:
         yield Meter(options.cluster and stack.enter_context(dkcode.connect(options.cluster)))
 
 
+def given(options: Namespace, *names: str) -> dict[str, Any]:
+    """Those of these options that have a value."""
+    return {name: value for name in names if (value := vars(options).get(name)) is not None}
+
+
 def open_table(options: Namespace, model: Any = None) -> Table:
     """With a model, options that are not given are those of its training data."""
-    given = {name: value for name in READING if (value := getattr(options, name)) is not None}
     if model is None:
-        return dkcode.open_data(
-            options.data, **given, drop_missing=options.drop_missing, scale=options.scale
-        )
-    if "sample_dims" in given:
-        given |= {"feature_dims": None, "n_axes": None}
+        return dkcode.open_data(options.data, **given(options, *READING, "drop_missing", "scale"))
+    reading = given(options, *READING)
+    if "sample_dims" in reading:
+        reading |= {"feature_dims": None, "n_axes": None}
     recipe = recipe_of(model)
-    recipe = recipe._replace(reading=recipe.reading._replace(**given))
+    recipe = recipe._replace(reading=recipe.reading._replace(**reading))
     if options.drop_missing == "rows":
         recipe = recipe._replace(cleaning=recipe.cleaning._replace(skips_rows=True))
     return open_as_trained(model, options.data, recipe)
 
 
-def describe_table(table: Table) -> dict[str, Any]:
+def _describe_table(table: Table) -> dict[str, Any]:
     stored = table.opened.source
-    found: dict[str, Any] = {
-        "data": table.shape,
-        "data_type": f"{'sparse ' * stored.is_sparse}{stored.array.dtype}",
-    }
+    kind = "sparse " if stored.is_sparse else ""
+    found: dict[str, Any] = {"data": table.shape, "data_type": f"{kind}{stored.array.dtype}"}
     if dropped := stored.shape[-1] - table.shape[-1]:
         found["columns_dropped"] = dropped
     names = table.feature_names or table.opened.reading.columns
@@ -87,11 +88,16 @@ def save_model(model: Any, table: Table, output: str, keep_rows: bool) -> None:
     model.save(output, keep_rows=keep_rows)
 
 
-def show_fit(model: Any, table: Table, found: dict[str, Any], options: Namespace) -> None:
-    show(describe_table(table) | describe_model(model, options.keep_rows) | found, options.json)
-
-
-def show(found: dict[str, Any], as_json: bool) -> None:
-    found = found | {name: places.shown(found[name]) for name in found.keys() & {"output"}}
-    sizes = {name: format_size(size) for name, size in found.items() if "memory" in name}
-    print(json.dumps(found) if as_json else facts.as_text(found | sizes))
+def show(options: Namespace, table: Table | None, found: dict[str, Any], text: str = "") -> None:
+    """Print facts after those of the data. Without --json, any `text` stands for them."""
+    if table is not None:
+        found = _describe_table(table) | found
+    if "output" in found:
+        found["output"] = places.shown(found["output"])
+    if options.json:
+        print(json.dumps(found))
+    elif text:
+        print(f"Read {table}\n{text}")
+    else:
+        sizes = {name: format_size(size) for name, size in found.items() if "memory" in name}
+        print(facts.as_text(found | sizes))

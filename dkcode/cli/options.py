@@ -175,7 +175,6 @@ def make_parser() -> argparse.ArgumentParser:
 
     info = command("info", "describe a model or data")
     info.add_argument("data", metavar="MODEL|DATA")
-    info.set_defaults(scale=None)
 
     convert = command("convert", "write any data as a well-chunked, checksummed zarr array")
     convert.add_argument("data", metavar="SOURCE", help=_DATA)

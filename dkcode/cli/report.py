@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 import dkcode
-from dkcode.cli.job import describe_table, open_table, resources, show
+from dkcode.cli.job import open_table, resources, show
 from dkcode.cli.output import checked_output
 from dkcode.plot.report import write_report
 
@@ -13,4 +13,4 @@ def run(options: Namespace) -> None:
     with resources(options):
         table = open_table(options, model) if options.data else None
         write_report(output, [(options.model, model)], table, options.held_out)
-    show((describe_table(table) if table else {}) | {"output": output}, options.json)
+    show(options, table, {"output": output})

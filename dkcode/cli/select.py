@@ -1,18 +1,17 @@
 """dkcode select"""
 
-import json
 from argparse import Namespace
 
 import dkcode
 from dkcode.cli.fit import estimator_for
-from dkcode.cli.job import describe_table, open_table, resources, save_model
+from dkcode.cli.job import given, open_table, resources, save_model, show
 from dkcode.cli.output import checked_output
 
 
 def run(options: Namespace) -> None:
     estimator = estimator_for(options, max(options.k))
     output = options.output and checked_output(options)
-    settings = {name: getattr(options, name) for name in ("target", "held_out", "delta", "seed")}
+    settings = given(options, "target", "held_out", "delta", "seed")
     with resources(options):
         data = open_table(options)
         found = dkcode.select_k(estimator, data, options.k, **settings)
@@ -22,6 +21,6 @@ def run(options: Namespace) -> None:
             save_model(model, data, output, options.keep_rows)
     table = [row._asdict() for row in found.table]
     facts = {"k": found.k, "reason": found.reason, "passes": found.n_passes, "table": table}
-    print(json.dumps(describe_table(data) | facts) if options.json else f"Read {data}\n{found}")
+    show(options, data, facts, str(found))
     if output and found.k is None:
         raise ValueError(f"No K is recommended, so {output} was not written.")

@@ -69,13 +69,13 @@ def _atoms_in(path: str, n_atoms: int, table: Table) -> np.ndarray:
         places_of = {name: place for place, name in enumerate(names)}
         if absent := [name for name in wanted if name not in places_of]:
             raise ValueError(f"--init {path} lacks the data's columns {listed(absent, 5)}.")
-        rows = np.asarray(Table(opened, Cleaning()))
+        rows = np.asarray(Table(opened))
         if names != wanted:  # equal lists may repeat a name
             rows = rows[:, [places_of[name] for name in wanted]]
         opened = table_of(in_memory(rows))
     width = opened.source.shape[1]
     if cleaning.kept is not None and width == table.shape[1]:
-        recipe = Table(table.without_dropped(), Cleaning()).recipe
+        recipe = Table(table.without_dropped()).recipe
         cleaning = cleaning._replace(kept=None)
     elif width == table.opened.source.shape[1]:
         wanted = table.layout.feature_names

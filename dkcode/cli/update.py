@@ -5,11 +5,11 @@ from argparse import Namespace
 from typing import Any
 
 import dkcode
-from dkcode.cli.job import open_table, resources, save_model, show_fit
+from dkcode.cli.job import open_table, resources, save_model, show
 from dkcode.cli.output import checked_output
 from dkcode.datasets import ending
 from dkcode.datasets.table import Table
-from dkcode.estimators.access import forget_ending, recipe_of
+from dkcode.estimators.access import describe_model, forget_ending, recipe_of
 
 
 def run(options: Namespace) -> None:
@@ -35,7 +35,7 @@ def run(options: Namespace) -> None:
         save_model(model, table, output, options.keep_rows)
         facts = {"first_new_row": start, "new_rows": len(table) - start}
         facts |= meter.facts((len(table) - start) * model.n_passes_)
-    show_fit(model, table, facts | {"output": output}, options)
+    show(options, table, describe_model(model, options.keep_rows) | facts | {"output": output})
 
 
 def _require_rows_seen(model: Any, table: Table, name: str) -> None:

@@ -28,7 +28,9 @@ class Cleaning(NamedTuple):
         plain = cls(skips_rows=drop_missing == "rows", has_unit_rows=scale == "unit")
         if drop_missing != "columns" and scale in (None, "unit"):
             return plain
-        survey = _survey(rows, drop_missing)
+        with Run("open_data") as run:
+            blocks = _unchecked(rows, None, run).opened(run)
+            survey = blocks.reduce(partial(_survey, drop_missing), run)
         kept = survey.n_missing == 0
         if not survey.n_rows or not kept.any():
             what, other = ("column", "rows") if survey.n_rows else ("row", "columns")
@@ -121,24 +123,18 @@ class _Survey:
         n_rows, gap = self.n_rows + other.n_rows, other.mean - self.mean
         share = other.n_rows / max(n_rows, 1)
         scatter = self.scatter + other.scatter + self.n_rows * share * gap**2
-        return type(self)(
-            n_rows, self.n_missing + other.n_missing, self.mean + share * gap, scatter
-        )
+        n_missing = self.n_missing + other.n_missing
+        return type(self)(n_rows, n_missing, self.mean + share * gap, scatter)
 
 
 def _unchecked(rows: Source, weights: Source | None, run: Run) -> Blocks:
+    """Blocks in which missing values are neither refused nor passed over."""
     raw = MappedSource(rows, _as_read, rows.shape[1], is_sparse=rows.is_sparse)
-    raw.skips_missing, raw.is_checked, raw.lazy = False, False, True
+    raw.is_checked = raw.skips_missing = False
     return Blocks.planned(raw, weights, Demand(1, row_bytes=2 * rows.bytes_a_row(8)), run)
 
 
-def _survey(rows: Source, drop_missing: str | None) -> _Survey:
-    with Run("open_data") as run:
-        blocks = _unchecked(rows, None, run).opened(run)
-        return blocks.reduce(partial(_survey_block, drop_missing), run)
-
-
-def _survey_block(drop_missing: str | None, block: Block) -> _Survey:
+def _survey(drop_missing: str | None, block: Block) -> _Survey:
     rows, width = block.rows, block.rows.shape[1]
     gaps = np.isnan(entries(rows)) if drop_missing else np.zeros(rows.size, bool)
     values = np.where(gaps, 0, entries(rows))

@@ -47,7 +47,7 @@ def fingerprint(rows: Source, weights: Source | None = None) -> dict[str, Any]:
         values, of_weights, of_all = digests.tolist()
         facts = {
             "the data's shape": list(map(int, rows.shape)),
-            "the data's type": f"{'sparse ' * rows.is_sparse}{rows.dtype}",
+            "the data's type": f"sparse {rows.dtype}" if rows.is_sparse else str(rows.dtype),
             "the checksum of the data": f"{values:016x}",
             "the checksum of sample_weight": f"{of_weights:016x}",
             "the total of sample_weight": float(f"{blocks.total_weight:.10g}"),

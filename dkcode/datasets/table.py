@@ -52,7 +52,7 @@ class Table:
 
     ndim = 2
 
-    def __init__(self, opened: Opened, cleaning: Cleaning) -> None:
+    def __init__(self, opened: Opened, cleaning: Cleaning = Cleaning()) -> None:  # noqa: B008
         self.opened, self.cleaning, self.layout = opened, cleaning, opened.layout
         self.source = cleaning.applied(opened.source)
         self.shape, self.dtype = self.source.shape, self.source.dtype
@@ -69,7 +69,7 @@ class Table:
     def to_dask(self) -> da.Array:
         """Return the rows as a dask array, after scaling, with NaN where values are missing."""
         source = copy(self.source)
-        source.is_checked, source.skips_missing = False, False
+        source.is_checked = source.skips_missing = False
         if source.array.dtype.kind in "biu":
             source.dtype = source.array.dtype
         blocks = Blocks.planned(source, None, Demand(1), Run("open_data"))
@@ -81,9 +81,8 @@ class Table:
         """Return the rows, after cleaning, as if they had been stored so."""
         if self.cleaning.kept is None:
             return Opened(self.source, self.layout, self.opened.reading)
-        layout = self.layout._replace(
-            feature_shape=self.shape[1:], feature_names=self.feature_names
-        )
+        names = self.feature_names
+        layout = self.layout._replace(feature_shape=self.shape[1:], feature_names=names)
         if grid := Grid.of(self.layout):
             layout = grid.narrowed(self.cleaning.kept).applied_to(layout)
         return Opened(self.source, layout)
@@ -136,7 +135,7 @@ class Table:
         rows, *rest = index if isinstance(index, tuple) else (index,)
         is_whole = all(part is ... or repr(part) == repr(slice(None)) for part in rest)
         if is_whole and (isinstance(rows, slice) or np.ndim(rows) == 1):
-            return self.with_rows(Table(self.opened, Cleaning()).to_dask()[rows])
+            return self.with_rows(Table(self.opened).to_dask()[rows])
         return self.to_dask()[index]
 
     def with_rows(self, raw: da.Array) -> "Table":
@@ -153,8 +152,8 @@ class Table:
 
     def __repr__(self) -> str:
         names = f"; columns {listed(self.feature_names, 6)}" if self.feature_names else ""
-        kind = f"{'sparse ' * self.source.is_sparse}{self.opened.source.array.dtype}"
-        return f"{self.shape[0]:,} × {self.shape[1]:,} {kind}{names}"
+        kind, dtype = "sparse " if self.source.is_sparse else "", self.opened.source.array.dtype
+        return f"{self.shape[0]:,} × {self.shape[1]:,} {kind}{dtype}{names}"
 
 
 def open_data(

@@ -1,14 +1,14 @@
 """Write an array to zarr without losing rows, the input, or an earlier output."""
 
-from collections.abc import Sequence
-from itertools import product
-from math import prod
+from collections.abc import Iterable, Sequence
+from math import ceil, prod
 from pathlib import Path
 from typing import Any
 
 import dask.array as da
 import numpy as np
 import zarr
+from dask.array.core import slices_from_chunks
 from dask.optimization import cull
 from dask.task_spec import Task, TaskRef
 from scipy.sparse import issparse
@@ -69,8 +69,7 @@ def write_store(
 ) -> zarr.Array:
     """`job` has digests of what is written. An unfinished store that bears one is finished."""
     target, lazy = destination(path), _as_dask(array)
-    sources = list(stores.arrays_behind([array, lazy.dask], (zarr.Array, np.memmap)))
-    _refuse_overlap(target, sources)
+    _refuse_overlap(target, stores.arrays_behind([array, lazy.dask], (zarr.Array, np.memmap)))
     sources = list(stores.arrays_behind(lazy.dask))
     for source in sources:
         stores.require_complete(source)
@@ -155,13 +154,13 @@ def _default_chunks(array: da.Array) -> Shape:
     """Follow the array's own blocks where they are of a fair size, so that no rows move."""
     most, tallest = _rows_in_block(array), max(array.chunks[0])
     least = min(most // 512, array.shape[0])
-    rows = (
-        most if tallest > most else tallest * -(-least // tallest) if tallest < least else tallest
-    )
+    rows = min(tallest, most)
+    if tallest < least:
+        rows = tallest * ceil(least / tallest)  # whole blocks
     return tuple(max(size, 1) for size in (rows, *array.shape[1:]))
 
 
-def _refuse_overlap(target: str, sources: list[Any]) -> None:
+def _refuse_overlap(target: str, sources: Iterable[Any]) -> None:
     found = {stores.place_of(s) if isinstance(s, zarr.Array) else s.filename for s in sources}
     for place in filter(None, found):
         if lies_in(target, place) or lies_in(place, target):
@@ -181,12 +180,10 @@ def _fill(store: ChunkWriter, array: da.Array, sources: list[zarr.Array]) -> Non
     graph = dict(aligned.__dask_optimize__(aligned.__dask_graph__(), aligned.__dask_keys__()))
     name, to_confirm = unique_name("write"), stores.shares_to_confirm(sources)
     keys: list[Any] = []
-    for index in product(*map(range, aligned.numblocks)):
+    regions = slices_from_chunks(aligned.chunks)
+    for index, region in zip(np.ndindex(aligned.numblocks), regions, strict=True):
         if store.metadata.encode_chunk_key(index) in done:
             continue
-        region = tuple(
-            slice(i * size, (i + 1) * size) for i, size in zip(index, shape, strict=True)
-        )
         keys.append(key := (name, *index))
         values = TaskRef((aligned.name, *index))
         graph[key] = Task(key, _write, store, region, values, next(to_confirm))
@@ -207,8 +204,7 @@ def _write(
 ) -> None:
     for array in read_from:
         stores.require_visible(array)
-    shape = store.metadata.shape
-    expected = tuple(len(range(size)[part]) for size, part in zip(shape, region, strict=True))
+    expected = tuple(part.stop - part.start for part in region)
     if values.shape != expected:
         raise ValueError(
             f"The array declares a chunk of shape {expected}, but gave {values.shape}."

@@ -8,11 +8,10 @@ import numpy as np
 from dkcode.datasets import ending
 from dkcode.datasets.table import Recipe, Table
 from dkcode.estimators.parts import describe_part, part_text
-from dkcode.fitting.fits import Spec
 from dkcode.io.sources import Source
 
 
-def spec_of(estimator: Any, table: Table) -> Spec:
+def spec_of(estimator: Any, table: Table) -> Any:
     """Its checked parameters, for a fit to this table."""
     estimator._require_rows_like(table.source)
     return estimator._spec()

@@ -7,7 +7,6 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import validate_data
 
-from dkcode.datasets.cleaning import Cleaning
 from dkcode.datasets.table import Recipe, Table, open_matrix
 from dkcode.io.formats import Opened, Reading
 from dkcode.io.formats.layout import listed
@@ -66,7 +65,7 @@ def require_matching_init(init: Any, table: Table) -> None:
         return
     if np.shape(init)[1] != table.shape[1]:
         return  # the estimator reports it
-    recipe = Table(table.without_dropped(), Cleaning()).recipe
+    recipe = Table(table.without_dropped()).recipe
     given = open_matrix(init, Reading())
     try:
         matched = in_order_of(recipe, table.feature_names, given)

@@ -25,7 +25,7 @@ def open_array(data: Any) -> Source:
 
 def as_table(data: Any, reading: Reading = Reading()) -> Table:  # noqa: B008
     if not isinstance(data, Table):
-        return Table(open_matrix(data, reading), Cleaning())
+        return Table(open_matrix(data, reading))
     data.source.require_unchanged()
     return data
 
@@ -65,24 +65,15 @@ def open_codes(data: Any, n_atoms: int) -> Source:
     return codes
 
 
-def open_weights(sample_weight: Any, n_rows: int) -> Source | None:
+def open_weights_of(table: Table, sample_weight: Any) -> Source | None:
     if sample_weight is None:
         return None
     if isinstance(sample_weight, int | float | np.number):
-        return Constant(float(sample_weight), n_rows)
-    source = open_array(sample_weight)
-    if source.shape != (n_rows,):
-        raise ValueError(
-            f"sample_weight must have one weight a row, shape {(n_rows,)}, not {source.shape}."
-        )
-    return source
-
-
-def open_weights_of(table: Table, sample_weight: Any) -> Source | None:
-    """Weights are taken by position, so any coordinates that they have must be the rows'."""
-    dims = getattr(sample_weight, "dims", None)
-    if dims and table.layout.dims and dims == table.layout.dims[: len(table.layout.sample_shape)]:
-        ours = Grid.along(dims, table.layout.sample_shape, table.layout.coordinates)
+        return Constant(float(sample_weight), len(table))
+    dims, layout = getattr(sample_weight, "dims", None), table.layout
+    if dims and layout.dims and dims == layout.dims[: len(layout.sample_shape)]:
+        # Weights are taken by position, so their coordinates must be the rows'.
+        ours = Grid.along(dims, layout.sample_shape, layout.coordinates)
         theirs = Grid.along(dims, sample_weight.shape, lambda: sample_weight.coords)
         try:
             is_aligned = ours.order_in(theirs) is None
@@ -93,7 +84,12 @@ def open_weights_of(table: Table, sample_weight: Any) -> Source | None:
                 f"sample_weight does not have the data's coordinates along {dims[0]}, in the same "
                 "order. Align it first, as with sample_weight.reindex_like(X)."
             )
-    return open_weights(sample_weight, table.shape[0])
+    source = open_array(sample_weight)
+    if source.shape != (len(table),):
+        raise ValueError(
+            f"sample_weight must have one weight a row, shape {(len(table),)}, not {source.shape}."
+        )
+    return source
 
 
 def is_empty(data: Any) -> bool:
@@ -102,43 +98,43 @@ def is_empty(data: Any) -> bool:
 
 
 def batches(arrays: Iterator[Any], weights: Any, clock: Clock) -> Iterator[tuple[Any, Any]]:
-    """Pair an iterator's items with their weights, and join runs of small arrays.
+    """Pair an iterator's items with their weights, and join groups of small arrays.
 
-    The runs start short and double, so that a slow iterator soon has a model.
+    The groups start small and double, so that a slow iterator soon has a model.
     """
     if weights is not None and not isinstance(weights, Iterator):
         raise ValueError("With an iterator of rows, sample_weight must be an iterator too.")
-    run: list[tuple[Any, Any]] = []
-    n_bytes, most = 0, tuning.FIRST_BATCH_BYTES
+    group: list[tuple[Any, Any]] = []
+    n_bytes, most = 0, min(tuning.FIRST_BATCH_BYTES, tuning.BATCH_BYTES)
     for rows in arrays:
-        own: Any = weights and next(weights, ...)
-        if own is ...:
+        own: Any = None if weights is None else next(weights, StopIteration)
+        if own is StopIteration:
             raise ValueError("The iterator of sample_weight ended before that of the rows.")
         if is_empty(rows):
             continue
         is_plain = (type(rows) is np.ndarray or issparse(rows)) and rows.ndim > 1
         is_plain = is_plain and (own is None or np.shape(own) == rows.shape[:1])
-        if run and not (is_plain and _kind(rows, own) == _kind(*run[0])):
-            yield _joined(run)
+        if group and not (is_plain and _kind(rows, own) == _kind(*group[0])):
+            yield _joined(group)
         if not is_plain:
             yield rows, own
             continue
         # Copied, as an iterator may fill one buffer again and again.
         rows = rows.tocsr(copy=True) if issparse(rows) else rows.copy()
-        n_bytes = (n_bytes if run else 0) + entries(rows).nbytes + 200  # and the object itself
-        run.append((rows, None if own is None else np.array(own)))
-        if n_bytes >= min(most, tuning.BATCH_BYTES) or clock.seconds_left < 0:
-            yield _joined(run)
+        n_bytes = (n_bytes if group else 0) + entries(rows).nbytes + 200  # and the object itself
+        group.append((rows, None if own is None else np.array(own)))
+        if n_bytes >= most or clock.seconds_left < 0:
+            yield _joined(group)
             most = min(2 * most, tuning.BATCH_BYTES)
-    if run:
-        yield _joined(run)
+    if group:
+        yield _joined(group)
 
 
 def _kind(rows: Any, weights: Any) -> tuple[Any, ...]:
     return issparse(rows), rows.shape[1:], weights is None
 
 
-def _joined(run: list[tuple[Any, Any]]) -> tuple[Any, Any]:
-    rows, weights = zip(*run, strict=True)
-    run.clear()
+def _joined(group: list[tuple[Any, Any]]) -> tuple[Any, Any]:
+    rows, weights = zip(*group, strict=True)
+    group.clear()
     return stack(rows), None if weights[0] is None else np.concatenate(weights)

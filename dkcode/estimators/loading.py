@@ -61,17 +61,16 @@ def _rebuild(record: ModelRecord, parts: dict[str, Any], path: places.Place) -> 
             f"{path} holds a {record.estimator!r} model, which this dkcode does not know. "
             "A newer dkcode may read it."
         )
-    settings, fitted = (
-        {
-            k: _rebuild(v, parts, path) if isinstance(v, ModelRecord) else v
-            for k, v in section.items()
-        }
-        for section in (record.parameters, record.attributes)
-    )
+
+    def rebuilt(value: Any) -> Any:
+        return _rebuild(value, parts, path) if isinstance(value, ModelRecord) else value
+
+    settings = {name: rebuilt(value) for name, value in record.parameters.items()}
     for role in parts.keys() & settings.keys():
         settings[role] = restore_part(role, settings, parts[role])
     model = _ESTIMATORS[record.estimator](**settings)
-    for name, value in fitted.items():
-        vars(model)[name] = np.array(value, object) if name == "feature_names_in_" else value
+    for name, value in record.attributes.items():
+        is_names = name == "feature_names_in_"
+        vars(model)[name] = np.array(value, object) if is_names else rebuilt(value)
     model._recipe, model._stream = record.state["recipe"], current_stream(record.state["stream"])
     return model

@@ -39,26 +39,21 @@ def describe_part(role: str, part: Any) -> dict[str, Any]:
     if isinstance(part, AbsentPart):
         return part.description
     name = getattr(part, "__name__", type(part).__name__)
-    numbers = {
-        f"{role}__{key}": value
-        for key, value in (getattr(part, "__dict__", {}) | getattr(part, "keywords", {})).items()
-        if not key.startswith("_") and _is_numeric(value)
-    }
-    return {
-        role: name if _BUILT_IN.get(role, {}).get(name) is type(part) else _OWN + name,
-        **numbers,
-    }
+    if _BUILT_IN.get(role, {}).get(name) is not type(part):
+        name = _OWN + name
+    held = getattr(part, "__dict__", {}) | getattr(part, "keywords", {})
+    public = {key: value for key, value in held.items() if not key.startswith("_")}
+    return {role: name} | {f"{role}__{key}": v for key, v in public.items() if _is_numeric(v)}
 
 
 def code_checksum(function: Any) -> int:
     """Tells apart functions of one name, by their instructions and the numbers that they hold."""
     if (code := getattr(function, "__code__", None)) is None:
         return 0
-    held = [cell.cell_contents for cell in function.__closure__ or ()]
+    held = [*code.co_consts, *(function.__defaults__ or ())]
+    held += [cell.cell_contents for cell in function.__closure__ or ()]
     held += [function.__globals__.get(name) for name in code.co_names]
-    numbers = [
-        v for v in (*code.co_consts, *(function.__defaults__ or ()), *held) if _is_numeric(v)
-    ]
+    numbers = list(filter(_is_numeric, held))
     return crc32(code.co_code + repr((code.co_names, numbers)).encode())
 
 

@@ -25,12 +25,12 @@ def split(X: Data, held_out: float = 0.2, seed: int = 0) -> tuple[Any, Any]:
     share, seed = parameters.fraction("held_out", held_out), parameters.integer("seed", seed, 0)
     table = as_table(X)
     rows = copy(table.opened.source)
-    rows.is_checked = not (table.cleaning.skips_rows or table.cleaning.kept is not None)
+    rows.is_checked = not table.cleaning.skips_rows and table.cleaning.kept is None
     blocks = Blocks.planned(rows, None, Demand(1, row_bytes=rows.bytes_a_row(8)), Run("split"))
     spans = list(pairwise(blocks.plan.edges))
     held = np.array([np.count_nonzero(uniform_numbers(a, b - a, seed) < share) for a, b in spans])
-    meta = np.empty((0, rows.shape[1]), rows.dtype)
-    meta, others = rows.like(meta), np.diff(blocks.plan.edges) - held
+    others = np.diff(blocks.plan.edges) - held
+    meta = rows.like(np.empty((0, rows.shape[1]), rows.dtype))
     training = blocks.lazily(partial(_side, share, seed, False), "training", meta, others.tolist())
     unseen = blocks.lazily(partial(_side, share, seed, True), "held-out", meta, held.tolist())
     if X is table or table.feature_names or ((grid := table.recipe.grid) and grid.coordinates):
