@@ -6,45 +6,28 @@ from typing import TYPE_CHECKING, Any
 from dkcode._version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from dkcode import bounds, codebooks, operators, plot
-    from dkcode.cluster.starting import connect
-    from dkcode.datasets.table import open_data
-    from dkcode.datasets.writing import write_zarr
-    from dkcode.estimators.coding_scheme import CodingScheme
-    from dkcode.estimators.kernel_coding import KernelCoding
-    from dkcode.estimators.kernel_kmeans import KernelKMeans
-    from dkcode.estimators.kmeans import KMeans
-    from dkcode.estimators.loading import load
-    from dkcode.estimators.nmf import NMF
-    from dkcode.estimators.pca import PCA
-    from dkcode.estimators.sparse_coding import DictionaryLearning, SparseCoding
-    from dkcode.estimators.splitting import split
-    from dkcode.theory.certifying import certify
-    from dkcode.theory.selection import select_k
-
-__all__ = [
-    "NMF",
-    "PCA",
-    "CodingScheme",
-    "DictionaryLearning",
-    "KMeans",
-    "KernelCoding",
-    "KernelKMeans",
-    "SparseCoding",
-    "bounds",
-    "certify",
-    "codebooks",
-    "connect",
-    "load",
-    "open_data",
-    "operators",
-    "plot",
-    "select_k",
-    "split",
-    "write_zarr",
-]
+    from dkcode import bounds as bounds
+    from dkcode import codebooks as codebooks
+    from dkcode import operators as operators
+    from dkcode import plot as plot
+    from dkcode.cluster.starting import connect as connect
+    from dkcode.datasets.table import open_data as open_data
+    from dkcode.datasets.writing import write_zarr as write_zarr
+    from dkcode.estimators.coding_scheme import CodingScheme as CodingScheme
+    from dkcode.estimators.kernel_coding import KernelCoding as KernelCoding
+    from dkcode.estimators.kernel_kmeans import KernelKMeans as KernelKMeans
+    from dkcode.estimators.kmeans import KMeans as KMeans
+    from dkcode.estimators.loading import load as load
+    from dkcode.estimators.nmf import NMF as NMF
+    from dkcode.estimators.pca import PCA as PCA
+    from dkcode.estimators.sparse_coding import DictionaryLearning as DictionaryLearning
+    from dkcode.estimators.sparse_coding import SparseCoding as SparseCoding
+    from dkcode.estimators.splitting import split as split
+    from dkcode.theory.certifying import certify as certify
+    from dkcode.theory.selection import select_k as select_k
 
 # Imported on first use, so that `dkcode --help` does not wait for dask and scikit-learn.
+_MODULES = ("bounds", "codebooks", "operators", "plot")
 _HOMES = {
     "CodingScheme": "dkcode.estimators.coding_scheme",
     "DictionaryLearning": "dkcode.estimators.sparse_coding",
@@ -62,15 +45,17 @@ _HOMES = {
     "split": "dkcode.estimators.splitting",
     "write_zarr": "dkcode.datasets.writing",
 }
+if not TYPE_CHECKING:  # type checkers cannot read a computed list, and go by the imports above
+    __all__ = [*_HOMES, *_MODULES]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'dkcode' has no attribute {name!r}")
-    if name not in _HOMES:
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    if name in _MODULES:
         return import_module(f"dkcode.{name}")
-    return getattr(import_module(_HOMES[name]), name)
+    raise AttributeError(f"module 'dkcode' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*_HOMES, *_MODULES, "__version__"]
