@@ -11,6 +11,10 @@ from dkcode.estimators.parts import describe_part, part_text
 from dkcode.io.sources import Source
 
 
+def require_fitted(estimator: Any) -> None:
+    estimator._require_fitted()
+
+
 def spec_of(estimator: Any, table: Table) -> Any:
     """Its checked parameters, for a fit to this table."""
     estimator._require_rows_like(table.source)

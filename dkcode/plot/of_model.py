@@ -4,17 +4,16 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import is_clusterer
-from sklearn.utils.validation import check_is_fitted
 
 from dkcode import parameters
-from dkcode.estimators.access import recipe_of
+from dkcode.estimators.access import recipe_of, require_fitted
 from dkcode.plot import drawing
 from dkcode.plot.drawing import Axes, Shape, axes_or_new
 
 
 def loss(model: Any, ax: Axes = None) -> Axes:
     """Draw the objective met in each training pass, and that of the returned model."""
-    check_is_fitted(model)
+    require_fitted(model)
     ax, history = axes_or_new(ax), model.history_
     inner = getattr(model, "estimator_", model)
     is_penalised = getattr(inner, "objective_", inner.loss_) != inner.loss_
@@ -36,7 +35,7 @@ def atoms(model: Any, ax: Axes = None, *, shape: Shape = None, limit: int | None
     `shape` is that of one row: (height, width), (height, width, 3), or (n_columns,) for spectra.
     By default it is the shape in the training data, or a square if the width allows.
     """
-    check_is_fitted(model)
+    require_fitted(model)
     if hasattr(model, "landmarks_"):
         raise ValueError("Atoms in a kernel's space cannot be drawn. Try plot.codes or plot.usage.")
     ax, image = axes_or_new(ax), drawing.image_shape(model, shape)
@@ -57,7 +56,7 @@ def atoms(model: Any, ax: Axes = None, *, shape: Shape = None, limit: int | None
 
 def scree(model: Any, ax: Axes = None) -> Axes:
     """Draw the share of the variance that each component of a PCA explains."""
-    check_is_fitted(model)
+    require_fitted(model)
     shares = getattr(getattr(model, "estimator_", model), "explained_variance_ratio_", None)
     if shares is None:
         raise ValueError(f"A scree plot is for PCA, not for {type(model).__name__}.")
