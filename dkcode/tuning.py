@@ -401,6 +401,8 @@ ORIGIN_ROWS, ROWS_AN_ORIGIN_ROW = 64, 20
 CAP_GAP_SHARE, LEAST_CAP = 0.005, 20
 # At an elbow the loss has just fallen by this share, and this many times faster than ever after.
 ELBOW_DROP, ELBOW_SHARPNESS = 0.1, 3
+ELBOW_LEAST_SLOPE = 1e-3  # flatter slopes count as equally flat
+USAGE_ROWS = 10_000  # enough to tell each atom's mean coefficient
 # A picture's rows come from this many blocks, and take at most this much memory.
 PICTURE_BLOCKS, PICTURE_BYTES = 16, 2**26
 
@@ -426,6 +428,7 @@ MOST_HALF_LIVES = 100
 TALL_CHUNK_BYTES, SMALL_CHUNK_BYTES, MANY_CHUNKS = 2**28, 2**17, 2**12
 # A chunk that is decoded more often than this in a pass earns a warning.
 MOST_DECODINGS_A_PASS = 2
+CHUNKS_A_BLOCK = 512  # smaller chunks than this would be slow to read, so a writer joins them
 # The stores that one task confirms to be there, at a request each.
 STORES_CONFIRMED_A_TASK = 8
 # The share of the time that optional checks for changed files may take.

@@ -153,7 +153,7 @@ def _rows_in_block(array: Any) -> int:
 def _default_chunks(array: da.Array) -> Shape:
     """Follow the array's own blocks where they are of a fair size, so that no rows move."""
     most, tallest = _rows_in_block(array), max(array.chunks[0])
-    least = min(most // 512, array.shape[0])
+    least = min(most // tuning.CHUNKS_A_BLOCK, array.shape[0])
     rows = min(tallest, most)
     if tallest < least:
         rows = tallest * ceil(least / tallest)  # whole blocks

@@ -70,8 +70,8 @@ converged_ : bool
         )
 
     def _model(self) -> Dictionary:
-        objective, check = self._objective(), self._check()
-        return Dictionary(self.components_, objective, self._has_sparse_codes(), check=check)
+        codebook, check = self._objective().codebook, self._check()
+        return Dictionary(self.components_, codebook, self._has_sparse_codes(), check=check)
 
     def _adopt_model(self, result: Result) -> None:
         self.components_, self.n_components_ = result.model.atoms, result.model.n_atoms

@@ -54,7 +54,7 @@ class SparseCoding(SchemeEstimator):
 
     def _adopt_model(self, result: Result) -> None:
         super()._adopt_model(result)
-        self.radius_ = float(result.model.objective.codebook.radius)
+        self.radius_ = float(result.model.codebook.radius)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -99,7 +99,7 @@ class SchemeSpec(Problem):
         return doubts.of_codes(fit, self.objective)
 
     def _model(self, atoms: np.ndarray) -> Model:
-        return Dictionary(atoms, self.objective, self.has_sparse_codes, check=self.check)
+        return Dictionary(atoms, self.objective.codebook, self.has_sparse_codes, check=self.check)
 
 
 @dataclass(frozen=True, kw_only=True)

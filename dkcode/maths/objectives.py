@@ -8,13 +8,15 @@ from typing import Any, ClassVar
 import numpy as np
 
 from dkcode.backends.binding import Backend, Routine
-from dkcode.backends.cpu import nearest
 from dkcode.maths.codebooks.base import Codebook, Summariser
 from dkcode.maths.codebooks.named import OneHot
 from dkcode.maths.operators import FreeAtoms, OperatorClass
-from dkcode.maths.statistics import Score, Statistics, WorstRows, totals_of
+from dkcode.maths.statistics import Score, Statistics, totals_of
 from dkcode.maths.tiles import Tiler
 from dkcode.matrices import Block, squared_lengths
+
+SumsOf = Callable[[Block], Statistics]
+ScoreOf = Callable[[Block], Score]
 
 
 @dataclass(frozen=True)
@@ -26,13 +28,12 @@ class Objective:
     codebook: Codebook
     operators: OperatorClass
 
-    def summariser(
-        self, atoms: np.ndarray, n_worst: int, sparse: bool
-    ) -> Callable[..., Statistics]:
+    def summariser(self, atoms: np.ndarray, n_worst: int, sparse: bool) -> SumsOf:
         """Return the function of a block from whose sum `update` works."""
-        return partial(_sum_tiles, Routine(_bind_sums, self.codebook, atoms, n_worst, sparse))
+        bind = _bind_own_sums if self.codebook.has_own_sums else self._bind
+        return partial(_sums, Routine(bind, self.codebook, atoms, n_worst, sparse))
 
-    def scorer(self, atoms: np.ndarray, sparse: bool, with_labels: bool) -> Callable[..., Score]:
+    def scorer(self, atoms: np.ndarray, sparse: bool, with_labels: bool) -> ScoreOf:
         """Return the function of a block that says how well the atoms fit it."""
         return partial(_score_tiles, self.codebook, Routine(Tiler, self.codebook, atoms, sparse))
 
@@ -65,6 +66,11 @@ class Objective:
     def numbers_in_sums(self, n_atoms: int, width: int) -> int:
         return n_atoms * (width + n_atoms if self.mixes_atoms else width)
 
+    @staticmethod
+    def _bind(backend: Backend, codebook: Any, atoms: Any, n_worst: int, sparse: bool) -> Any:
+        """Return a function from rows and their weights to their sums."""
+        return partial(Tiler(backend, codebook, atoms, sparse).statistics, n_worst=n_worst)
+
     # The rest matters where atoms lie in another space than the rows, as with a kernel.
 
     def space(self, width: int, n_entries: int) -> tuple[int, int]:
@@ -82,30 +88,13 @@ class NearestAtom(Objective):
 
     is_kmeans = True
 
-    def summariser(
-        self, atoms: np.ndarray, n_worst: int, sparse: bool
-    ) -> Callable[..., Statistics]:
-        return partial(_sum_matches, matching(atoms), n_worst)
+    def scorer(self, atoms: np.ndarray, sparse: bool, with_labels: bool) -> ScoreOf:
+        with_residuals = self.has_atoms_off_means
+        return partial(_score_matches, matching(atoms), atoms, with_labels, with_residuals)
 
-    def scorer(self, atoms: np.ndarray, sparse: bool, with_labels: bool) -> Callable[..., Score]:
-        return partial(
-            _score_matches, matching(atoms), atoms, with_labels, self.has_atoms_off_means
-        )
-
-    def recode(self, sums: Statistics, atoms: np.ndarray, dead: np.ndarray) -> Statistics:
-        """As in scikit-learn, the clusters that give up a row move without it."""
-        worst = sums.worst.first(len(dead))
-        dead = dead[: len(worst.rows)]
-        if not len(dead):
-            return sums
-        _, _, lost, lost_residuals = nearest.assign(worst.rows, worst.weights, atoms)
-        counts, residuals = sums.usage - lost, sums.residuals - lost_residuals
-        # An atom that gave up all its rows must keep no trace of rounding.
-        emptied = lost >= sums.usage * (1 - 1e-12)
-        counts[emptied] = residuals[emptied] = 0
-        counts[dead] = worst.weights
-        residuals[dead] = worst.weights[:, None] * (worst.rows - atoms[dead].astype(np.float64))
-        return replace(sums, code_gram=counts, residuals=residuals)
+    @staticmethod
+    def _bind(backend: Backend, codebook: Any, atoms: Any, n_worst: int, sparse: bool) -> Any:
+        return partial(Statistics.of_matches, backend.matcher(atoms), n_worst)
 
 
 def objective_of(codebook: Codebook, operators: OperatorClass) -> Objective:
@@ -122,15 +111,11 @@ def _bind_matcher(backend: Backend, atoms: np.ndarray) -> Any:
     return backend.matcher(atoms)
 
 
-def _bind_sums(
-    backend: Backend, codebook: Codebook, atoms: np.ndarray, n_worst: int, sparse: bool
-) -> Summariser:
-    if codebook.has_own_sums:
-        return codebook.summariser(atoms, n_worst, sparse)
-    return partial(Tiler(backend, codebook, atoms, sparse).statistics, n_worst=n_worst)
+def _bind_own_sums(backend: Backend, codebook: Codebook, *arguments: Any) -> Summariser:
+    return codebook.summariser(*arguments)
 
 
-def _sum_tiles(summarise: Routine, block: Block) -> Statistics:
+def _sums(summarise: Routine, block: Block) -> Statistics:
     return summarise.bound(block.rows, block.weights)
 
 
@@ -145,13 +130,6 @@ def _score_tiles(codebook: Codebook, tiler: Routine, block: Block) -> Score:
         usage += weights @ np.square(tile.codes)
         totals += totals_of(tile.rows, weights, tile.squared_lengths)
     return Score(loss, penalty, block.weights.sum(), usage, totals=totals)
-
-
-def _sum_matches(match: Routine, n_worst: int, block: Block) -> Statistics:
-    rows, weights, _ = block
-    _, errors, counts, residuals = match.bound(rows, weights)
-    worst = WorstRows.among(rows, weights, errors, n_worst)
-    return Statistics(counts, residuals, weights @ errors, counts.sum(), worst)
 
 
 def _score_matches(

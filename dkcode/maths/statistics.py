@@ -69,6 +69,13 @@ class Statistics:
     worst: WorstRows
     penalty: float = 0.0
 
+    @classmethod
+    def of_matches(cls, match: Any, n_worst: int, rows: Rows, weights: np.ndarray) -> Self:
+        """For one-hot codes, given a back end's matcher."""
+        _, errors, counts, residuals = match(rows, weights)
+        worst = WorstRows.among(rows, weights, errors, n_worst)
+        return cls(counts, residuals, weights @ errors, counts.sum(), worst)
+
     @property
     def usage(self) -> np.ndarray:
         return self.code_gram if self.code_gram.ndim == 1 else self.code_gram.diagonal()

@@ -10,7 +10,7 @@ from scipy.sparse import csr_array, issparse
 from dkcode.backends.binding import Routine
 from dkcode.backends.cpu.products import compress
 from dkcode.io.sources import Source
-from dkcode.maths.objectives import Objective
+from dkcode.maths.codebooks.base import Codebook
 from dkcode.maths.tiles import Tile, Tiler, scratch_bytes
 from dkcode.matrices import Block, Rows, stack
 from dkcode.models.base import Model
@@ -19,7 +19,7 @@ from dkcode.runtime import Demand
 
 @dataclass(frozen=True)
 class Dictionary(Model):
-    objective: Objective
+    codebook: Codebook
     has_sparse_codes: bool = False
 
     def encode(self, block: Block) -> Rows:
@@ -43,13 +43,13 @@ class Dictionary(Model):
         return csr_array(codes) if self.has_sparse_codes else codes
 
     def demand(self, rows: Source, row_bytes: int) -> Demand:
-        row_work = self.objective.codebook.row_work(self.n_atoms, rows.row_entries)
+        row_work = self.codebook.row_work(self.n_atoms, rows.row_entries)
         return Demand(row_work, row_bytes, task_bytes=scratch_bytes(*self.atoms.shape))
 
     @cached_property
     def _tilers(self) -> dict[bool, Routine]:
-        codebook = self.objective.codebook
-        return {sparse: Routine(Tiler, codebook, self.atoms, sparse) for sparse in (False, True)}
+        """For dense rows, and for sparse ones."""
+        return {kind: Routine(Tiler, self.codebook, self.atoms, kind) for kind in (False, True)}
 
     def _tiles(self, rows: Rows) -> Iterator[Tile]:
         return self._tilers[issparse(rows)].bound(rows)

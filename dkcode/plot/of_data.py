@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import is_clusterer
 
-from dkcode import parameters
+from dkcode import parameters, tuning
 from dkcode.estimators.access import model_of, recipe_of
 from dkcode.estimators.pca import PCA
 from dkcode.maths.statistics import WorstRows
@@ -22,7 +22,9 @@ def usage(model: Any, X: Any, ax: Axes = None) -> Axes:
         values = cluster_sizes(model, X)
         words = {"title": "Cluster sizes", "xlabel": "cluster", "ylabel": "rows"}
     else:
-        values = np.abs(applied(model_of(model).encode, sample_of(model, X, 10_000))).mean(axis=0)
+        values = np.abs(
+            applied(model_of(model).encode, sample_of(model, X, tuning.USAGE_ROWS))
+        ).mean(axis=0)
         words = {"title": "Atom usage", "xlabel": "atom", "ylabel": "mean absolute coefficient"}
     ax = axes_or_new(ax)
     ax.bar(np.arange(len(values)), values, width=0.8 if len(values) < 100 else 1)

@@ -106,7 +106,7 @@ def _of_plain(estimator: Any, model: Any) -> Geometry:
             return Geometry("pca", k, n_choices=n_choices)
         mean = model.mean[None].astype(np.float64)
         return Geometry("centred pca", k, centres=mean, n_choices=n_choices)
-    codebook = model.objective.codebook
+    codebook = model.codebook
     kind = type(codebook)  # a subclass may encode in any way
     if kind is codebooks.OneHot:
         return Geometry("kmeans", k, centres=atoms)

@@ -22,7 +22,6 @@ from dkcode.maths.stand_ins import stand_ins, with_same_moments
 from dkcode.maths.statistics import Anchor, Points
 from dkcode.matrices import Block
 from dkcode.models.kernel import KernelCodes, embedded
-from dkcode.models.subspace import Subspace
 from dkcode.runtime import Blocks, Run, Weighted, draw_sample
 
 
@@ -50,15 +49,15 @@ class KernelCodingSpec(KernelSpec):
         if known:
             overlaps = in_float64(features.kernel).against(features.landmarks)(old.landmarks)
             projected = old.atoms @ old.whitening.T @ overlaps @ features.whitening
-            atoms = _aligned(inner.model, projected, features(features.landmarks))
+            atoms = _aligned(spec, inner.model, projected, features(features.landmarks))
             inner = replace(inner, model=replace(inner.model, atoms=atoms))
         return self._result(features, spec, inner)
 
     def summary(self, model: Any, rng: np.random.Generator) -> tuple[Features, Summary]:
         def points(rows: np.ndarray, weights: np.ndarray, is_row: np.ndarray) -> Points:
-            if isinstance(model.inner, Subspace):
+            if isinstance(self.inner, PCASpec):
                 return with_same_moments(rows, weights, 2 * model.n_atoms + tuning.SPARE_DIRECTIONS)
-            codebook, operators = model.inner.objective.codebook, model.inner.objective.operators
+            codebook, operators = model.inner.codebook, self.inner.objective.operators
             anchor = Anchor.of(model.atoms, codebook.summarise(rows, weights, model.atoms, 1))
             found = stand_ins(anchor, codebook, operators, rng)
             return Points(found.points, found.weights, found.loss - 2 * found.penalty)
@@ -87,16 +86,16 @@ class KernelCodingSpec(KernelSpec):
         return replace(fitted, model=model, inner=(spec, fitted))
 
 
-def _aligned(model: Any, old: np.ndarray, rows: np.ndarray) -> np.ndarray:
+def _aligned(spec: Any, model: Any, old: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Return its atoms, with the numbers and signs of the old atoms that live on in them."""
     new = model.atoms
-    if isinstance(model, Subspace):  # its order is that of the variances
+    if isinstance(spec, PCASpec):  # its order is that of the variances
         signs, shared = np.ones(len(new)), min(len(old), len(new))
         signs[:shared][np.einsum("ij,ij->i", old[:shared], new[:shared]) < 0] = -1
         return new * signs[:, None].astype(new.dtype)
     if len(old) != len(new):
         return new
-    return like_old_atoms(model.objective.codebook, model.objective.operators, old, new, rows)
+    return like_old_atoms(model.codebook, spec.objective.operators, old, new, rows)
 
 
 def _sum_outside(features: Features, block: Block) -> float:

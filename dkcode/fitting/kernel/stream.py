@@ -89,7 +89,7 @@ class KernelLearner(Learner):
 
 def with_outside(result: Result, outside: float) -> Result:
     """Add the mean loss that lies outside the landmarks' span to that of a fit within it."""
-    objective = getattr(result.inner[1].model, "objective", None) if result.inner else None
+    objective = getattr(result.inner[0], "objective", None) if result.inner else None
     history = np.add(result.history, outside * (objective.reported_scale if objective else 1))
     return replace(result, loss=float(result.loss + outside), history=history)
 

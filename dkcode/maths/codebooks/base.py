@@ -76,8 +76,8 @@ class Codebook(ABC):
 
     @property
     def has_own_sums(self) -> bool:
-        kind = type(self)
-        return (kind.summariser, kind.summarise) != (Codebook.summariser, Codebook.summarise)
+        methods = type(self).summariser, type(self).summarise
+        return not all(method.__module__.startswith("dkcode.") for method in methods)
 
 
 class ProximalCodebook(Codebook):

@@ -1,6 +1,6 @@
 """The codebooks of k-means, PCA, NMF, sparse coding and dictionary learning."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
 from typing import Any, ClassVar
@@ -12,8 +12,9 @@ from dkcode.backends.cpu import nearest
 from dkcode.backends.cpu.encoders.active_set import bounded_codes, l1_ball_encoder, l1_codes
 from dkcode.backends.cpu.encoders.lp_ball import project_on_unit_ball
 from dkcode.backends.cpu.encoders.pursuit import pursuit_encoder
-from dkcode.maths.codebooks.base import Codebook, Encoder
+from dkcode.maths.codebooks.base import Codebook, Encoder, Summariser
 from dkcode.maths.encoders import ProximalGradient, Ridge
+from dkcode.maths.statistics import Statistics
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,24 @@ class OneHot(Codebook):
 
     def scratch_bytes(self, n_atoms: int, width: int) -> int:
         return 8 * (4 * n_atoms * (width + 8) + nearest.TILE_ROWS * (n_atoms + width))
+
+    def summariser(self, atoms: np.ndarray, n_worst: int, sparse: bool) -> Summariser:
+        return partial(Statistics.of_matches, nearest.Matcher(atoms), n_worst)
+
+    def recode(self, statistics: Statistics, atoms: np.ndarray, dead: np.ndarray) -> Statistics:
+        """As in scikit-learn, the clusters that give up a row move without it."""
+        worst = statistics.worst.first(len(dead))
+        dead = dead[: len(worst.rows)]
+        if not len(dead) or statistics.code_gram.ndim == 2:  # as with a subclass's own codes
+            return statistics
+        _, _, lost, lost_residuals = nearest.assign(worst.rows, worst.weights, atoms)
+        counts, residuals = statistics.usage - lost, statistics.residuals - lost_residuals
+        # An atom that gave up all its rows must keep no trace of rounding.
+        emptied = lost >= statistics.usage * (1 - 1e-12)
+        counts[emptied] = residuals[emptied] = 0
+        counts[dead] = worst.weights
+        residuals[dead] = worst.weights[:, None] * (worst.rows - atoms[dead].astype(np.float64))
+        return replace(statistics, code_gram=counts, residuals=residuals)
 
 
 class _Prepared(Codebook):

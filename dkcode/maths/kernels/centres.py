@@ -1,6 +1,6 @@
 """Cluster centres in a kernel's Hilbert space, as weighted sums of landmarks; and their loss."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
@@ -12,7 +12,7 @@ from dkcode.backends.cpu.products import Correlator, transposed_product
 from dkcode.maths.kernels.features import Features, as_squared_distances, kernel_tiles
 from dkcode.maths.kernels.functions import Kernel
 from dkcode.maths.kernels.gram_sums import membership, sums_at
-from dkcode.maths.objectives import NearestAtom, Objective
+from dkcode.maths.objectives import NearestAtom, Objective, ScoreOf, SumsOf
 from dkcode.maths.statistics import Score, Statistics, WorstRows
 from dkcode.matrices import Block, Rows, squared_lengths
 
@@ -88,13 +88,11 @@ class NearestInSpan(NearestAtom):
     features: Features
     outside: float  # the mean loss outside the span
 
-    def summariser(
-        self, atoms: np.ndarray, n_worst: int, sparse: bool
-    ) -> Callable[..., Statistics]:
+    def summariser(self, atoms: np.ndarray, n_worst: int, sparse: bool) -> SumsOf:
         centres = Centres.of_atoms(self.features, atoms)
         return partial(_summarise, self.features, atoms, centres, n_worst)
 
-    def scorer(self, atoms: np.ndarray, sparse: bool, with_labels: bool) -> Callable[..., Score]:
+    def scorer(self, atoms: np.ndarray, sparse: bool, with_labels: bool) -> ScoreOf:
         return partial(score_centres, Centres.of_atoms(self.features, atoms), with_labels)
 
     def space(self, width: int, n_entries: int) -> tuple[int, int]:
