@@ -7,34 +7,21 @@ checkpoints" can change the bits of a fit.
 from math import ceil, log, sqrt
 
 # --- Blocks and memory
-# The largest block: its read dwarfs the cost of a task, and many fit in memory at once.
-BLOCK_BYTES = 2**25
-# Work that takes a few milliseconds, and so dwarfs the cost of a task.
-TASK_WORK = 2**27
+BLOCK_BYTES = 2**25  # its read dwarfs the cost of a task, and many fit in memory at once
+TASK_WORK = 2**27  # takes a few milliseconds, and so dwarfs the cost of a task
 # Blocks to keep the threads evenly busy; and those of a fit that reads only some of them.
 WANTED_BLOCKS, WANTED_BLOCKS_IF_PARTIAL = 32, 256
-# A block is this many times larger than its summary, or adding summaries would take the time.
-BLOCK_TO_SUMMARY = 8
-# Where results are this many times larger than rows, it is cheap to read a chunk several times.
-RESULTS_TO_ROWS = 8
-# Threads in the client share one allowance, so a block leaves room for this many tasks.
-TASKS_IN_CLIENT = 4
-# A sample takes at most one part in this many of the usable memory.
-SAMPLE_MEMORY_PARTS = 5
-# Kept blocks may fill this share of the free memory, as they are never spread quite evenly.
-KEPT_SHARE = 0.8
-# The interpreter, the compiler and the formats' libraries take up to this much without any row.
-INTERPRETER_BYTES = 450_000_000
-# Beyond this share of their limit, dask's workers spill to disk.
-ARRAY_SHARE = 0.6
-# Blocks for each thread in one graph. Fewer leave threads idle; more fill the scheduler.
-BLOCKS_A_THREAD = 32
-# A task reads ahead only if each thread has this many, or some would wait for the last of them.
-TASKS_TO_READ_AHEAD = 4
-# The numbers in a tile of rows and codes, which should stay in cache.
-TILE_NUMBERS = 2**19
-# The numbers of sparse rows that are made dense at once, to measure their errors.
-DENSE_TILE_NUMBERS = 2**18
+BLOCK_TO_SUMMARY = 8  # in size, at least; or adding summaries would take the time
+RESULTS_TO_ROWS = 8  # where results are this much larger, it is cheap to read a chunk again
+TASKS_IN_CLIENT = 4  # its threads share one allowance, so a block leaves room for this many
+SAMPLE_MEMORY_PARTS = 5  # a sample takes one of these, as it is copied and blocks need room
+KEPT_SHARE = 0.8  # of the free memory, as kept blocks are never spread quite evenly
+INTERPRETER_BYTES = 450_000_000  # the most that Python and the libraries take without any row
+ARRAY_SHARE = 0.6  # beyond this share of their limit, dask's workers spill to disk
+BLOCKS_A_THREAD = 32  # in one graph: fewer leave threads idle, and more fill the scheduler
+TASKS_TO_READ_AHEAD = 4  # for each thread; with fewer, some would wait for the last task
+TILE_NUMBERS = 2**19  # in a tile's rows and codes, which should stay in cache
+DENSE_TILE_NUMBERS = 2**18  # limits the sparse rows that are made dense to measure their errors
 # Products with codes are faster in sparse form above this K, up to this share of non-zeros
 # in the first rows of a tile.
 SPARSE_CODES_K, SPARSE_CODES_SHARE, SPARSE_CODES_PROBE = 64, 0.125, 32
@@ -58,12 +45,9 @@ def update_work(n_atoms: int, width: int, mixes_atoms: bool) -> int:
 # --- The sample and its seeds
 # The sample has this many rows at least; and for each atom, to train on it, or only to seed.
 SAMPLE_ROWS, TRAINING_ROWS_AN_ATOM, SEEDING_ROWS_AN_ATOM = 2**16, 2048, 128
-# Data under this many samples is taken whole: most of it costs more to pick out than all.
-WHOLE_SAMPLE_FACTOR = 1.5
-# Up to this size, equal rows of a sample are merged, so that weights and repeats give one result.
-MERGED_SAMPLE_BYTES = 2**20
-# Seeds that no training on the sample follows are chosen from this many times more rows.
-UNTRAINED_SEEDING_EFFORT = 4
+WHOLE_SAMPLE_FACTOR = 1.5  # with under this many samples' rows, picking costs more than taking all
+MERGED_SAMPLE_BYTES = 2**20  # up to here equal rows are merged, so that weights act as repeats
+UNTRAINED_SEEDING_EFFORT = 4  # times the rows, as no training will mend poor seeds
 
 
 def least_sample(n_atoms: int) -> int:
@@ -78,41 +62,33 @@ def seeding_rows(n_atoms: int, row_work: int, n_entries: int) -> int:
 
 
 # --- Training on the sample
-# About a fifth of a second, which a stage may always spend.
-FREE_WORK = 2**33
-# A sample on which this many rounds are free needs no minibatches.
-FREE_ROUNDS_OF_SMALL_SAMPLE = 20
+FREE_WORK = 2**33  # about a fifth of a second, which a stage may always spend
+FREE_ROUNDS_OF_SMALL_SAMPLE = 20  # if this many cost only that, minibatches save nothing
 # The search among local optima runs if this many rounds on its rows are free. k-means needs it
 # less, as its minibatches make moves of their own.
 ROUNDS_TO_SEARCH, KMEANS_ROUNDS_TO_SEARCH = 20, 200
 # The search may always take this many rounds. It ends after more failed moves in a row than this.
 LEAST_SEARCH_ROUNDS, SEARCH_FAILURES = 50, 5
-# A move is judged after it has settled to this tolerance, in at most this many rounds;
+# A move is judged after it has settled to this tolerance, in at most this many rounds.
 TRIAL_TOL, TRIAL_ROUNDS = 2e-4, 20
 # and is kept if it gains this share of the loss, which is more than further rounds would.
 TRIAL_GAIN = 1e-3
-# k-means settles this many times further on a sample that is all of the data, as rounds are cheap.
-KMEANS_WHOLE_SAMPLE_PRECISION = 100
+KMEANS_WHOLE_SAMPLE_PRECISION = 100  # divides `tol`, as a whole sample has no noise to stop at
 # The most blocks in a round on the sample; and those in which several starts are compared.
 SAMPLE_BLOCKS, COMPARISON_BLOCKS = 32, 8
 # Extrapolation first goes on by this share of a move. It grows by one factor, or shrinks by one.
 FIRST_REACH, REACH_GROWTH, REACH_SHRINKAGE = 0.5, 1.1, 1.5
 LEAP_PATIENCE = 2  # a leap that fails gains nothing, so one such round does not end the fit
 MOMENTUM, NON_NEGATIVE_MOMENTUM = 0.5, 0.9  # the more codes overlap, the more it helps
-# The last rate of the moving average: it then remembers about ten batches.
-LAST_RATE = 0.1
-# Steps on a cluster each wait for the scheduler, so a round has at most this many.
-MOST_STEPS_ON_WORKERS = 64
+LAST_RATE = 0.1  # of the moving average, which then remembers about ten batches
+MOST_STEPS_ON_WORKERS = 64  # in a round, as each step on a cluster waits for the scheduler
 # The rows an atom to which a budget may shrink a batch. With fewer, small clusters die.
 LEAST_ROWS_AN_ATOM, KMEANS_LEAST_ROWS_AN_ATOM = 4, 24
-# Under a budget, a round has at least this many steps, so that its loss is known.
-LEAST_STEPS_A_ROUND = 4
+LEAST_STEPS_A_ROUND = 4  # under a budget, so that a round's loss is known
 # Minibatch steps that codes which mix atoms need, and the least rounds over which they are spread.
 MINIBATCH_STEPS, LEAST_MINIBATCH_ROUNDS = 200, 2
-# The same for k-means.
-KMEANS_MINIBATCH_STEPS, KMEANS_LEAST_MINIBATCH_ROUNDS = 32, 5
-# Neighbours adjust after a k-means move, so it pays even if it seems to cost twice its gain.
-MOVE_DISCOUNT = 0.5
+KMEANS_MINIBATCH_STEPS, KMEANS_LEAST_MINIBATCH_ROUNDS = 32, 5  # the same for k-means
+MOVE_DISCOUNT = 0.5  # neighbours adjust after a k-means move, so it costs less than it seems to
 # After what share of the minibatches centres move, judged on what share of the search's rows, and
 # at what discount. They start early, as wide rows leave most seeds alone in their clusters.
 MOVES = (
@@ -127,8 +103,7 @@ MOVES = (
 # These moves follow while one split gains this many times the median, as where two true clusters
 # share a centre. The last leaves time to settle.
 LATE_MOVES, OUTSTANDING_SPLIT = (0.74, 0.8, 0.86), 3
-# Rows an atom. Under a budget too small for these, moves do harm.
-ROWS_BEFORE_MOVE, ROWS_AFTER_MOVE = 12, 100
+ROWS_BEFORE_MOVE, ROWS_AFTER_MOVE = 12, 100  # for each atom; with fewer, moves do harm
 
 
 def search_rows(n_atoms: int, row_work: int) -> int:
@@ -143,7 +118,7 @@ def kmeans_minibatch_rounds(n_steps: int, free_rounds: int) -> int:
 
 
 def final_rounds(free_rounds: int) -> int:
-    """Full rounds that end the training. A few would only undo the minibatches' averaging."""
+    """Full rounds that end the training. Only a few are not worth starting."""
     return min(2 * free_rounds, 300) if free_rounds > 4 else 0
 
 
@@ -173,33 +148,25 @@ def blocks_a_batch(batch_work: int, block_work: int) -> int:
 # --- Passes over all rows
 # The most passes by default. With those that sample and score, "auto" reads the data 8 times.
 AUTO_PASSES, MINIBATCH_PASSES, FULL_PASSES = 6, 100, 300
-# The same for several K: the slowest sets the pace, and its last passes change no comparison.
-SHARED_PASSES = 3
-# After a sample that held every row, only k-means gains from passes: they place rare clusters.
-KMEANS_PASSES_AFTER_WHOLE_SAMPLE = 2
-# Training on the sample counts against a budget of passes only beyond this much.
-FREE_PASSES = 0.1
-# Rounds without gain after which a fit stops, if its encoder is greedy and so its loss noisy.
-GREEDY_PATIENCE = 5
-# A shard has this many blocks at least, to keep several workers busy.
-BLOCKS_A_SHARD = 8
+SHARED_PASSES = 3  # for several K, as the slowest one's last passes change no comparison
+KMEANS_PASSES_AFTER_WHOLE_SAMPLE = 2  # they place rare clusters; other schemes gain nothing
+FREE_PASSES = 0.1  # training that is worth less does not cost a budget a whole pass
+GREEDY_PATIENCE = 5  # rounds without gain before a fit stops, as a greedy encoder's loss is noisy
+BLOCKS_A_SHARD = 8  # at least, to keep several workers busy
 # The shares of `max_time` for reading: a sample, a radius, PCA's one pass, and one of Krylov's.
 TIME_TO_SAMPLE, TIME_TO_MEASURE, TIME_FOR_MOMENTS, TIME_FOR_KRYLOV_PASS = 1 / 3, 0.1, 0.4, 0.05
-# Fewer blocks would say too little of an ordered store, however short the time is.
-LEAST_TIMED_BLOCKS = 16
+LEAST_TIMED_BLOCKS = 16  # fewer say too little of an ordered store, however short the time is
 # An estimated loss is measured on as many blocks as the fit has read, within these limits;
 LEAST_ESTIMATE_BLOCKS, MOST_ESTIMATE_BLOCKS = 8, 32
 # and of those on this many rows in all, in this many pieces.
 ESTIMATE_ROWS, ESTIMATE_PIECES = 2**14, 64
-# After a pass that gained more than this share, the loss that it met is out of date.
-STALE_GAIN = 0.05
+STALE_GAIN = 0.05  # after a pass that gained more than this share, the loss that it met is too old
 # Enough rows to tell the loss of the mean: in a sample; and in a stream, whose first few rows lie
 # close to their own mean whatever follows.
 BASELINE_ROWS, STREAM_BASELINE_ROWS = 4096, 32
 # A fit is worse than the mean at this many times its loss. An estimate is rougher.
 BASELINE_MARGIN, BASELINE_MARGIN_OF_ESTIMATE = 1.01, 1.25
-# The worst rows that a step on a sample or a stream carries, and so the atoms that it can revive.
-WORST_ROWS = 16
+WORST_ROWS = 16  # that a step carries, and so the dead atoms that it can revive
 
 
 def worst_rows_of_pass(width: int) -> int:
@@ -218,15 +185,11 @@ FIRST_BATCH_BYTES, BATCH_BYTES = 2**15, 2**24
 # A review is due when the weight has grown by this share, the mean loss has risen by this one,
 # or it has fallen by this one, as shorter rows shrink an automatic radius.
 REVIEW_GROWTH, REVIEW_RISE, REVIEW_FALL = 0.5, 0.03, 0.15
-# The full rounds with which a review ends, so that its atoms can be compared with the old ones.
-REVIEW_ROUNDS = 5
-# Sums whose loss is further than this share from the reservoir's are out of date.
-STALE_SUMS = 0.1
+REVIEW_ROUNDS = 5  # full ones at a review's end, so that new and old atoms can be compared
+STALE_SUMS = 0.1  # sums whose loss is further than this share from the reservoir's are made again
 RESERVOIR_INTAKE = 2  # times its size are drawn, so that thinning has rows to choose from
-# A full reservoir is thinned to this share, so that it is not full again at once.
-THINNED_SHARE = 0.75
-# A batch's rows are drawn by error too, if that makes its worst row this many times likelier.
-SURPRISING_ROW = 4
+THINNED_SHARE = 0.75  # of a full reservoir is kept, so that it is not full again at once
+SURPRISING_ROW = 4  # rows are drawn by error too, if that makes the worst this much likelier
 
 
 def reservoir_rows(n_atoms: int, row_bytes: int) -> int:
@@ -240,16 +203,14 @@ def sampling_bias(n_atoms: int, n_rows: int) -> float:
 
 
 # --- PCA
-# Up to this width the d × d matrix is always cheap, and a model keeps it for `partial_fit`.
-PCA_NARROW_WIDTH = 2048
+PCA_NARROW_WIDTH = 2048  # up to here the d × d matrix is cheap, and is kept for `partial_fit`
 # From this width products take most of the time, so float32 ones are tried; if K leaves this many
 # columns for each component, and their rounding stays under this share of each eigenvalue.
 FLOAT32_WIDTH, FLOAT32_COLUMNS_A_COMPONENT, FLOAT32_ROUNDING = 256, 4, 1e-5
 # Krylov probes with this many vectors beyond K, and restarts at a basis this many probes wide.
 EXTRA_PROBES, BASIS_PROBES = 10, 6
 MOMENTS_OVERHEAD = 32  # centring an entry costs as much as this many columns of the product
-# Its most passes, where `max_iter` is a share of the blocks.
-KRYLOV_PASSES = 100
+KRYLOV_PASSES = 100  # at most, where `max_iter` is a share of the blocks
 # For a fraction of the variance, K is not known. Krylov starts with the first of these; is costed
 # as if it ended with the second; and makes room for the largest of the rest that fits.
 FIRST_COMPONENTS, LIKELY_COMPONENTS = 32, 256
@@ -270,29 +231,23 @@ def is_scatter_cheaper(
 LANDMARKS, LANDMARKS_AN_ATOM, ROUGH_LANDMARKS = 512, 4, 256
 # Landmarks are chosen from this many rows at least, and for each landmark.
 CANDIDATES, CANDIDATES_A_LANDMARK = 2048, 4
-# To save an exact model's stream, its span is chosen from this many of its rows a landmark.
-SAVED_CANDIDATES_A_LANDMARK = 8
+SAVED_CANDIDATES_A_LANDMARK = 8  # rows to choose from, when an exact model's stream is saved
 # The rows of a sample that serves only to choose landmarks; and the numbers that set a width.
 LANDMARK_SAMPLE_ROWS, CALIBRATION_NUMBERS = 2**14, 2**22
 # A few first landmarks show which rows are rare, and this many of those become candidates.
 FIRST_LANDMARKS, RARE_ROWS = 32, 256
 # Rows in a block of that search, and numbers in a block of a sample's features: a task's worth.
 RARE_SEARCH_BLOCK_ROWS, FEATURE_BLOCK_NUMBERS = 2**13, 2**20
-# The rows of a reservoir whose features are held at once.
-FEATURE_TILE_ROWS = 2**12
-# The share of a landmark's even weight that it keeps in a stream, so that it stays a candidate.
-LEAST_LANDMARK_MASS = 1e-3
-# Kernel PCA's sums keep this many directions beyond 2 K, as later rows may bring them forward.
-SPARE_DIRECTIONS = 32
-# Work for the whole Gram matrix up to which an exact fit takes seconds, and so is the default.
-CHEAP_GRAM_WORK = 2**38
+FEATURE_TILE_ROWS = 2**12  # limits the memory for a reservoir's features
+LEAST_LANDMARK_MASS = 1e-3  # of its even weight, so that a landmark stays a candidate in a stream
+SPARE_DIRECTIONS = 32  # beyond 2 K in kernel PCA's sums, as later rows may bring them forward
+CHEAP_GRAM_WORK = 2**38  # up to here an exact fit takes seconds, and so is the default
 # An exact fit takes at most this many iterations by default, and warns if it will take this long.
 EXACT_ITERATIONS, LONG_FIT_SECONDS = 300, 1800
 EXACT_SWEEPS = 1.5  # its time, in Gram matrices: half of one at first, and then the moved rows
 FEATURE_OVERHEAD = 64  # the work with a kernel value, beyond computing it
 LANDMARKS_AT_ONCE = 2048  # an exact model has every row as one, but a task holds only tiles
-# Moved rows are sent in parcels under the size at which dask warns of a large graph.
-PARCEL_BYTES = 2**23
+PARCEL_BYTES = 2**23  # of moved rows: under the size at which dask warns of a large graph
 
 
 def n_bands(n_rows: int) -> int:
@@ -374,25 +329,19 @@ def stand_in_rows(n_atoms: int, width: int) -> int:
 PROGRESS_DELAY_SECONDS, REDRAW_SECONDS = 1.0, 0.2
 # A log has a line for each new stage, and now and then within a long one, but never a flood.
 STAGE_LINE_SECONDS, LINE_SECONDS = 2.0, 30.0
-# A cluster's bar follows single tasks only in graphs of more than this many.
-LEAST_FOLLOWED_TASKS = 8
-# How often a wait for results looks at the clock, and at the workers.
-POLL_SECONDS, ROLL_CALL_SECONDS = 0.2, 2.0
-# A worker pauses when its memory is nearly full. If spilling has not helped by now, it will not.
-WORKER_PAUSE_SECONDS = 60.0
-# Work goes on for this many times as long as it takes to write a checkpoint; at least this long;
+LEAST_FOLLOWED_TASKS = 8  # a smaller graph on a cluster ends before its bar could move
+POLL_SECONDS, ROLL_CALL_SECONDS = 0.2, 2.0  # between a wait's looks at the clock, and the workers
+WORKER_PAUSE_SECONDS = 60.0  # if spilling has not freed a paused worker by now, it will not
+# Work goes on for this many times as long as it takes to write a checkpoint, and at least a second.
 WORK_PER_CHECKPOINT, CHECKPOINT_SECONDS = 100, 1.0
-# and a first write is expected to be this fast.
-CHECKPOINT_BYTES_A_SECOND = 2e8
+CHECKPOINT_BYTES_A_SECOND = 2e8  # how fast a first write is expected to be
 # Data up to this size is hashed value by value. Larger data is known by its files, and by
 # stretches of this many rows.
 HASHED_WHOLE_BYTES, HASHED_STRETCH_ROWS = 2**25, 256
 # A model knows a store by its last rows: as many as have this many values, within these limits.
 ENDING_VALUES, LEAST_ENDING_ROWS, MOST_ENDING_ROWS = 2**16, 4, 256
-# With fewer changes from one row to the next, as in padding, other data may end in the same way.
-LEAST_ENDING_CHANGES = 8
-# The most that a fit decodes to learn those rows, for the sake of a later update.
-ENDING_READ_BYTES = 2**26
+LEAST_ENDING_CHANGES = 8  # from row to row; with fewer, as in padding, other data may end alike
+ENDING_READ_BYTES = 2**26  # the most that a fit decodes for the sake of a later update
 
 # --- Certificates and pictures
 # At most this many rows, and one in this many, set a certificate's origin and then do not count.
@@ -407,70 +356,52 @@ USAGE_ROWS = 10_000  # enough to tell each atom's mean coefficient
 PICTURE_BLOCKS, PICTURE_BYTES = 16, 2**26
 
 # --- Reading, writing and starting clusters
-# Requests to an object store that are under way at once: enough to hide its latency.
-REQUESTS_AT_ONCE = 32
-# Fetching this much takes about as long as one more request, so a smaller read wastes time.
-REQUEST_BYTES = 2**20
-# Narrow rows are worth a read from this many up, so that a tight memory limit can be met.
-ROWS_WORTH_A_READ = 256
+REQUESTS_AT_ONCE = 32  # to an object store: enough to hide its latency
+REQUEST_BYTES = 2**20  # takes about as long as one more request, so a smaller read wastes time
+ROWS_WORTH_A_READ = 256  # of narrow rows, so that a tight memory limit can be met
 # Seconds to wait before each new try of a read, and for a web server that sends nothing.
 READ_RETRY_PAUSES, SILENT_SERVER_SECONDS = (0.1, 0.5, 2.0), 300
 # Temporary copies that a process keeps. Each is an open file, and unpacked text is large.
 MOST_DOWNLOADED_FILES, MOST_UNPACKED_FILES = 64, 4
-# joblib turns arrays in memory into memmaps unasked, so results for small ones stay in memory.
-SMALL_MEMMAP_BYTES = 2**25
-# A store's own fill value may be data, such as 0, 1 or 255. From this size up it means "missing".
-LEAST_SENTINEL = 999
-# After this many half-lives a weight counts for nothing, and would be slow to compute with.
-MOST_HALF_LIVES = 100
+SMALL_MEMMAP_BYTES = 2**25  # joblib makes memmaps unasked, so results for small ones stay in memory
+LEAST_SENTINEL = 999  # a smaller fill value, such as 0, 1 or 255, may be data and not "missing"
+MOST_HALF_LIVES = 100  # after these a weight counts for nothing, and is slow to compute with
 
 # A layout is called slow if whole chunks of rows are this large, or there are many small chunks.
 TALL_CHUNK_BYTES, SMALL_CHUNK_BYTES, MANY_CHUNKS = 2**28, 2**17, 2**12
-# A chunk that is decoded more often than this in a pass earns a warning.
-MOST_DECODINGS_A_PASS = 2
+MOST_DECODINGS_A_PASS = 2  # a chunk that is decoded more often earns a warning
 CHUNKS_A_BLOCK = 512  # smaller chunks than this would be slow to read, so a writer joins them
-# The stores that one task confirms to be there, at a request each.
-STORES_CONFIRMED_A_TASK = 8
-# The share of the time that optional checks for changed files may take.
-CHANGE_CHECK_SHARE = 0.01
-# The most that opening data may decode, so that rows added later are not taken for a change.
-CHANGE_CHECKSUM_BYTES = 2**26
+STORES_CONFIRMED_A_TASK = 8  # to be there, at a request each
+CHANGE_CHECK_SHARE = 0.01  # of the time, that optional checks for changed files may take
+CHANGE_CHECKSUM_BYTES = 2**26  # decoded on opening, so that later rows are not taken for a change
 # The first few tell the kind of an xarray group's arrays, and of a lazy column's objects.
 EXAMINED_GROUP_MEMBERS, EXAMINED_FRAME_CELLS = 4, 100
 
 # Batches of Parquet take little memory, but each costs some microseconds a column.
 PARQUET_BATCH_BYTES, PARQUET_LEAST_BATCH_ROWS = 2**22, 512
-# Without a buffer, pyarrow reads a column of a row group whole.
-PARQUET_BUFFER_BYTES = 2**16
-# Lists are read this few at a time while their length is not yet known.
-PARQUET_HEAD_ROWS = 16
+PARQUET_BUFFER_BYTES = 2**16  # without a buffer, pyarrow reads a column of a row group whole
+PARQUET_HEAD_ROWS = 16  # lists are read this few at a time while their length is not yet known
 
-# Text is read in chunks, of which the first must show the encoding and the separator.
-CSV_CHUNK_BYTES = 2**16
+CSV_CHUNK_BYTES = 2**16  # the first chunk must show the encoding and the separator
 # A piece must dwarf the cost of a call to the parser, which grows with the columns.
 CSV_PIECE_BYTES, CSV_LEAST_PIECE_LINES = 2**21, 32
-# A longer row is taken for a quote that is never closed, before it fills the memory.
-CSV_LONGEST_ROW_BYTES = 2**26
+CSV_LONGEST_ROW_BYTES = 2**26  # a longer one is taken for an open quote, before it fills the memory
 # The detector of separators is slow, above all on long words. It must see more than a title.
 CSV_DETECTOR_LINES, CSV_DETECTOR_WORD_LENGTH = 100, 40
 # Columns are judged by this much of a table. Every later cell is checked as it is read.
 CSV_EXAMINED_LINES, CSV_EXAMINED_CELLS, CSV_LEAST_EXAMINED_ROWS = 1000, 100_000, 8
-# This many values rise or fall throughout by chance once in 20,000.
-CSV_LONG_RUN = 8
+CSV_LONG_RUN = 8  # this many values rise or fall throughout by chance once in 20,000
 # Fewer and smaller numbers in even steps, such as 1, 2, 3, are too common a row to be doubted.
 CSV_LEAST_SCALE_LENGTH, CSV_LEAST_SCALE_VALUE = 5, 100
-# An outlier lies this many of its column's ranges away from the column's middle.
-CSV_OUTLIER_RANGES = 3
-# A row that is not labelled as a total is suspect only if it is this many times the largest other.
-CSV_LEAST_TOTAL_RATIO = 2
+CSV_OUTLIER_RANGES = 3  # an outlier lies this many of its column's ranges from the middle
+CSV_LEAST_TOTAL_RATIO = 2  # to the largest other row, for an unlabelled one to be taken for a total
 # One varied decimal in ten begins with a zero, so this many lack it by chance once in 40,000.
 CSV_MANY_DECIMALS, CSV_VARIED_DECIMALS = 100, 10
 
 # A task is blamed for each death of a worker that held it, and batch workers end in bursts.
 # With many more, a task that does kill its worker would go on for long.
 LEAST_ALLOWED_FAILURES = 7
-# By default dask gives up a worker that takes 15 s to restart, and starts no other in its place.
-LOST_WORKER_TIMEOUT = "1h"
+LOST_WORKER_TIMEOUT = "1h"  # by default dask gives up a worker that takes 15 s to restart
 # How long a client, and a worker, wait for a scheduler: a wrong address should soon show.
 JOIN_SECONDS, WORKER_JOIN_SECONDS = 30, 60
 # How often to look whether a cluster is up, and how long its workers have to leave by themselves.

@@ -135,9 +135,7 @@ def _at_elbow(table: list[Row]) -> tuple[int | None, str]:
     if len(table) < 3:
         return None, "No clear answer: an elbow takes at least three values of K, or give a target."
     ks, losses = np.array([(row.k, row.held_out_loss) for row in table]).T
-    drops = -np.diff(
-        np.log(np.maximum(losses, max(1e-12 * losses.max(), tuning.ELBOW_LEAST_SLOPE00)))
-    )
+    drops = -np.diff(np.log(np.maximum(losses, max(1e-12 * losses.max(), 1e-300))))
     slopes = drops / np.diff(np.log(ks))
     steepest_later = np.maximum.accumulate(slopes[::-1])[::-1][1:]
     sharpness = slopes[:-1] / np.maximum(steepest_later, tuning.ELBOW_LEAST_SLOPE)
