@@ -83,7 +83,7 @@ MOMENTUM, NON_NEGATIVE_MOMENTUM = 0.5, 0.9  # the more codes overlap, the more i
 LAST_RATE = 0.1  # of the moving average, which then remembers about ten batches
 MOST_STEPS_ON_WORKERS = 64  # in a round, as each step on a cluster waits for the scheduler
 # The rows an atom to which a budget may shrink a batch. With fewer, small clusters die.
-LEAST_ROWS_AN_ATOM, KMEANS_LEAST_ROWS_AN_ATOM = 4, 24
+LEAST_BATCH, KMEANS_LEAST_BATCH = 4, 24
 LEAST_STEPS_A_ROUND = 4  # under a budget, so that a round's loss is known
 # Minibatch steps that codes which mix atoms need, and the least rounds over which they are spread.
 MINIBATCH_STEPS, LEAST_MINIBATCH_ROUNDS = 200, 2
@@ -217,13 +217,11 @@ FIRST_COMPONENTS, LIKELY_COMPONENTS = 32, 256
 COMPONENT_LIMITS = (2048, 1024, 512, 256, 128, 64, 32)
 
 
-def is_scatter_cheaper(
-    n_rows: int, width: int, n_entries: int, n_probes: int, sparse: bool
-) -> bool:
+def is_scatter_cheaper(n_rows: int, width: int, entries: int, n_probes: int, sparse: bool) -> bool:
     """Than Krylov's dozen passes, whose reads are each worth 300 multiply-adds an entry."""
     effort = 8 if sparse else 1  # of a product, for each entry
-    krylov = 12 * (n_rows * n_entries * (2 * effort * n_probes + 300) + 50 * width * n_probes**2)
-    return n_rows * (effort * n_entries) ** 2 / 2 + 5 * width**3 <= krylov
+    krylov = 12 * (n_rows * entries * (2 * effort * n_probes + 300) + 50 * width * n_probes**2)
+    return n_rows * (effort * entries) ** 2 / 2 + 5 * width**3 <= krylov
 
 
 # --- Kernels

@@ -39,10 +39,8 @@ class CodingScheme(SchemeEstimator):
         )
         for name, base in (("codebook", Codebook), ("operators", OperatorClass)):
             if not isinstance(part := getattr(objective, name), base):
-                raise TypeError(
-                    f"{name} must be an instance of dkcode.{name.rstrip('s')}s.{base.__name__}, "
-                    f"not {part!r}."
-                )
+                kind = f"dkcode.{name.rstrip('s')}s.{base.__name__}"
+                raise TypeError(f"{name} must be an instance of {kind}, not {part!r}.")
         return objective
 
     def _require_rows_like(self, rows: Source) -> None:

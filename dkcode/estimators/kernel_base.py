@@ -109,30 +109,23 @@ converged_ : bool
         return replace(self._bare_kernel(), gamma=self.gamma_ or 1.0, origin=self.origin_)
 
     def _check(self) -> Prepare:
-        remedy = "It is for counts and histograms."
-        return (
-            partial(refuse_negative, "the chi2 kernel", remedy) if self.kernel == "chi2" else None
-        )
+        refuse = partial(refuse_negative, "the chi2 kernel", "It is for counts and histograms.")
+        return refuse if self.kernel == "chi2" else None
 
     def _require_rows_like(self, rows: Source) -> None:
         if rows.is_sparse:
+            name = type(self).__name__
             raise TypeError(
-                f"{type(self).__name__} takes dense rows, not sparse ones. "
-                "Reduce them with PCA first."
+                f"{name} takes dense rows, not sparse ones. Reduce them with PCA first."
             )
 
     def _identity(self) -> dict[str, Any]:
-        return super()._identity() | {
-            "the checksum of the kernel's code": code_checksum(self.kernel)
-        }
+        checksum = code_checksum(self.kernel)
+        return super()._identity() | {"the checksum of the kernel's code": checksum}
 
     def _saved_parameters(self) -> dict[str, Any]:
-        settings = super()._saved_parameters()
-        return (
-            settings
-            if isinstance(self.kernel, str)
-            else settings | describe_part("kernel", self.kernel)
-        )
+        own = {} if isinstance(self.kernel, str) else describe_part("kernel", self.kernel)
+        return super()._saved_parameters() | own
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

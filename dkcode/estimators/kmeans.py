@@ -97,12 +97,8 @@ class KMeans(ClusterMixin, AlternatingEstimator):
         return objective_of(OneHot(), UnitAtoms() if is_spherical else FreeAtoms())
 
     def _spec(self) -> KMeansSpec:
-        return KMeansSpec(
-            n_atoms=parameters.integer("n_clusters", self.n_clusters, 1),
-            k_name="n_clusters",
-            is_spherical=bool(self.spherical),
-            **self._fields(),
-        )
+        n_atoms, fields = parameters.integer("n_clusters", self.n_clusters, 1), self._fields()
+        return KMeansSpec(n_atoms=n_atoms, is_spherical=bool(self.spherical), **fields)
 
     def _model(self) -> ClusterCentres:
         return ClusterCentres(self.cluster_centers_, self.spherical, check=self._check())

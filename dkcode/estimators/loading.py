@@ -19,19 +19,9 @@ from dkcode.maths.operators import OperatorClass
 from dkcode.storage.migrations import current_stream
 from dkcode.storage.model_file import ModelRecord, read_model
 
-_ESTIMATORS: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (
-        KMeans,
-        PCA,
-        NMF,
-        SparseCoding,
-        DictionaryLearning,
-        CodingScheme,
-        KernelKMeans,
-        KernelCoding,
-    )
-}
+_SCHEMES = NMF, SparseCoding, DictionaryLearning, CodingScheme
+_KINDS: tuple[Any, ...] = KMeans, PCA, *_SCHEMES, KernelKMeans, KernelCoding
+_ESTIMATORS = {kind._saved_as: kind for kind in _KINDS}
 
 
 def load(

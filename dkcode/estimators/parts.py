@@ -62,9 +62,7 @@ def restore_part(role: str, settings: dict[str, Any], given: Any) -> Any:
     saved = {key: settings.pop(key) for key in list(settings) if key.split("__")[0] == role}
     if given is not None:
         found = describe_part(role, given)
-        if found.keys() != saved.keys() or not all(
-            np.array_equal(found[k], saved[k]) for k in saved
-        ):
+        if set(found) != set(saved) or any(not np.array_equal(found[k], saved[k]) for k in saved):
             fitted = part_text(role, saved) if saved.get(role) else f"no {role} of your own"
             raise ValueError(f"This model was fitted with {fitted}, not {part_text(role, found)}.")
         return given

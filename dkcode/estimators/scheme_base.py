@@ -62,12 +62,9 @@ converged_ : bool
         return parameters.flag("sparse_output", getattr(self, "sparse_output", False))
 
     def _spec(self) -> SchemeSpec:
-        return SchemeSpec(
-            n_atoms=parameters.optional_integer("n_components", self.n_components, 1) or 0,
-            k_name="n_components",
-            has_sparse_codes=self._has_sparse_codes(),
-            **self._fields(),
-        )
+        n_atoms = parameters.optional_integer("n_components", self.n_components, 1) or 0
+        is_sparse = self._has_sparse_codes()
+        return SchemeSpec(n_atoms=n_atoms, has_sparse_codes=is_sparse, **self._fields())
 
     def _model(self) -> Dictionary:
         codebook, check = self._objective().codebook, self._check()

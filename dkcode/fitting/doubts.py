@@ -1,5 +1,7 @@
 """Warnings of a fit that is of little use, such as one that is worse than the mean alone."""
 
+from typing import Any
+
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
@@ -15,6 +17,7 @@ from dkcode.matrices import squared_lengths
 _ROUNDING = 1e-11
 # A column with under this share of the loss is as good as empty.
 _EMPTY = 1e-8
+_WORSE = "The loss, {:.3g}, is worse than the {:.3g} of using the mean for every row. "
 _TOO_FEW_ROWS = "It has learnt from too few rows. Raise max_iter or max_time, or give it more."
 
 
@@ -32,9 +35,7 @@ def of_codes(fit: Solution, objective: Objective) -> list[Warning]:
     return found or (_if_blind_to_columns(fit) if objective.mixes_atoms else [])
 
 
-def of_centres(
-    fit: Solution, objective: Objective, dtype: np.dtype, on_sphere: bool
-) -> list[Warning]:
+def of_centres(fit: Solution, objective: Objective, dtype: Any, on_sphere: bool) -> list[Warning]:
     if fit.is_estimate:  # only a budget can leave centres worse than a mean, where that is allowed
         return [] if on_sphere else if_worse_than_mean(fit.score, objective, is_estimate=True)
     rounding = 4 * np.finfo(dtype).eps * float(np.abs(fit.atoms).max())
@@ -61,13 +62,13 @@ def if_worse_than_mean(score: Score, objective: Objective, is_estimate: bool) ->
     if loss <= margin * variance + _ROUNDING * energy:
         return []
     cause = _cause(score, objective, is_estimate, mean, loss - variance)
-    return _doubt(_comparison(loss, variance) + cause)
+    return _doubt(_WORSE.format(loss, variance) + cause)
 
 
 def if_subspace_worse_than_mean(loss: float, variance: float) -> list[Warning]:
     """For the estimates of a PCA that has read only some of the blocks."""
     is_worse = loss > tuning.BASELINE_MARGIN_OF_ESTIMATE * variance > 0
-    return _doubt(_comparison(loss, variance) + _TOO_FEW_ROWS) if is_worse else []
+    return _doubt(_WORSE.format(loss, variance) + _TOO_FEW_ROWS) if is_worse else []
 
 
 def _if_blind_to_columns(fit: Solution) -> list[Warning]:
@@ -88,12 +89,6 @@ def _if_blind_to_columns(fit: Solution) -> list[Warning]:
 
 def _doubt(message: str) -> list[Warning]:
     return [ConvergenceWarning(message)]
-
-
-def _comparison(loss: float, variance: float) -> str:
-    return (
-        f"The loss, {loss:.3g}, is worse than the {variance:.3g} of using the mean for every row. "
-    )
 
 
 def _cause(

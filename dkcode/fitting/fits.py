@@ -66,8 +66,9 @@ class Choice(NamedTuple):
 class Spec(ABC):
     """An estimator's checked parameters. Each family of estimators has a subclass."""
 
-    #: K, or 0 if the data decides it.
+    #: K, or 0 if the data decides it; and the estimator's name for it.
     n_atoms: int
+    k_name: str = "n_components"
     random_state: Any
     is_verbose: bool
     max_time: float | None
@@ -80,8 +81,14 @@ class Spec(ABC):
         """Is applied to each block of a fit."""
         return self.check
 
-    def require_rows(self, n_rows: int) -> None:  # noqa: B027
+    def require_rows(self, n_rows: int) -> None:
         """Refuse a K that this many rows cannot serve."""
+        self.require_k_within(n_rows, "rows (n_samples={})")
+
+    def require_k_within(self, count: int, of_what: str) -> None:
+        if self.n_atoms > count:
+            what = of_what.format(count)
+            raise ValueError(f"{self.k_name}={self.n_atoms} is more than the number of {what}.")
 
     @abstractmethod
     def routes(self, specs: Sequence[Any], rows: Source) -> list[Route]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
@@ -55,10 +56,7 @@ class SchemeLearner(Learner):
         before, atoms = self.earlier.stream, self._atoms
         sums: Any = None
         if fresh:  # a fit leaves no memory, so then the earlier rows are summed anew
-            sums = before.memory or self._sums(
-                before.with_points(), self._constant_loss(before), atoms
-            )
-            sums += fresh
+            sums = (before.memory or self._sums(before.with_points(), atoms)) + fresh
         if is_reviewed := not sums or stream.needs_review:
             atoms, sums = self._after_review(stream, sums, fresh, blocks)
             stream = stream.as_reviewed(sums.loss)
@@ -72,16 +70,14 @@ class SchemeLearner(Learner):
         self, stream: Stream, sums: Any, fresh: Any, blocks: Blocks
     ) -> tuple[np.ndarray, Statistics]:
         """Return the atoms to go on with, and the sums of all rows for those."""
-        before, (atoms, loss) = self.earlier.stream, self._review(stream, blocks)
+        atoms, loss = self._review(stream, blocks)
         if atoms is self._atoms and sums and abs(sums.loss - loss) <= tuning.STALE_SUMS * loss:
             return atoms, sums
         if atoms is not self._atoms and self.earlier.model:
-            atoms = self._renumbered(
-                self._atoms, atoms, before.with_points(), stream.reservoir.rows
-            )
+            atoms = self._renumbered(atoms, stream.reservoir.rows)
         if atoms is not self._atoms or not fresh:
             fresh = blocks.reduce(self._summariser(atoms), self.run)
-        return atoms, self._sums(before.with_points(), self._constant_loss(stream), atoms) + fresh
+        return atoms, self._sums(self.earlier.stream.with_points(), atoms) + fresh
 
     def _result(self, stream: Stream, atoms: np.ndarray, is_reviewed: bool) -> Result:
         sums: Any = stream.memory
@@ -100,16 +96,17 @@ class SchemeLearner(Learner):
     def _summariser(self, atoms: np.ndarray) -> Callable[[Block], Statistics]:
         return self.spec.objective.summariser(atoms, tuning.WORST_ROWS, self.rows.is_sparse)
 
-    def _constant_loss(self, stream: Stream) -> Anchor | None:
+    @cached_property
+    def _constant_loss(self) -> Anchor | None:
         """What gone rows lose beyond their points, whatever the atoms: an anchor with no codes."""
-        if not isinstance(gone := stream.anchor, Points):
+        if not isinstance(gone := self.earlier.stream.anchor, Points):
             return None
         n_atoms, width = self.spec.n_atoms, gone.points.shape[1]
         shape = (n_atoms, n_atoms) if self.spec.objective.mixes_atoms else (n_atoms,)
         return Anchor(np.zeros((n_atoms, width)), np.zeros(shape), gone.loss, 0.0, gone.penalty)
 
-    def _sums(self, held: Weighted, beyond: Anchor | None, atoms: np.ndarray) -> Statistics:
-        rows, weights = held
+    def _sums(self, held: Weighted, atoms: np.ndarray) -> Statistics:
+        (rows, weights), beyond = held, self._constant_loss
         if not len(weights):  # one row without weight gives sums of the right shapes
             rows, weights = self.rows.like(atoms[:1]), np.zeros(1)
         sums = self._summariser(atoms)(Block(rows, weights, 0)).scaled(1)
@@ -118,10 +115,10 @@ class SchemeLearner(Learner):
     def _review(self, stream: Stream, blocks: Blocks) -> tuple[np.ndarray, float]:
         """Train on all that is kept. Return the atoms, or clearly better ones, with their loss."""
         problem, atoms, held, run = self.spec, self._atoms, stream.with_points(), self.run
-        beyond = self._constant_loss(stream)
+        beyond = self._constant_loss
 
         def loss(atoms: np.ndarray) -> float:
-            return self._sums(held, beyond, atoms).loss
+            return self._sums(held, atoms).loss
 
         before = np.inf if atoms is None else loss(atoms)
         if not problem.stages.learns and atoms is not None:
@@ -145,11 +142,10 @@ class SchemeLearner(Learner):
         bias = 0 if is_fair else tuning.sampling_bias(problem.n_atoms, len(sample))
         return (found, after) if atoms is None or after < (1 - bias) * before else (atoms, before)
 
-    def _renumbered(
-        self, old: np.ndarray, new: np.ndarray, earlier: Weighted, latest: Rows
-    ) -> np.ndarray:
+    def _renumbered(self, new: np.ndarray, latest: Rows) -> np.ndarray:
         """Give the atoms that live on the numbers, and the signs, that they had."""
-        objective, (rows, weights) = self.spec.objective, earlier
+        objective, old = self.spec.objective, self._atoms
+        rows, weights = self.earlier.stream.with_points()
         if objective.mixes_atoms or not len(weights):
             return like_old_atoms(objective.codebook, objective.operators, old, new, latest)
         # Only earlier rows count, or a large new cluster would take its neighbour's number.

@@ -50,11 +50,9 @@ def _choose(among: Sequence[int], n_read: int) -> list[int]:
 
 def _in_pieces(measure: Measure, n_blocks: int, block: Block) -> np.ndarray:
     """Return the sums and last the weight, from pieces that stand for the whole block."""
-    n_rows = len(block.weights)
-    n_pieces = (
-        tuning.ESTIMATE_PIECES // n_blocks if n_rows > tuning.ESTIMATE_ROWS // n_blocks else 1
-    )
-    sums = []
+    n_rows, sums = len(block.weights), []
+    is_whole = n_rows <= tuning.ESTIMATE_ROWS // n_blocks
+    n_pieces = 1 if is_whole else tuning.ESTIMATE_PIECES // n_blocks
     for place, (start, stop) in enumerate(pairwise(even_edges(n_rows, n_pieces))):
         size = min(tuning.ESTIMATE_ROWS // (n_blocks * n_pieces), stop - start)
         first = start + _offset(place, stop - start - size + 1)

@@ -1,11 +1,11 @@
 """The stages of a fit by alternation: sample, seed, train, refine, score."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from dkcode import tuning
 from dkcode.backends.cpu.blas import one_blas_thread
 from dkcode.fitting.partial_reads import share_to_read
-from dkcode.fitting.problem import Problem, Solution, Trained
+from dkcode.fitting.problem import Problem, Problems, Solution, Trained
 from dkcode.fitting.refining import refine
 from dkcode.fitting.scoring import BestSoFar, score
 from dkcode.fitting.step import State
@@ -14,12 +14,9 @@ from dkcode.runtime import Blocks, Run, Sample, draw_sample
 
 
 def solve(
-    problems: Sequence[Problem], blocks: Blocks, run: Run, sample: Sample | None = None
+    problems: Problems, blocks: Blocks, run: Run, sample: Sample | None = None
 ) -> list[Solution]:
-    """The problems differ only in K, the largest last, and share every read.
-
-    A fit that runs out of time, or is interrupted, returns its best so far.
-    """
+    """A fit that runs out of time, or is interrupted, returns its best so far."""
     largest, best = problems[-1], BestSoFar(problems, blocks, run)
 
     def on_sample(run: Run) -> list[list[Trained]]:
@@ -49,7 +46,7 @@ def draw(problem: Problem, blocks: Blocks, run: Run) -> Sample:
 
 
 def starts_of(
-    problems: Sequence[Problem], sample: Sample, run: Run, observe: Callable[[State], None]
+    problems: Problems, sample: Sample, run: Run, observe: Callable[[State], None]
 ) -> list[list[Trained]]:
     """Seed and train each problem on the sample."""
     trainers = (

@@ -1,6 +1,6 @@
 """What the pipeline is asked to solve, and the sizes that follow from it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import inf
 from typing import Any, NamedTuple
@@ -145,3 +145,7 @@ class Problem(Spec):
 
     def _space(self, rows: Source) -> tuple[int, int]:
         return self.objective.space(rows.shape[1], rows.row_entries)
+
+
+#: They differ only in K, the largest last, and share every read.
+Problems = Sequence[Problem]

@@ -5,17 +5,13 @@ from dataclasses import replace
 from functools import partial
 from math import ceil, inf
 
-from dkcode.fitting.problem import Problem, Trained
+from dkcode.fitting.problem import Problems, Trained
 from dkcode.fitting.step import Alternation, State, alternate, reader, stopped_falling
 from dkcode.runtime import Blocks, Run
 
 
 def refine(
-    problems: Sequence[Problem],
-    starts: Sequence[Trained],
-    blocks: Blocks,
-    run: Run,
-    offer: Callable[..., None],
+    problems: Problems, starts: Sequence[Trained], blocks: Blocks, run: Run, offer: Callable
 ) -> list[State]:
     """`offer` sees each state that could serve as the model."""
     largest, stages, run = problems[-1], problems[-1].stages, run.stage("refine")

@@ -25,8 +25,6 @@ from dkcode.runtime import Blocks, Demand, Prepare, Run
 
 @dataclass(frozen=True, kw_only=True)
 class SchemeSpec(Problem):
-    #: The estimator's name for K.
-    k_name: str
     has_sparse_codes: bool = False
     #: Whether the radius of an `LpBall` is to be the rows' root-mean-square length.
     measures_radius: bool = False
@@ -43,12 +41,8 @@ class SchemeSpec(Problem):
         return replace(self, n_atoms=n_atoms)
 
     def require_rows(self, n_rows: int) -> None:
-        is_given = not (self.stages.learns or isinstance(self.init, str))
-        if self.n_atoms > n_rows and not is_given:
-            raise ValueError(
-                f"{self.k_name}={self.n_atoms} is more than the number of rows "
-                f"(n_samples={n_rows})."
-            )
+        if self.stages.learns or isinstance(self.init, str):
+            super().require_rows(n_rows)
 
     def routes(self, specs: Sequence[Self], rows: Source) -> list[Route]:
         specs = [spec.for_rows(rows) for spec in specs]
@@ -57,12 +51,8 @@ class SchemeSpec(Problem):
 
         def order(n_blocks: int) -> Sequence[int]:
             schedule = largest.schedule(rows, n_blocks)
-            batches = (
-                map(schedule.batch, range(schedule.steps_a_round))
-                if schedule.steps_a_round > 1
-                else ()
-            )
-            return [index for batch in batches for index in batch.blocks]
+            steps = range(schedule.steps_a_round) if schedule.steps_a_round > 1 else ()
+            return [index for step in steps for index in schedule.batch(step).blocks]
 
         return [Route(largest.stages.name, demand, partial(_fit, specs), order)]
 
@@ -104,6 +94,7 @@ class SchemeSpec(Problem):
 
 @dataclass(frozen=True, kw_only=True)
 class KMeansSpec(SchemeSpec):
+    k_name: str = "n_clusters"
     is_spherical: bool = False
 
     @property

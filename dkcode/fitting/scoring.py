@@ -8,16 +8,15 @@ import numpy as np
 
 from dkcode import tuning
 from dkcode.fitting.partial_reads import mean_of_all
-from dkcode.fitting.problem import Problem, Solution
+from dkcode.fitting.problem import Problem, Problems, Solution
 from dkcode.fitting.step import State, stopped_falling
 from dkcode.maths.statistics import Score, totals_of
 from dkcode.matrices import Block, squared_lengths
-from dkcode.runtime import Blocks, Run, Sample, Weighted, sampled_blocks
+from dkcode.runtime import Blocks, Run, Sample, Weighted
+from dkcode.runtime.sample import sampled_blocks
 
 
-def score(
-    problems: Sequence[Problem], states: Sequence[State], blocks: Blocks, run: Run
-) -> list[Solution]:
+def score(problems: Problems, states: list[State], blocks: Blocks, run: Run) -> list[Solution]:
     def scores(atoms: Sequence[np.ndarray], run: Run) -> Sequence[Score]:
         return blocks.reduce_each([_scorer(problems[-1], blocks, own) for own in atoms], run)
 
@@ -35,7 +34,7 @@ def score(
 class BestSoFar:
     """Keeps the fits of the finished starts, and offers the clock the best at each moment."""
 
-    def __init__(self, problems: Sequence[Problem], blocks: Blocks, run: Run) -> None:
+    def __init__(self, problems: Problems, blocks: Blocks, run: Run) -> None:
         self._problems, self._problem, self._blocks, self._run = problems, problems[-1], blocks, run
         self._finished: list[list[Solution]] = []
         self._sample_totals: np.ndarray | float = 0.0

@@ -59,9 +59,7 @@ def stages_of(solver: Any, max_iter: Any, objective: Objective) -> Stages:
         trainer=KMeansTrainer if is_kmeans else Trainer,
         train=None if budget == 0 else train,
         rounds_to_search=tuning.KMEANS_ROUNDS_TO_SEARCH if is_kmeans else tuning.ROUNDS_TO_SEARCH,
-        least_rows_an_atom=tuning.KMEANS_LEAST_ROWS_AN_ATOM
-        if is_kmeans
-        else tuning.LEAST_ROWS_AN_ATOM,
+        least_rows_an_atom=tuning.KMEANS_LEAST_BATCH if is_kmeans else tuning.LEAST_BATCH,
         whole_sample_precision=tuning.KMEANS_WHOLE_SAMPLE_PRECISION if is_kmeans else 1,
         learns=budget != 0,
         pass_budget=budget,

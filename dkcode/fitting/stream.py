@@ -20,10 +20,12 @@ from dkcode.backends.cpu.blas import one_blas_thread
 from dkcode.fitting.fits import Result
 from dkcode.io.sources import Source
 from dkcode.maths.kernels import SpanPoints
+from dkcode.maths.objectives import SumsOf
 from dkcode.maths.statistics import Anchor, Points, Statistics
-from dkcode.matrices import Block, Rows, dense, stack
+from dkcode.matrices import Block, dense, stack
 from dkcode.models.base import Model
-from dkcode.runtime import Blocks, Demand, Run, Several, Weighted, chances_for, drawn
+from dkcode.runtime import Blocks, Demand, Run, Several, Weighted
+from dkcode.runtime.sample import chances_for, drawn
 
 # A weight under this is forgotten, before it can underflow.
 _LEAST_WEIGHT = 1e-100
@@ -101,22 +103,12 @@ class Stream:
         return Weighted(joined, np.append(weights, self.anchor.weights))
 
     def absorb(
-        self,
-        blocks: Blocks,
-        size: int,
-        summarise: Callable[[Block], Statistics] | None,
-        errors: Errors | None,
-        run: Run,
+        self, blocks: Blocks, size: int, summarise: SumsOf | None, errors: Errors | None, run: Run
     ) -> tuple[Self, Statistics | None]:
         """Read a batch once. Return the stream with it, and its statistics if there is a model."""
-        weight = self.weight + blocks.total_weight
-        anchored = self.anchor.weight if self.anchor else 0
-        wanted = (
-            tuning.RESERVOIR_INTAKE
-            * size
-            * blocks.total_weight
-            / max(weight - anchored, blocks.total_weight)
-        )
+        fresh_weight, anchored = blocks.total_weight, self.anchor.weight if self.anchor else 0
+        held_weight = max(self.weight + fresh_weight - anchored, fresh_weight)
+        wanted = tuning.RESERVOIR_INTAKE * size * fresh_weight / held_weight
         if self.is_whole and len(self.reservoir.weights) + blocks.n_weighted <= size:
             wanted = blocks.n_weighted
         even, seed, loss = chances_for(wanted, blocks), run.next_seed(), self.loss
@@ -153,7 +145,7 @@ class Stream:
 def _draw(
     chances_of: Callable[[Block], np.ndarray],
     seed: int,
-    summarise: Callable[[Block], Statistics] | None,
+    summarise: SumsOf | None,
     errors: Errors | None,
     size: int,
     earlier_loss: float,
@@ -174,8 +166,7 @@ def _draw(
 
 
 def no_rows(rows: Source) -> Weighted:
-    empty: Rows = rows.like(np.empty((0, rows.shape[1]), rows.dtype))
-    return Weighted(empty, np.empty(0))
+    return Weighted(rows.like(np.empty((0, rows.shape[1]), rows.dtype)), np.empty(0))
 
 
 def _chances_for(count: int, importance: np.ndarray) -> np.ndarray:
@@ -200,7 +191,7 @@ class Learner(ABC):
     def demand(self) -> Demand: ...
 
     @abstractmethod
-    def begin(self, blocks: Blocks) -> Callable[[Block], Statistics] | None:
+    def begin(self, blocks: Blocks) -> SumsOf | None:
         """Get ready for the batch. Return what gives a block's sums, if there is a model."""
 
     @abstractmethod

@@ -9,16 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from dkcode import tuning
+from dkcode.fitting import step
 from dkcode.fitting.problem import Problem, Trained
 from dkcode.fitting.schedules import moving_average, shards
-from dkcode.fitting.step import (
-    Alternation,
-    Extrapolation,
-    State,
-    alternate,
-    reader,
-    stopped_falling,
-)
+from dkcode.fitting.step import Alternation, Extrapolation, State
 from dkcode.maths.objectives import Objective
 from dkcode.maths.seeding import SEEDINGS
 from dkcode.maths.statistics import Anchor
@@ -88,7 +82,7 @@ class Trainer:
         blocks, run = part.blocks(self._n_blocks(part), self.run), self.run.part(key)
         kind, settled = self._settling(tol)
         rule = kind(self.objective, shards(len(blocks), 1), most, tuning.WORST_ROWS, settled)
-        (state,) = alternate([rule], [atoms], reader(blocks, run, self.anchor), run)
+        (state,) = step.alternate([rule], [atoms], step.reader(blocks, run, self.anchor), run)
         return state.before_leap or state
 
     @cached_property
@@ -114,8 +108,10 @@ class Trainer:
         schedule = moving_average(n_batches, n_groups, a_round, n_rounds, run.next_seed(), momentum)
         escape = self._escape(n_steps, n_rows / n_batches)
         rule = Alternation(self.objective, schedule, n_steps, tuning.WORST_ROWS, escape=escape)
-        read = reader(blocks, run, self.anchor)
-        (state,) = alternate([rule], [atoms], read, run, [lambda states: self.observe(*states)])
+        read = step.reader(blocks, run, self.anchor)
+        (state,) = step.alternate(
+            [rule], [atoms], read, run, [lambda states: self.observe(*states)]
+        )
         return state, n_steps * n_rows / n_batches
 
     def _search(self, atoms: np.ndarray) -> State:
@@ -177,7 +173,7 @@ class Trainer:
 
     def _settling(self, tol: float) -> tuple[type[Alternation], Callable[[State], bool]]:
         """The rule of full rounds on the sample, and when they end."""
-        return Extrapolation, partial(stopped_falling, tol, patience=tuning.LEAP_PATIENCE)
+        return Extrapolation, partial(step.stopped_falling, tol, patience=tuning.LEAP_PATIENCE)
 
     def _minibatch_rounds(self, steps_a_round: int) -> int:
         return max(-(-tuning.MINIBATCH_STEPS // steps_a_round), tuning.LEAST_MINIBATCH_ROUNDS)

@@ -50,9 +50,7 @@ class WorstRows:
         )
 
     def first(self, count: int) -> Self:
-        return replace(
-            self, rows=self.rows[:count], weights=self.weights[:count], errors=self.errors[:count]
-        )
+        return type(self)(self.rows[:count], self.weights[:count], self.errors[:count], self.limit)
 
 
 @dataclass(frozen=True)

@@ -59,11 +59,10 @@ class Tiler:
             tile = rows if size >= rows.shape[0] else rows[part]
             correlations, lengths = self._correlate(tile)
             codes = np.asarray(encode(correlations), np.float64)
-            if codes.shape != correlations.shape or not np.isfinite(codes.sum()):
+            if codes.shape != (shape := correlations.shape) or not np.isfinite(codes.sum()):
                 raise ValueError(
-                    f"{type(self._codebook).__name__} must give finite codes of shape "
-                    f"{correlations.shape}. dkcode.codebooks.check_codebook can tell what is wrong "
-                    "with it."
+                    f"{type(self._codebook).__name__} must give finite codes of shape {shape}. "
+                    "dkcode.codebooks.check_codebook can tell what is wrong with it."
                 )
             yield Tile(part, tile, codes, correlations, lengths, self._gram, atoms)
 

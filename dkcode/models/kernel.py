@@ -8,15 +8,8 @@ import numpy as np
 
 from dkcode import tuning
 from dkcode.io.sources import MappedSource, Source
-from dkcode.maths.kernels import (
-    Centres,
-    Features,
-    Kernel,
-    Precomputed,
-    in_float64,
-    membership,
-    score_centres,
-)
+from dkcode.maths.kernels import Features, Kernel, Precomputed, in_float64, membership
+from dkcode.maths.kernels.centres import Centres, score_centres
 from dkcode.matrices import Block, Rows, dense
 from dkcode.models.base import Model
 from dkcode.runtime import BlockJob, Demand, Prepare

@@ -12,7 +12,8 @@ from dkcode.maths.statistics import WorstRows
 from dkcode.matrices import Block, Rows, dense
 from dkcode.models.applying import blocks_to_measure
 from dkcode.models.base import Model
-from dkcode.runtime import Blocks, Run, drawn, shuffled
+from dkcode.runtime import Blocks, Run, shuffled
+from dkcode.runtime.sample import drawn
 
 
 def sample_of(estimator: Any, X: Any, n_rows: int) -> Rows:

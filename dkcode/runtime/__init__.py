@@ -6,15 +6,6 @@ from dkcode.runtime.cluster import active_executor
 from dkcode.runtime.executor import MAX_TASKS, Calls, Kept, Work
 from dkcode.runtime.plan import BudgetError, Demand, Plan, even_edges, make_plan, require_room
 from dkcode.runtime.run import Clock, Entry, Journal, Observer, Run
-from dkcode.runtime.sample import (
-    Sample,
-    Weighted,
-    chances_for,
-    draw_sample,
-    drawn,
-    sampled_blocks,
-    shuffled,
-    uniform_numbers,
-)
+from dkcode.runtime.sample import Sample, Weighted, draw_sample, shuffled, uniform_numbers
 from dkcode.runtime.tasks import BlockJob
 from dkcode.runtime.tree import Several

@@ -23,6 +23,9 @@ from dkcode.runtime.tasks import BlockJob
 #: Anything that adds with +. Tuples join, so a 1-tuple for each block lists them in order.
 Summary = TypeVar("Summary")
 Prepare = Callable[[Block], Block] | None
+OfBlock = Callable[[Block], Summary]
+#: The numbers of some blocks, or None for all.
+Which = Sequence[int] | None
 
 
 @dataclass(frozen=True)
@@ -107,9 +110,7 @@ class Blocks:
         count = min(max(round(share * len(self)), 1), len(self))
         return [(2 * place + 1) * len(self) // (2 * count) for place in range(count)]
 
-    def reduce(
-        self, summarise: Callable[[Block], Summary], run: Run, which: Sequence[int] | None = None
-    ) -> Summary:
+    def reduce(self, summarise: OfBlock[Summary], run: Run, which: Which = None) -> Summary:
         """Add up the summaries of all blocks, or of those listed, always in the same order."""
         which = self._begin(run, which)
         job = self._job(summarise, checks=not (self.is_sample or self._checked.issuperset(which)))
@@ -119,12 +120,7 @@ class Blocks:
             watch.check_if_due()
         return summary
 
-    def reduce_each(
-        self,
-        functions: Sequence[Callable[[Block], Summary]],
-        run: Run,
-        which: Sequence[int] | None = None,
-    ) -> tuple[Summary, ...]:
+    def reduce_each(self, functions: Sequence[OfBlock], run: Run, which: Which = None) -> tuple:
         """Do several reductions from the same reads."""
         return self.reduce(partial(_each, functions), run, which).summaries
 
@@ -144,25 +140,21 @@ class Blocks:
         job = partial(_as_tuple, self._job(function, checks=True, is_map=True))
         return stack(self._add_up(job, self.reads, self._begin(run, None), run))
 
-    def lazily(
-        self, function: Callable[[Block], Rows], name: str, meta: Rows, sizes: Sequence[int] = ()
-    ) -> da.Array:
+    def lazily(self, function: OfBlock, name: str, meta: Rows, sizes: Sequence = ()) -> da.Array:
         """`sizes` says how many rows `function` gives for each block, if not as many as it has."""
         job = self._job(function, checks=True, is_map=True)
         calls = self._calls(job, self.reads, range(len(self)))
         sizes = sizes or np.diff(self.plan.edges).tolist()
         return lazy_array(calls, name, sizes, meta, self.watches, self.plan.max_tasks)
 
-    def keep(
-        self, function: Callable[[Block], Any], run: Run, which: Sequence[int] | None = None
-    ) -> list[Kept]:
+    def keep(self, function: OfBlock, run: Run, which: Which = None) -> list[Kept]:
         """Apply `function` to each block, and leave the results where tasks run."""
         which = self._begin(run, which)
         job = self._job(function, checks=not self._checked.issuperset(which))
         run.journal.rows_read += self.rows_in(which)
         return self.executor.keep(self._calls(job, self.reads, which), run.monitor())
 
-    def _begin(self, run: Run, which: Sequence[int] | None) -> Sequence[int]:
+    def _begin(self, run: Run, which: Which) -> Sequence[int]:
         run.clock.check()
         words = f"pass {run.journal.rows_read // self.n_rows + 1}"
         if run.name != "pass":
@@ -171,9 +163,7 @@ class Blocks:
             run.progress.begin(words, len(self), self.n_rows)
         return range(len(self)) if which is None else which
 
-    def _job(
-        self, function: Callable[[Block], Any], checks: bool, is_map: bool = False
-    ) -> BlockJob:
+    def _job(self, function: OfBlock, checks: bool, is_map: bool = False) -> BlockJob:
         return BlockJob.on(self.source, function, self.prepare, checks=checks, is_map=is_map)
 
     def _calls(self, job: Any, inputs: Sequence[Reads], which: Sequence[int]) -> Calls:
@@ -231,9 +221,7 @@ class OnWorkers(NamedTuple):
     executor: Executor
     run: Run
 
-    def keep(
-        self, stage: str, function: Any, calls: Iterable[tuple], in_turn: bool = False
-    ) -> list[Kept]:
+    def keep(self, stage: str, function: Any, calls: Iterable, in_turn: bool = False) -> list[Kept]:
         return self.executor.keep(Calls(function, list(calls)), self._monitor(stage), in_turn)
 
     def fetch(self, stage: str, function: Callable[..., Any], calls: Iterable[tuple]) -> list[Any]:

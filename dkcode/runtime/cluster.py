@@ -58,12 +58,12 @@ class ClusterExecutor(Executor):
             return self._submit(work.graph, work.keys, monitor)
 
     def add_up(
-        self, subtrees: Iterable[Calls], monitor: Monitor, may_read_ahead: bool
+        self, subtrees: Iterable[Calls], monitor: Monitor, read_ahead: bool
     ) -> Iterator[Any]:
         """The next graph is always waiting, so no worker idles while one ends."""
         started = []
         for calls in subtrees:
-            started.append(self._start(self._sum(calls, monitor, may_read_ahead, 1)))
+            started.append(self._start(self._sum(calls, monitor, read_ahead, 1)))
             if len(started) == 2:
                 yield self._finish(*started.pop(0))[0]
         for last in started:

@@ -91,7 +91,7 @@ class Executor:
         return [DataNode(None, value) for value in self.fetch(calls, monitor)]
 
     def add_up(
-        self, subtrees: Iterable[Calls], monitor: Monitor, may_read_ahead: bool
+        self, subtrees: Iterable[Calls], monitor: Monitor, read_ahead: bool
     ) -> Iterator[Any]:
         """Yield the sum of each subtree's results."""
         for calls in subtrees:
@@ -101,9 +101,7 @@ class Executor:
                 monitor.progress.advance()
                 yield total
             else:  # results need not travel, so the last sum is cheaper here than in a task
-                yield tree.add_all(
-                    *self.run(self._sum(calls, monitor, may_read_ahead, tree.FAN_IN))
-                )
+                yield tree.add_all(*self.run(self._sum(calls, monitor, read_ahead, tree.FAN_IN)))
 
     def run(self, work: Work) -> list[Any]:
         counted = set(work.counted)
@@ -121,10 +119,10 @@ class Executor:
     def release(self) -> None:
         """Results in this process go with their last reference."""
 
-    def _sum(self, calls: Calls, monitor: Monitor, may_read_ahead: bool, n_tops: int) -> Work:
+    def _sum(self, calls: Calls, monitor: Monitor, read_ahead: bool, n_tops: int) -> Work:
         """The calls, and tasks that add their results until at most `n_tops` sums are left."""
         least = tuning.TASKS_TO_READ_AHEAD * tree.FAN_IN * self.n_threads()
-        work = work_of(calls, monitor, may_read_ahead and len(calls.arguments) >= least)
+        work = work_of(calls, monitor, read_ahead and len(calls.arguments) >= least)
         level = work.keys
         while len(level) > n_tops:
             name, groups = monitor.new_name("add"), tree.in_groups(level)
@@ -152,9 +150,8 @@ def work_of(calls: Calls, monitor: Monitor, reads_ahead: bool = False) -> Work:
         calls = calls._replace(arguments=tree.in_groups(calls.arguments))
     name = monitor.new_name()
     keys: list[Hashable] = [(name, index) for index in range(len(calls.arguments))]
-    return Work(
-        _graph(calls, keys, monitor.new_name("model"), (), reads_ahead), keys, keys, monitor
-    )
+    graph = _graph(calls, keys, monitor.new_name("model"), (), reads_ahead)
+    return Work(graph, keys, keys, monitor)
 
 
 def _graph(

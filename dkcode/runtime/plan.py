@@ -137,10 +137,8 @@ def _wanted_rows(demand: Demand, n_rows: int, row_bytes: int) -> int:
     largest = max(tuning.BLOCK_BYTES // (row_bytes + demand.row_bytes), 1)
     if demand.is_partial:
         return min(-(-n_rows // tuning.WANTED_BLOCKS_IF_PARTIAL), largest)
-    worthwhile = max(
-        tuning.TASK_WORK // demand.row_work,
-        tuning.BLOCK_TO_SUMMARY * demand.summary_bytes // row_bytes,
-    )
+    to_dwarf_summary = tuning.BLOCK_TO_SUMMARY * demand.summary_bytes // row_bytes
+    worthwhile = max(tuning.TASK_WORK // demand.row_work, to_dwarf_summary)
     # Half as many blocks are enough where each would take only a few milliseconds.
     in_half_as_many = min(4 * worthwhile, -(-2 * n_rows // tuning.WANTED_BLOCKS))
     return min(max(-(-n_rows // tuning.WANTED_BLOCKS), worthwhile, in_half_as_many), largest)
@@ -174,9 +172,7 @@ def _share_out(
         sample = min(sample, usable(limit) // parts, usable(limit) - in_worker)
     sample = max(sample, least_sample)
     spare = room - demand.client_bytes - waiting - sample
-    allowances = [
-        (usable(limit) - waiting - sample) // threads for limit, threads in budget.workers
-    ]
+    allowances = [(usable(limit) - waiting - sample) // count for limit, count in budget.workers]
     return sample // sample_row_bytes, min(allowances, default=spare), spare
 
 

@@ -87,10 +87,8 @@ class _Cell:
     _handle: Any = None
 
     def draw(self, progress: Progress) -> None:
-        parts = [
-            f"<b>{escape(progress.title)}</b> {escape(progress.stage)}",
-            escape(progress.details),
-        ]
+        title, stage, details = map(escape, (progress.title, progress.stage, progress.details))
+        parts = [f"<b>{title}</b> {stage}", details]
         if progress.link:
             parts.append(f'<a href="{escape(progress.link)}" target="_blank">dashboard</a>')
         bar = f'<progress value="{progress.share:.3f}"></progress> '
@@ -116,12 +114,9 @@ class _Lines:
         pause = tuning.LINE_SECONDS if progress.stage == self._stage else tuning.STAGE_LINE_SECONDS
         if time.monotonic() - self._written_at >= pause:
             self._stage, self._written_at = progress.stage, time.monotonic()
-            facts = ", ".join(
-                filter(None, [progress.stage, f"{progress.share:.0%}", progress.details])
-            )
-            print(
-                f"{time.strftime('%F %T')} {progress.title}: {facts}", file=sys.stderr, flush=True
-            )
+            facts = filter(None, [progress.stage, f"{progress.share:.0%}", progress.details])
+            line = f"{time.strftime('%F %T')} {progress.title}: {', '.join(facts)}"
+            print(line, file=sys.stderr, flush=True)
 
     def close(self) -> None:
         """A log keeps its lines."""

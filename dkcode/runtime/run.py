@@ -47,10 +47,8 @@ class Journal:
         self._entered = {name for name in self._entered if not name.startswith(f"{key}/")}
         # Later stages went on from an earlier state. A pass only reads, so it outdates none.
         kept = self.entries.keys() if key.rpartition("/")[2] == "pass" else self._entered
-        # One assignment, so that a signal finds the entries whole.
-        self.entries = {name: own for name, own in self.entries.items() if name in kept} | {
-            key: entry
-        }
+        earlier = {name: own for name, own in self.entries.items() if name in kept}
+        self.entries = earlier | {key: entry}  # at once, so that a signal finds the entries whole
         self._changed()
 
 

@@ -37,10 +37,8 @@ class BlockJob:
 
     @classmethod
     def on(cls, rows: Source, function: Any, prepare: Any, *, checks: bool, is_map: bool) -> Self:
-        checks = checks and rows.is_checked
-        return cls(
-            function, prepare, rows.dtype, checks, rows.first_row, rows.skips_missing, is_map
-        )
+        checks, skips = checks and rows.is_checked, rows.skips_missing
+        return cls(function, prepare, rows.dtype, checks, rows.first_row, skips, is_map)
 
     def __call__(self, start: int, rows: Rows, weights: np.ndarray | None) -> Any:
         rows, gaps = standard(rows, self.dtype), None

@@ -90,9 +90,8 @@ class Workers:
 
     def _require_our_version(self, addresses: list[str]) -> None:
         # The function is the standard library's, so it runs where dkcode is missing.
-        found = self._client.run(
-            resolve_name, "dkcode:__version__", workers=addresses, on_error="return"
-        )
+        name = "dkcode:__version__"
+        found = self._client.run(resolve_name, name, workers=addresses, on_error="return")
         for address, version in found.items():
             if isinstance(version, ImportError | AttributeError | str) and version != __version__:
                 has = f"has dkcode {version}" if isinstance(version, str) else "lacks dkcode"

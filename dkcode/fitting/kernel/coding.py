@@ -73,9 +73,8 @@ class KernelCodingSpec(KernelSpec):
         rows, seed = blocks.source, int(run.rng.integers(2**31))
         inners = [spec.inner_spec(features, rows, seed) for spec in specs]
         outside = blocks.reduce(partial(_sum_outside, features), run.stage("outside"))
-        found = fits.fit(
-            inners, embedded(rows, features, self.check), blocks.weights, run.part("inner")
-        )
+        mapped = embedded(rows, features, self.check)
+        found = fits.fit(inners, mapped, blocks.weights, run.part("inner"))
         results = map(partial(self._result, features), inners, found)
         outside /= blocks.total_weight
         return [with_stream(with_outside(result, outside), drawn, blocks) for result in results]

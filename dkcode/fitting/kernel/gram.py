@@ -64,7 +64,7 @@ class ComputedGram(Gram):
         """Pair each band with the next, then with the one after, and so on halfway round."""
         members = (self.members(labels, band) for band in self.bands)
         sides = list(zip(self._rows, members, strict=True))
-        count, progress = len(sides), run.progress
+        count, progress, between = len(sides), run.progress, partial(mutual_sums, self.kernel)
         progress.begin("Gram sums", count // 2 + 1)
         saved, observe = run.resume_from_workers(lambda gap: (gap, self.gather(sums)))
         if saved:
@@ -75,9 +75,7 @@ class ComputedGram(Gram):
         for gap in range(done + 1, count // 2 + 1):
             firsts = range(gap if 2 * gap == count else count)
             calls = [(*sides[i], *sides[(i + gap) % count]) for i in firsts]
-            pairs = dict(
-                enumerate(self.workers.keep("gram", partial(mutual_sums, self.kernel), calls))
-            )
+            pairs = dict(enumerate(self.workers.keep("gram", between, calls)))
             parts = [(sums[i], pairs.get(i), pairs.get((i - gap) % count)) for i in range(count)]
             sums = self.workers.keep("add", _add_sides, parts)
             self.workers.fetch("wait", len, zip(sums))  # so that results do not pile up

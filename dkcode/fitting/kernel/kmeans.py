@@ -36,9 +36,6 @@ class KernelKMeansSpec(KernelSpec):
     #: An exact fit stops when an iteration gains less than this share, unless it is 0.
     exact_tol: float
 
-    def require_rows(self, n_rows: int) -> None:
-        self.inner.require_rows(n_rows)
-
     def routes(self, specs: Sequence[Self], rows: Source) -> list[Route]:
         (n_rows, width), settings, methods = rows.shape, self.settings(rows), self.methods
         self._require_usable_init(n_rows, settings, len(specs))
@@ -51,9 +48,8 @@ class KernelKMeansSpec(KernelSpec):
         is_cheap = n_rows**2 * self.kernel.entry_work(width) <= tuning.CHEAP_GRAM_WORK
         if not (must_be_exact or (methods.may_be_exact and is_cheap)):
             return [in_span]
-        rough = replace(
-            settings, n_landmarks=min(self.n_landmarks or tuning.ROUGH_LANDMARKS, n_rows)
-        )
+        n_landmarks = min(self.n_landmarks or tuning.ROUGH_LANDMARKS, n_rows)
+        rough = replace(settings, n_landmarks=n_landmarks)
         demand = exact_demand(_demand_in_span(each, rough, rows), rough, each[-1].n_atoms, rows)
         advice = 'Or use solver="nystroem", which holds no row.'
         exact = Route("exact", demand, partial(self._fit_exactly, each, rough), advice=advice)
@@ -103,9 +99,8 @@ class KernelKMeansSpec(KernelSpec):
         warn_if_long(drawn, blocks)
         if self.labels is None:
             rough = [replace(problem, stages=self.methods.start) for problem in problems]
-            starts = run.stage("starts").once(
-                partial(_first_labels, rough, settings, drawn, blocks)
-            )
+            first_labels = partial(_first_labels, rough, settings, drawn, blocks)
+            starts = run.stage("starts").once(first_labels)
         else:
             starts = [self.labels.astype(np.int32)]
         gram = (StoredGram if settings.is_stored else ComputedGram)(blocks, drawn.kernel, run)
@@ -136,14 +131,12 @@ class KernelKMeansSpec(KernelSpec):
 
     def _require_usable_init(self, n_rows: int, settings: KernelSettings, n_fits: int) -> None:
         labels, is_name = self.labels, isinstance(self.inner.init, str)
-        if labels is not None:
-            if not self.methods.may_be_exact:
-                raise ValueError(
-                    'Labels as init need solver="exact". Give the others rows instead.'
-                )
-            if len(labels) != n_rows or not np.isin(labels, np.arange(self.n_atoms)).all():
-                last = self.n_atoms - 1
-                raise ValueError(f"Labels as init must be {n_rows} whole numbers from 0 to {last}.")
+        if labels is not None and not self.methods.may_be_exact:
+            raise ValueError('Labels as init need solver="exact". Give the others rows instead.')
+        known = np.arange(self.n_atoms)
+        if labels is not None and (len(labels) != n_rows or not np.isin(labels, known).all()):
+            last = self.n_atoms - 1
+            raise ValueError(f"Labels as init must be {n_rows} whole numbers from 0 to {last}.")
         if settings.is_stored and not is_name:
             raise ValueError("With a precomputed kernel, init must be a name or labels.")
         if n_fits > 1 and not (is_name and labels is None):
@@ -155,10 +148,8 @@ def _demand_in_span(problems: list[Problem], settings: KernelSettings, rows: Sou
 
     def demand(problem: Problem) -> Demand:
         own = settings.with_landmarks(problem.demand(features), rows)
-        distances = 3 * 8 * problem.n_atoms
-        return replace(
-            own, row_bytes=own.row_bytes + distances, sample_row_bytes=features.row_bytes
-        )
+        with_distances = own.row_bytes + 3 * 8 * problem.n_atoms
+        return replace(own, row_bytes=with_distances, sample_row_bytes=features.row_bytes)
 
     return Demand.together(list(map(demand, problems)))
 

@@ -55,13 +55,12 @@ class KernelSettings:
         n_rows, width = rows.shape
         n_candidates = min(self.n_candidates, n_rows)
         columns = 2 * (self.n_landmarks + (n_candidates if self.is_stored else width))
+        rare_bytes = 0 if self.is_stored else 8 * tuning.RARE_ROWS * width
         return replace(
             demand,
             row_work=self.n_landmarks * (self.kernel.entry_work(width) + tuning.FEATURE_OVERHEAD),
             row_bytes=max(demand.row_bytes, 8 * tuning.FIRST_LANDMARKS),
-            summary_bytes=max(
-                demand.summary_bytes, 0 if self.is_stored else 8 * tuning.RARE_ROWS * width
-            ),
+            summary_bytes=max(demand.summary_bytes, rare_bytes),
             task_bytes=demand.task_bytes + feature_bytes(self.kernel, self.n_landmarks, width),
             client_bytes=demand.client_bytes + 8 * n_candidates * columns,
             least_sample=0 if self.is_stored else max(demand.least_sample, n_candidates),
@@ -103,10 +102,8 @@ class KernelSettings:
         if not len(rare.rows):
             return common.rows, common.weights
         # In priority sampling, a row stands for its own error or for the lowest priority drawn.
-        errors = few.outside(rare.rows, 0)
-        stands_for = np.maximum(
-            rare.weights, rare.errors[-1] / np.where(errors > 0, errors, np.inf)
-        )
+        errors, lowest = few.outside(rare.rows, 0), rare.errors[-1]
+        stands_for = np.maximum(rare.weights, lowest / np.where(errors > 0, errors, np.inf))
         scale = sample.drawn_from.total_weight / common.weights.sum()
         return np.vstack([common.rows, rare.rows]), np.append(scale * common.weights, stands_for)
 

@@ -31,6 +31,9 @@ class KernelSpec(Spec):
         by_default = max(tuning.LANDMARKS, tuning.LANDMARKS_AN_ATOM * self.n_atoms)
         return self.n_landmarks or by_default
 
+    def require_rows(self, n_rows: int) -> None:
+        self.inner.require_rows(n_rows)
+
     def settings(self, rows: Source) -> KernelSettings:
         found = KernelSettings(self.kernel, self.gamma, min(self.most_landmarks, rows.shape[0]))
         if self.gamma is not None and not self.kernel.has_width:
@@ -43,10 +46,8 @@ class KernelSpec(Spec):
         """`inner`, made ready for these features of the rows."""
         inner = self.inner
         if not isinstance(init := getattr(inner, "init", ""), str):
-            if init.shape[1] != rows.shape[1]:
-                raise ValueError(
-                    f"init has {init.shape[1]} columns, but the data has {rows.shape[1]}."
-                )
+            if (width := init.shape[1]) != rows.shape[1]:
+                raise ValueError(f"init has {width} columns, but the data has {rows.shape[1]}.")
             inner = replace(inner, init=features(init.astype(rows.dtype)))
         return replace(inner, random_state=seed) if inner.random_state is None else inner
 

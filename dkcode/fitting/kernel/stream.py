@@ -41,13 +41,11 @@ class KernelLearner(Learner):
         return self.earlier.model and partial(_losses, self.earlier.model.precise().errors)
 
     def update(self, stream: Stream, fresh: Statistics | None, blocks: Blocks) -> Result:
-        spec, result, kept = self.spec, self.earlier, stream.reservoir.rows
+        spec, inner, result, kept = self.spec, self.spec.inner, self.earlier, stream.reservoir.rows
         n_rows = len(kept) if result.model else spec.n_useful(kept)
         if isinstance(stream.anchor, SpanPoints):
             n_rows += len(stream.anchor.mixes.weights)
-        is_frozen = (
-            result.model and isinstance(spec.inner, Problem) and not spec.inner.stages.learns
-        )
+        is_frozen = result.model and isinstance(inner, Problem) and not inner.stages.learns
         if stream.needs_review and n_rows > (spec.n_atoms or 1) and not is_frozen:
             result = self._review(stream)
             stream = stream.as_reviewed(result.loss * stream.weight)

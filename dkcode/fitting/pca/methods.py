@@ -112,6 +112,7 @@ def estimated_losses(
 def _in_float32(goal: Goal, blocks: Blocks, run: Run) -> tuple[Spectrum, Moments] | None:
     """Return None unless the result is within `tol`. In memory, a wasted pass costs little."""
     rows, count, width = blocks.source, goal.wanted, blocks.source.shape[1]
+    tol = min(goal.tol, tuning.FLOAT32_ROUNDING)
     if rows.lazy or rows.is_sparse or rows.dtype != np.float32 or not isinstance(count, int):
         return None
     if width < max(tuning.FLOAT32_COLUMNS_A_COMPONENT * count, tuning.FLOAT32_WIDTH):
@@ -128,9 +129,7 @@ def _in_float32(goal: Goal, blocks: Blocks, run: Run) -> tuple[Spectrum, Moments
     # A random probe's part along an eigenvector shows the length of that vector's residual.
     residuals = np.sqrt(np.square(spectrum.vectors.T @ errors).sum(axis=1))
     found = np.append(spectrum.values, spectrum.losses[0] * moments.weight)
-    is_close = (
-        np.append(residuals, residuals.sum()) < min(goal.tol, tuning.FLOAT32_ROUNDING) * found
-    )
+    is_close = np.append(residuals, residuals.sum()) < tol * found
     # The probe cannot see what adding a large mean to the matrix rounds away.
     is_safe = goal.center or not spectrum.is_steep
     return (spectrum, moments) if is_close.all() and is_safe else None

@@ -38,15 +38,9 @@ class PCASpec(Spec):
     methods: PCAMethods
     whiten: bool
 
-    def require_rows(self, n_rows: int) -> None:
-        if self.n_atoms > n_rows:
-            raise ValueError(
-                f"n_components={self.n_atoms} is more than the number of rows (n_samples={n_rows})."
-            )
-
     def routes(self, specs: Sequence[Self], rows: Source) -> list[Route]:
         (n_rows, width), methods = rows.shape, self.methods
-        self._require_columns(width)
+        self.require_k_within(width, "columns (n_features={})")
         self.require_rows(n_rows)
         most = likely = self.n_atoms or min(n_rows, width)
         sizes = [most]
@@ -69,7 +63,7 @@ class PCASpec(Spec):
         return scatter + krylov if is_cheaper else krylov
 
     def learn(self, earlier: Result, rows: Source, weights: Source | None, run: Run) -> Result:
-        self._require_columns(rows.shape[1])
+        self.require_k_within(rows.shape[1], "columns (n_features={})")
         blocks = Blocks.planned(rows, weights, self._demand(rows, None), run).opened(run)
         moments = moments_of(blocks, range(len(blocks)), run)
         moments = earlier.stream + moments if earlier.stream else moments
@@ -79,9 +73,7 @@ class PCASpec(Spec):
             dtype = np.result_type(earlier.model.mean, dtype)
         result = self._result(self.goal.diagonalise(moments), blocks, dtype, run)
         # This loss is exact, unless an earlier fit read only a part of its rows.
-        return replace(
-            result, stream=moments, solver=_NAMES[False], is_estimate=earlier.is_estimate
-        )
+        return replace(result, stream=moments, is_estimate=earlier.is_estimate)
 
     def _fit(
         self, specs: Sequence[Self], most: int, is_krylov: bool, blocks: Blocks, run: Run
@@ -141,6 +133,7 @@ class PCASpec(Spec):
             history=spectrum.losses,
             n_passes=blocks.passes(run),
             converged=spectrum.converged,
+            solver=_NAMES[False],
             eigenvalues=values,
             trace=moments.total,
         )
@@ -149,20 +142,12 @@ class PCASpec(Spec):
         found, methods = if_subspace_worse_than_mean(result.loss, variance), self.methods
         n_passes = len(result.history)
         if not result.converged and (n_passes >= methods.most_passes or methods.share < 1):
-            words = (
-                f"The components are not yet within tol={self.goal.tol} after {n_passes} passes."
-            )
-            found.append(ConvergenceWarning(f"{words} Raise max_iter."))
-        if self.whiten and len(lost := np.flatnonzero(result.model.deviations == 0)):
-            names = (
-                f"components {lost[0]} to {lost[-1]}" if lost[1:].size else f"component {lost[0]}"
-            )
-            found.append(
-                UserWarning(
-                    f"Whitening drops {names} (counting from 0): the variance there is too small "
-                    "to tell from rounding, so the codes are 0."
-                )
-            )
+            words = f"The components are not yet within tol={self.goal.tol} after {n_passes} passes"
+            found.append(ConvergenceWarning(f"{words}. Raise max_iter."))
+        if self.whiten and (lost := np.flatnonzero(result.model.deviations == 0).tolist()):
+            names = f"components {lost[0]} to {lost[-1]}" if lost[1:] else f"component {lost[0]}"
+            why = "the variance there is too small to tell from rounding, so the codes are 0."
+            found.append(UserWarning(f"Whitening drops {names} (counting from 0): {why}"))
         return found
 
     def _demand(self, rows: Source, n_probes: int | None) -> Demand:
@@ -179,13 +164,6 @@ class PCASpec(Spec):
             rereads=bool(n_probes) and self.methods.share == 1 and not is_timed,
             is_partial=self.methods.share < 1 or (is_timed and not rows.resident),
         )
-
-    def _require_columns(self, width: int) -> None:
-        if self.n_atoms > width:
-            raise ValueError(
-                f"n_components={self.n_atoms} is more than the number of columns "
-                f"(n_features={width})."
-            )
 
 
 def _with_fixed_signs(components: np.ndarray) -> np.ndarray:
