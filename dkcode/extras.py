@@ -11,9 +11,8 @@ def require(module: str, purpose: str, extra: str) -> Any:
         top = module.split(".")[0]
         package = top.replace("_", "-")
         if not (isinstance(error, ModuleNotFoundError) and str(error.name).split(".")[0] == top):
-            raise ImportError(
-                f"{purpose} needs {package}, which is installed but fails to load: {error}"
-            ) from error
+            words = f"{purpose} needs {package}, which is installed but fails to load: {error}"
+            raise ImportError(words) from error
         raise ImportError(
             f"{purpose} needs {package}. Install it with: pip install {package}. "
             f'Or, in a clone of dkcode: pip install ".[{extra}]"'

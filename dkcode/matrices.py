@@ -39,6 +39,10 @@ def stack(parts: Sequence[Rows]) -> Rows:
     return vstack(parts, format="csr") if issparse(parts[0]) else np.concatenate(parts)
 
 
+def slices(length: int, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, length, size)]
+
+
 def entries(rows: Rows) -> np.ndarray:
     """The stored values, row after row."""
     return rows.data if issparse(rows) else rows.reshape(-1)

@@ -13,6 +13,8 @@ SCHEMES = {
     "dictionary": "DictionaryLearning",
     "kernel-kmeans": "KernelKMeans",
 }
+_SCALES = "standardise columns, only divide them by their deviations, or normalise rows"
+_SOLVERS = "auto (default), full, minibatch; pca: krylov; kernel-kmeans: exact, nystroem"
 _KERNELS = "rbf (default), linear, poly, laplacian, cosine, chi2 or precomputed"
 # Options that were not given stay None, so that a scheme can refuse those of another.
 _SETS_TRUE: dict[str, Any] = {"action": "store_const", "const": True}
@@ -43,71 +45,48 @@ def _names(text: str) -> list[str]:
     return text.split(",")
 
 
-def _dimensions(text: str) -> list[int | str]:
+def _axes(text: str) -> list[int | str]:
     return [int(part) if part.lstrip("-").isdigit() else part for part in _names(text)]
 
 
 def _add_reading(parser: argparse.ArgumentParser, has_model: bool, scales: bool) -> None:
     default = "by default as for the fit" if has_model else ""
-    group = parser.add_argument_group("reading the data", default)
-    group.add_argument("--key", metavar="NAME", help="the array, where there are several")
-    group.add_argument("--columns", type=_names, metavar="A,B", help="of a table (default: all)")
-    group.add_argument(
-        "--sample-dims",
-        type=_dimensions,
-        metavar="A,B",
-        help="that count rows (default: the first)",
-    )
-    group.add_argument(
-        "--header", action=argparse.BooleanOptionalAction, help="whether a CSV file has one"
-    )
-    group.add_argument(
-        "--decimal", choices=[".", ","], metavar="MARK", help="of a CSV file: . or ,"
-    )
+    add = parser.add_argument_group("reading the data", default).add_argument
+    add("--key", metavar="NAME", help="the array, where there are several")
+    add("--columns", type=_names, metavar="A,B", help="of a table (default: all)")
+    add("--sample-dims", type=_axes, metavar="A,B", help="that count rows (default: the first)")
+    add("--header", action=argparse.BooleanOptionalAction, help="whether a CSV file has one")
+    add("--decimal", choices=[".", ","], metavar="MARK", help="of a CSV file: . or ,")
     drops = ["rows"] if has_model else ["columns", "rows"]
-    group.add_argument("--drop-missing", choices=drops, help="leave out those with missing values")
+    add("--drop-missing", choices=drops, help="leave out those with missing values")
     if scales:
-        group.add_argument(
-            "--scale",
-            choices=["standard", "deviation", "unit"],
-            help="standardise columns, only divide them by their deviations, or normalise rows",
-        )
+        add("--scale", choices=["standard", "deviation", "unit"], help=_SCALES)
 
 
 def _add_scheme(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("scheme", choices=SCHEMES)
-    parser.add_argument("data", metavar="DATA", help=_DATA)
-    parser.add_argument(
-        "--solver",
-        help="auto (default), full, minibatch; pca: krylov; kernel-kmeans: exact, nystroem",
-    )
-    parser.add_argument("--seed", type=int, default=0, metavar="N", help="random seed (default: 0)")
-    parser.add_argument(
-        "--max-iter",
-        type=_count_or_fraction,
-        metavar="N",
-        help="the most training passes; for minibatch, also a fraction",
-    )
-    parser.add_argument(
-        "--batch-size", type=int, metavar="ROWS", help="default: from K and the width"
-    )
-    parser.add_argument("--tol", type=float, metavar="T", help="the tolerance for stopping")
-    parser.add_argument("--spherical", **_SETS_TRUE, help="kmeans: cluster by cosine")
-    parser.add_argument("--whiten", **_SETS_TRUE, help="pca: give codes unit variance")
-    parser.add_argument("--no-center", **_UNSETS_CENTER, help="pca: do not subtract the mean")
-    parser.add_argument("--atoms", choices=["nonnegative", "acute"], help="nmf: acute allows signs")
-    parser.add_argument("-p", type=float, help="sparse: the codes' norm, from 1 (default) to inf")
-    parser.add_argument(
-        "--radius", type=_radius, help="sparse: its bound (default: the rows' length)"
-    )
-    parser.add_argument("--alpha", type=float, help="dictionary: the lasso's penalty (default: 1)")
-    parser.add_argument("--n-nonzero-coefs", type=int, metavar="N", help="dictionary: use OMP")
-    parser.add_argument("--kernel", metavar="NAME", help=f"kernel-kmeans: {_KERNELS}")
-    parser.add_argument("--gamma", type=float, help="its inverse width (default: from the data)")
-    parser.add_argument("--degree", type=int, help="of the poly kernel (default: 3)")
-    parser.add_argument("--coef0", type=float, help="the poly kernel's constant (default: 1)")
-    parser.add_argument("--n-landmarks", type=int, metavar="N", help="for Nyström (default: 512)")
-    parser.add_argument("-v", "--verbose", action="store_true", help="print each pass's loss")
+    add = parser.add_argument
+    add("scheme", choices=SCHEMES)
+    add("data", metavar="DATA", help=_DATA)
+    add("--solver", help=_SOLVERS)
+    add("--seed", type=int, default=0, metavar="N", help="random seed (default: 0)")
+    passes = "the most training passes; for minibatch, also a fraction"
+    add("--max-iter", type=_count_or_fraction, metavar="N", help=passes)
+    add("--batch-size", type=int, metavar="ROWS", help="default: from K and the width")
+    add("--tol", type=float, metavar="T", help="the tolerance for stopping")
+    add("--spherical", **_SETS_TRUE, help="kmeans: cluster by cosine")
+    add("--whiten", **_SETS_TRUE, help="pca: give codes unit variance")
+    add("--no-center", **_UNSETS_CENTER, help="pca: do not subtract the mean")
+    add("--atoms", choices=["nonnegative", "acute"], help="nmf: acute allows signs")
+    add("-p", type=float, help="sparse: the codes' norm, from 1 (default) to inf")
+    add("--radius", type=_radius, help="sparse: its bound (default: the rows' length)")
+    add("--alpha", type=float, help="dictionary: the lasso's penalty (default: 1)")
+    add("--n-nonzero-coefs", type=int, metavar="N", help="dictionary: use OMP")
+    add("--kernel", metavar="NAME", help=f"kernel-kmeans: {_KERNELS}")
+    add("--gamma", type=float, help="its inverse width (default: from the data)")
+    add("--degree", type=int, help="of the poly kernel (default: 3)")
+    add("--coef0", type=float, help="the poly kernel's constant (default: 1)")
+    add("--n-landmarks", type=int, metavar="N", help="for Nyström (default: 512)")
+    add("-v", "--verbose", action="store_true", help="print each pass's loss")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -125,14 +104,9 @@ def make_parser() -> argparse.ArgumentParser:
 
     fit = command("fit", "fit a model; run it again to resume")
     _add_scheme(fit)
-    fit.add_argument(
-        "-k",
-        type=_count_or_fraction,
-        help="clusters, components or atoms (needed without --init); for pca, also a fraction",
-    )
-    fit.add_argument(
-        "--init", metavar="PATH", help="a model to start from, or K rows like those of DATA"
-    )
+    counted = "clusters, components or atoms (needed without --init); for pca, also a fraction"
+    fit.add_argument("-k", type=_count_or_fraction, help=counted)
+    fit.add_argument("--init", metavar="PATH", help="a model to start from, or K rows like DATA's")
     fit.add_argument("--max-time", type=float, metavar="SECONDS", help="then keep the best so far")
     fit.add_argument("--dry-run", action="store_true", help="print the plan, and fit nothing")
     keeping = fit.add_mutually_exclusive_group()
@@ -144,18 +118,12 @@ def make_parser() -> argparse.ArgumentParser:
     update.add_argument(
         "--from-row", type=int, metavar="N", help="the first new row (default: the rows seen)"
     )
-    for learner in (fit, update):
-        learner.add_argument(*_OUTPUT, metavar="MODEL", required=True, help="the file to write")
-        learner.add_argument(
-            "--weights", metavar="PATH", help="an array with a weight for each row"
-        )
-        learner.add_argument(
-            "--half-life", type=float, metavar="ROWS", help="after which a row counts for half"
-        )
+    for add in (fit.add_argument, update.add_argument):
+        add(*_OUTPUT, metavar="MODEL", required=True, help="the file to write")
+        add("--weights", metavar="PATH", help="an array with a weight for each row")
+        add("--half-life", type=float, metavar="ROWS", help="after which a row counts for half")
 
-    encode = model_command(
-        "encode", "write each row's code (for clusters, its label) to a zarr array"
-    )
+    encode = model_command("encode", "write each row's code, or its cluster, to a zarr array")
     encode.add_argument("data", metavar="DATA", help=_DATA)
     encode.add_argument(*_OUTPUT, metavar="CODES", required=True, help="the store to write")
 
@@ -188,10 +156,8 @@ def make_parser() -> argparse.ArgumentParser:
     demo = command("demo", "fit and encode patches of two photographs; needs no network")
     demo.add_argument(*_OUTPUT, metavar="FOLDER", help="default: a new temporary folder")
 
-    for saver in (fit, update, select):
-        saver.add_argument(
-            "--keep-rows", action="store_true", help="let the model hold a sample of the rows"
-        )
+    for add in (fit.add_argument, update.add_argument, select.add_argument):
+        add("--keep-rows", action="store_true", help="let the model hold a sample of the rows")
     for judge in (certify, select):
         judge.add_argument("--delta", type=float, default=0.05, help="the risk (default: 0.05)")
     jobs = (fit, update, encode, certify, select, convert, report)

@@ -60,10 +60,8 @@ def _atoms_in(path: str, n_atoms: int, table: Table) -> np.ndarray:
     """The file holds rows like the data's, with or without the columns that are dropped."""
     recipe, cleaning = table.recipe, table.cleaning
     opened = open_matrix(path, Reading(feature_dims=recipe.reading.feature_dims))
-    if opened.source.shape[0] != n_atoms:  # it may be the data, given by mistake
-        raise ValueError(
-            f"--init needs {n_atoms} rows (-k), but {path} has shape {opened.source.shape}."
-        )
+    if (shape := opened.source.shape)[0] != n_atoms:  # it may be the data, given by mistake
+        raise ValueError(f"--init needs {n_atoms} rows (-k), but {path} has shape {shape}.")
     names, wanted = opened.layout.feature_names, table.feature_names
     if names and wanted:
         places_of = {name: place for place, name in enumerate(names)}

@@ -110,9 +110,8 @@ def _batch(config: Config, stack: ExitStack) -> Any:
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGINT, on_interrupt)  # its import makes Ctrl-C exit with status 0
     # The workers read their keys from this folder, which only its owner can open.
-    shared = tempfile.TemporaryDirectory(
-        prefix=".dkcode-", dir=config.shared_directory or Path.home()
-    )
+    home = config.shared_directory or Path.home()
+    shared = tempfile.TemporaryDirectory(prefix=".dkcode-", dir=home)
     options = batch_options(config, stack.enter_context(shared))
     cluster = (jobqueue.SLURMCluster if config.kind == "slurm" else jobqueue.PBSCluster)(
         scheduler_options={"dashboard_address": f"{_LOOPBACK}:{config.dashboard_port}"}, **options

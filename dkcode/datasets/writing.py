@@ -204,9 +204,6 @@ def _write(
 ) -> None:
     for array in read_from:
         stores.require_visible(array)
-    expected = tuple(part.stop - part.start for part in region)
-    if values.shape != expected:
-        raise ValueError(
-            f"The array declares a chunk of shape {expected}, but gave {values.shape}."
-        )
+    if values.shape != (shape := tuple(part.stop - part.start for part in region)):
+        raise ValueError(f"The array declares a chunk of shape {shape}, but gave {values.shape}.")
     store.write(region, _plain(values))

@@ -14,7 +14,7 @@ from dkcode.fitting.fits import Result
 from dkcode.fitting.kernel.stream import known_rows, without_rows
 from dkcode.io.checks import refuse_negative
 from dkcode.io.sources import Source
-from dkcode.maths.kernels import KERNELS, Kernel, OwnKernel, Polynomial
+from dkcode.maths.kernels.functions import KERNELS, Kernel, OwnKernel, Polynomial
 from dkcode.runtime import Prepare
 
 
@@ -114,10 +114,8 @@ converged_ : bool
 
     def _require_rows_like(self, rows: Source) -> None:
         if rows.is_sparse:
-            name = type(self).__name__
-            raise TypeError(
-                f"{name} takes dense rows, not sparse ones. Reduce them with PCA first."
-            )
+            remedy = "Reduce them with PCA first."
+            raise TypeError(f"{type(self).__name__} takes dense rows, not sparse ones. {remedy}")
 
     def _identity(self) -> dict[str, Any]:
         checksum = code_checksum(self.kernel)

@@ -13,7 +13,7 @@ from dkcode.maths.operators import OperatorClass
 
 _OWN = "own:"
 _BUILT_IN: dict[str, dict[str, Any]] = {
-    role: {name: kind for name in module.__all__ if is_dataclass(kind := getattr(module, name))}
+    role: {name: kind for name, kind in vars(module).items() if is_dataclass(kind)}
     for role, module in (("codebook", codebooks), ("operators", operators))
 }
 

@@ -33,7 +33,7 @@ def solve(
             states = refine(problems, each, blocks, own, best.offer)
             if largest.stages.share < 1:  # the budget has no room for a pass
                 return best.estimates(states)
-            best.add(score(problems, states, blocks, own))
+            best.finished.append(score(problems, states, blocks, own))
         return best.fits()
 
     with one_blas_thread():

@@ -36,7 +36,8 @@ class BestSoFar:
 
     def __init__(self, problems: Problems, blocks: Blocks, run: Run) -> None:
         self._problems, self._problem, self._blocks, self._run = problems, problems[-1], blocks, run
-        self._finished: list[list[Solution]] = []
+        #: For each start, the solution of each problem.
+        self.finished: list[list[Solution]] = []
         self._sample_totals: np.ndarray | float = 0.0
 
     def note_sample(self, sample: Sample) -> None:
@@ -45,16 +46,13 @@ class BestSoFar:
             few = sample.thinned(tuning.BASELINE_ROWS, self._run)
             self._sample_totals = few.apply(mean_totals, self._run)
 
-    def add(self, fits: list[Solution]) -> None:
-        self._finished.append(fits)
-
     def fits(self) -> list[Solution]:
-        each = zip(*self._finished, strict=True)
+        each = zip(*self.finished, strict=True)
         return [min(fits, key=lambda fit: fit.score.total) for fits in each]
 
     def offer(self, state: State, on_sample: bool = True) -> None:
         def so_far() -> list[Solution]:
-            self.add([self._estimate(state, on_sample)])
+            self.finished.append([self._estimate(state, on_sample)])
             return self.fits()
 
         if len(self._problems) == 1 and state.memory:

@@ -108,10 +108,8 @@ class Trainer:
         schedule = moving_average(n_batches, n_groups, a_round, n_rounds, run.next_seed(), momentum)
         escape = self._escape(n_steps, n_rows / n_batches)
         rule = Alternation(self.objective, schedule, n_steps, tuning.WORST_ROWS, escape=escape)
-        read = step.reader(blocks, run, self.anchor)
-        (state,) = step.alternate(
-            [rule], [atoms], read, run, [lambda states: self.observe(*states)]
-        )
+        read, observers = step.reader(blocks, run, self.anchor), [lambda one: self.observe(*one)]
+        (state,) = step.alternate([rule], [atoms], read, run, observers)
         return state, n_steps * n_rows / n_batches
 
     def _search(self, atoms: np.ndarray) -> State:

@@ -42,9 +42,8 @@ def check_rows(rows: Rows, start: int) -> None:
 def refuse_negative(taker: str, remedy: str, block: Block) -> Block:
     if entries(rows := block.rows).min(initial=0) < 0:
         value, place = _first_refused(rows, entries(rows) >= 0, block.start)
-        raise ValueError(
-            f"Negative values in data passed to {taker}: {value:g} at {place}. {remedy}"
-        )
+        words = f"Negative values in data passed to {taker}: {value:g} at {place}."
+        raise ValueError(f"{words} {remedy}")
     return block
 
 

@@ -74,10 +74,8 @@ class Grid(NamedTuple):
     def narrowed(self, kept: np.ndarray) -> Self:
         """Return the grid of the columns that the mask `kept` selects. It has one dimension."""
         dims = self.dims[-1:]
-        coordinates = {
-            name: Coordinate(dims, self._by_column(own)[kept])
-            for name, own in self.coordinates.items()
-        }
+        own = self.coordinates.items()
+        coordinates = {name: Coordinate(dims, self._by_column(along)[kept]) for name, along in own}
         return type(self)(dims, (int(kept.sum()),), coordinates)
 
     def order_in(self, other: Self) -> np.ndarray | None:
@@ -89,10 +87,7 @@ class Grid(NamedTuple):
             other = other._renamed(self.dims)
         shared = [name for name in self.coordinates if name in other.coordinates]
         self._require_comparable(other, shared)
-        labels = {
-            name: _numbered(name, self.coordinates[name], other.coordinates[name])
-            for name in shared
-        }
+        labels = {k: _numbered(k, self.coordinates[k], other.coordinates[k]) for k in shared}
         moved = [name for name, (ours, theirs) in labels.items() if not _same(ours, theirs)]
         if self.dims == other.dims and not moved:
             return None

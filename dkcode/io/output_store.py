@@ -115,6 +115,10 @@ class OutputStore:
         while not self._begun_in(self._work):
             try:
                 return self._work.create(METADATA, encoded[METADATA].to_bytes())
+            except FileNotFoundError:  # a writer that gives up removes its folder
+                if self._work is self._target:
+                    raise
+                raise taken_over(self._target) from None
             except FileExistsError:
                 if self._begun_in(self._work):
                     return

@@ -68,9 +68,8 @@ class ProximalGradient:
                 left = ~self._is_settled(correlations, codes, descent / step)
                 if not left.any():
                     return result
-                rows, correlations, codes, ahead, streak = (
-                    part[left] for part in (rows, correlations, codes, ahead, streak)
-                )
+                rows, correlations, codes = rows[left], correlations[left], codes[left]
+                ahead, streak = ahead[left], streak[left]
         warnings.warn(
             f"Some codes had not settled after {tuning.GRADIENT_MOST_STEPS:,} steps. "
             "The atoms may be nearly dependent, or the codebook not convex.",

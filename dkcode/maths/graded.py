@@ -73,10 +73,8 @@ class GradedMoments(Moments):
         return Moments(self.n_rows, self.weight, self.mean, self.probed_mean, scatter, self.total)
 
     def about_zero(self) -> Self:
-        zeros = np.zeros_like(self.mean)
-        moved = replace(
-            self, mean=zeros, mean_remainder=zeros, probed_mean=probed(zeros, self.probe)
-        )
+        zero = np.zeros_like(self.mean)
+        moved = replace(self, mean=zero, mean_remainder=zero, probed_mean=probed(zero, self.probe))
         return moved._with_factor(self.factor, np.sqrt(self.weight) * self.mean)
 
     def _as_graded(self, plain: Moments) -> Self:

@@ -94,10 +94,6 @@ class Moments:
     trace: float
 
     @classmethod
-    def of(cls, rows: Rows, weights: np.ndarray, probe: np.ndarray | None) -> Self:
-        return cls.of_centred(centred(rows, weights), probe)
-
-    @classmethod
     def of_centred(cls, rows: Centred, probe: np.ndarray | None) -> Self:
         weights, mean = rows.weights, rows.mean
         n_rows, probed_mean = int(np.count_nonzero(weights)), probed(mean, probe)
@@ -152,16 +148,12 @@ class Moments:
         """Return moments whose `scatter` and `trace` stand for all of C, as these already do."""
         return self
 
-    def about_zero(self) -> Self:
+    def about_zero(self) -> "Moments":
         """Return the moments about the origin, for uncentred PCA."""
-        return type(self)(
-            self.n_rows,
-            self.weight,
-            np.zeros_like(self.mean),
-            np.zeros_like(self.probed_mean),
-            add_outer(self.scatter.copy(), self.weight * self.mean, self.probed_mean),
-            self.trace + self.weight * (self.mean @ self.mean),
-        )
+        mean, probed_mean, weight = self.mean, self.probed_mean, self.weight
+        scatter = add_outer(self.scatter.copy(), weight * mean, probed_mean)
+        zeros = np.zeros_like(mean), np.zeros_like(probed_mean)
+        return Moments(self.n_rows, weight, *zeros, scatter, self.trace + weight * (mean @ mean))
 
 
 def probed(rows: np.ndarray, probe: np.ndarray | None) -> np.ndarray:

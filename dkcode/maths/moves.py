@@ -11,7 +11,7 @@ from dkcode.backends.cpu.products import transposed_product
 from dkcode.backends.cpu.splitting import halve
 from dkcode.maths.kernels import membership
 from dkcode.maths.statistics import WorstRows
-from dkcode.matrices import Rows, dense, for_entries, with_entries
+from dkcode.matrices import Rows, dense, for_entries, slices, with_entries
 
 
 class Proposals(NamedTuple):
@@ -129,9 +129,8 @@ def _distance_tiles(points: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     centred = points - points[:1].astype(np.float64)
     norms = np.einsum("ij,ij->i", centred, centred)
     size = -(-tuning.DISTANCE_TILE_ENTRIES // max(len(points), 1))
-    for start in range(0, len(points), size):
-        part = slice(start, start + size)
-        yield start, np.maximum(norms[part, None] + norms - 2 * centred[part] @ centred.T, 0)
+    for part in slices(len(points), size):
+        yield part.start, np.maximum(norms[part, None] + norms - 2 * centred[part] @ centred.T, 0)
 
 
 def _halve_sparse(

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
+from numpy.random import Generator
 from scipy.sparse import issparse
 
 from dkcode import tuning
@@ -10,16 +11,14 @@ from dkcode.backends.cpu.products import product
 from dkcode.matrices import Rows, dense, recentred, squared_lengths
 
 
-def random_rows(
-    rows: Rows, weights: np.ndarray, n_atoms: int, rng: np.random.Generator
-) -> np.ndarray:
+def random_rows(rows: Rows, weights: np.ndarray, n_atoms: int, rng: Generator) -> np.ndarray:
     """Draw rows in proportion to their weights, repeating none until all are used."""
     order = np.argsort(rng.exponential(size=len(weights)) / weights)
     return np.resize(order, n_atoms)
 
 
 def greedy_kmeans_plusplus(
-    rows: Rows, weights: np.ndarray, n_atoms: int, rng: np.random.Generator
+    rows: Rows, weights: np.ndarray, n_atoms: int, rng: Generator
 ) -> np.ndarray:
     """Draw a few rows in proportion to their error, keep the one that helps most, and repeat.
 

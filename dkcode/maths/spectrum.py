@@ -48,10 +48,8 @@ class Spectrum:
 
     def first(self, count: int) -> Self:
         dropped = float(self.values[count:].sum() / self.moments.weight)
-        losses = tuple(loss + dropped for loss in self.losses)
-        return replace(
-            self, values=self.values[:count], vectors=self.vectors[:, :count], losses=losses
-        )
+        losses, vectors = tuple(loss + dropped for loss in self.losses), self.vectors[:, :count]
+        return replace(self, values=self.values[:count], vectors=vectors, losses=losses)
 
     def as_graded(self, about_mean: Moments) -> Self:
         """Give no variance to a direction in which large columns cancel down to their rounding."""

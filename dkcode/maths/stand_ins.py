@@ -5,6 +5,7 @@ left: codes that have those sums, times T, give rows that pull on new atoms as t
 """
 
 import numpy as np
+from numpy.random import Generator
 from scipy.sparse import issparse
 
 from dkcode import tuning
@@ -12,7 +13,7 @@ from dkcode.backends.cpu import nearest
 from dkcode.backends.cpu.products import transposed_product
 from dkcode.maths.codebooks.base import Codebook
 from dkcode.maths.kernels import membership
-from dkcode.maths.moments import Moments
+from dkcode.maths.moments import Moments, centred
 from dkcode.maths.operators import OperatorClass
 from dkcode.maths.statistics import Anchor, Points
 from dkcode.matrices import Rows, for_entries, squared_lengths
@@ -23,7 +24,7 @@ _ROUNDING = 1e-6
 
 
 def stand_ins(
-    anchor: Anchor, codebook: Codebook, operators: OperatorClass, rng: np.random.Generator
+    anchor: Anchor, codebook: Codebook, operators: OperatorClass, rng: Generator
 ) -> Points:
     """Return rows of equal weight, and the part of the anchor's loss that they lack."""
     atoms = anchor.atoms.astype(np.float64)
@@ -46,7 +47,7 @@ def stand_ins(
 
 def with_same_moments(rows: np.ndarray, weights: np.ndarray, n_directions: int) -> Points:
     """Return points with the rows' mean, and their variance along its largest directions."""
-    moments = Moments.of(rows, weights, None)
+    moments = Moments.of_centred(centred(rows, weights), None)
     values, vectors = np.linalg.eigh(moments.scatter / moments.weight)
     values, vectors = np.maximum(values, 0), vectors[:, -n_directions:]
     offsets = (vectors * np.sqrt(values[-n_directions:] * vectors.shape[1])).T
@@ -79,9 +80,7 @@ def _unshrunk(
     return mixes
 
 
-def _codes_like(
-    anchor: Anchor, codebook: Codebook, n_rows: int, rng: np.random.Generator
-) -> np.ndarray:
+def _codes_like(anchor: Anchor, codebook: Codebook, n_rows: int, rng: Generator) -> np.ndarray:
     """Return codes with the anchor's mean YᵀY and penalty.
 
     Random codes are given those moments and moved into the codebook, in turn.
@@ -121,7 +120,7 @@ def _codes_like(
 
 
 def _priorities(
-    correlations: np.ndarray, sizes: np.ndarray, n_rows: int, rng: np.random.Generator
+    correlations: np.ndarray, sizes: np.ndarray, n_rows: int, rng: Generator
 ) -> np.ndarray:
     """Rank the atoms for each code: a random one first, and then mostly those used along with it.
 
@@ -187,9 +186,7 @@ def _renumbered(values: np.ndarray) -> np.ndarray:
     return np.unique(values, return_inverse=True)[1]
 
 
-def _halves(
-    rows: Rows, weights: np.ndarray, groups: np.ndarray, rng: np.random.Generator
-) -> np.ndarray:
+def _halves(rows: Rows, weights: np.ndarray, groups: np.ndarray, rng: Generator) -> np.ndarray:
     """Halve each group by 2-means from a random cut. Group g gives 2g and 2g + 1."""
     n_groups = groups.max() + 1
     middles = means_of(rows, weights, groups, n_groups)

@@ -9,7 +9,7 @@ from dkcode import tuning
 from dkcode.backends.binding import Backend
 from dkcode.backends.cpu.products import compress, quadratic_forms, transposed_product
 from dkcode.maths.statistics import Statistics, WorstRows
-from dkcode.matrices import Rows, dense, entries_a_row, scaled, squared_lengths
+from dkcode.matrices import Rows, dense, entries_a_row, scaled, slices, squared_lengths
 
 # An error under this share of the row's squared length cancels in products, so it is measured.
 _CANCELLING = 1e-7
@@ -54,8 +54,7 @@ class Tiler:
         atoms, encode = self._atoms, self._codebook.encoder(self._gram)
         n_numbers = rows.shape[0] * (entries_a_row(rows) + 2 * len(atoms))
         size = -(-rows.shape[0] // -(-n_numbers // _tile_numbers(*atoms.shape)))
-        for start in range(0, rows.shape[0], size):
-            part = slice(start, start + size)
+        for part in slices(rows.shape[0], size):
             tile = rows if size >= rows.shape[0] else rows[part]
             correlations, lengths = self._correlate(tile)
             codes = np.asarray(encode(correlations), np.float64)
@@ -86,8 +85,7 @@ class Tiler:
 def cancelled(errors: np.ndarray, squares: np.ndarray, width: int) -> list[np.ndarray]:
     """List the rows whose errors must be measured, in runs small enough to be made dense."""
     close = np.flatnonzero(errors < _CANCELLING * squares)
-    size = max(tuning.DENSE_TILE_NUMBERS // width, 1)
-    return [close[first : first + size] for first in range(0, len(close), size)]
+    return [close[part] for part in slices(len(close), max(tuning.DENSE_TILE_NUMBERS // width, 1))]
 
 
 def scratch_bytes(n_atoms: int, width: int) -> int:

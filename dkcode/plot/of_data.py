@@ -22,9 +22,8 @@ def usage(model: Any, X: Any, ax: Axes = None) -> Axes:
         values = cluster_sizes(model, X)
         words = {"title": "Cluster sizes", "xlabel": "cluster", "ylabel": "rows"}
     else:
-        values = np.abs(
-            applied(model_of(model).encode, sample_of(model, X, tuning.USAGE_ROWS))
-        ).mean(axis=0)
+        rows = sample_of(model, X, tuning.USAGE_ROWS)
+        values = np.abs(applied(model_of(model).encode, rows)).mean(axis=0)
         words = {"title": "Atom usage", "xlabel": "atom", "ylabel": "mean absolute coefficient"}
     ax = axes_or_new(ax)
     ax.bar(np.arange(len(values)), values, width=0.8 if len(values) < 100 else 1)

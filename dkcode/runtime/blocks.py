@@ -198,7 +198,7 @@ def _reads(source: Source | None, plan: Plan) -> Reads:
     return reads._replace(graph=unguarded(reads.graph)) if source.watches else reads
 
 
-def _each(functions: Sequence[Callable[[Block], Any]], block: Block) -> tree.Several:
+def _each(functions: Sequence[OfBlock], block: Block) -> tree.Several:
     return tree.Several(tuple(function(block) for function in functions))
 
 

@@ -57,9 +57,7 @@ class ClusterExecutor(Executor):
         with dask.annotate(workers=places.__getitem__, allow_other_workers=True):
             return self._submit(work.graph, work.keys, monitor)
 
-    def add_up(
-        self, subtrees: Iterable[Calls], monitor: Monitor, read_ahead: bool
-    ) -> Iterator[Any]:
+    def add_up(self, subtrees: Iterable[Calls], monitor: Monitor, read_ahead: bool) -> Iterator:
         """The next graph is always waiting, so no worker idles while one ends."""
         started = []
         for calls in subtrees:

@@ -15,12 +15,13 @@ from dask.system import CPU_COUNT
 from dask.task_spec import DataNode, Task, TaskRef
 
 from dkcode import tuning
+from dkcode.backends.cpu.blas import on_one_blas_thread
 from dkcode.io.keys import Graph, unique_name
 from dkcode.io.watch import Watch, guarding
 from dkcode.runtime import tree
 from dkcode.runtime.budget import Budget, configured_limit, machine_memory
 from dkcode.runtime.progress import Progress
-from dkcode.runtime.tasks import call, reading_ahead
+from dkcode.runtime.tasks import reading_ahead
 
 #: A result that stays where tasks run. It can be an argument of later calls.
 Kept = Any
@@ -90,14 +91,12 @@ class Executor:
         """Leave the results where they are made. `in_turn` deals them out to the workers."""
         return [DataNode(None, value) for value in self.fetch(calls, monitor)]
 
-    def add_up(
-        self, subtrees: Iterable[Calls], monitor: Monitor, read_ahead: bool
-    ) -> Iterator[Any]:
+    def add_up(self, subtrees: Iterable[Calls], monitor: Monitor, read_ahead: bool) -> Iterator:
         """Yield the sum of each subtree's results."""
         for calls in subtrees:
             if len(calls.arguments) == 1 and not calls.upstream:
                 # Small fits take hundreds of steps that are each cheaper than building a graph.
-                total = Task(None, call, calls.function, *calls.arguments[0])()
+                total = Task(None, on_one_blas_thread, calls.function, *calls.arguments[0])()
                 monitor.progress.advance()
                 yield total
             else:  # results need not travel, so the last sum is cheaper here than in a task
@@ -166,5 +165,5 @@ def _graph(
         if grouped:
             graph[key] = reading_ahead(key, function, arguments)
         else:
-            graph[key] = Task(key, call, function, *arguments)
+            graph[key] = Task(key, on_one_blas_thread, function, *arguments)
     return cull(calls.upstream | graph, list(graph))[0] if calls.upstream else graph

@@ -24,7 +24,7 @@ class Progress:
         #: Whether it is worth following single tasks.
         self.is_live = bool(setting) and setting != "log"
         self._draws_at = time.monotonic() + tuning.PROGRESS_DELAY_SECONDS
-        self._note = ""
+        self.note = ""
         self.begin("", 1)
 
     def begin(self, stage: str, n_blocks: int, n_rows: int = 0) -> None:
@@ -37,9 +37,6 @@ class Progress:
             self._draws_at = now + tuning.REDRAW_SECONDS
             self._display.draw(self)
 
-    def note(self, text: str) -> None:
-        self._note = text
-
     def log(self, text: str) -> None:
         """Write a lasting line above the bar."""
         tqdm.write(f"{self.title}: {text}", file=sys.stderr)
@@ -50,7 +47,7 @@ class Progress:
 
     @property
     def details(self) -> str:
-        seconds, facts = time.monotonic() - self._began, [self._note]
+        seconds, facts = time.monotonic() - self._began, [self.note]
         if self.share and seconds:
             if self._n_rows:
                 facts.append(f"{tqdm.format_sizeof(self.share * self._n_rows / seconds)} rows/s")

@@ -182,7 +182,7 @@ class Run:
         return saved, record_if_due
 
     def report(self, iteration: int, loss: float) -> None:
-        self.progress.note(f"loss {loss:.6g}")
+        self.progress.note = f"loss {loss:.6g}"
         if self._is_verbose:
             self.progress.log(f"iteration {iteration}, loss {loss:.6g}")
 

@@ -37,9 +37,7 @@ class Format(NamedTuple):
         with replacing(place, self.mode if mode is None else mode) as file:
             np.savez(file, allow_pickle=False, header=np.array(text.encode()), **arrays)
 
-    def read(
-        self, place: places.Place, parse: Callable[[dict[str, Any], Arrays], Content]
-    ) -> Content:
+    def read(self, place: places.Place, parse: Callable[[dict, Arrays], Content]) -> Content:
         (system, path), name = places.file_system(place), places.shown(place)
         if not system.exists(path):
             raise FileNotFoundError(f"There is no {self.noun} at {name}: the path does not exist.")
@@ -65,9 +63,8 @@ class Format(NamedTuple):
             except MemoryError:
                 raise
             except Exception as error:  # a broken archive can raise nearly anything
-                raise ValueError(
-                    f"{name} is damaged, or is not a dkcode {self.noun} ({error})."
-                ) from error
+                words = f"{name} is damaged, or is not a dkcode {self.noun} ({error})."
+                raise ValueError(words) from error
         raise ValueError(
             f"{name} has format version {version}, which is newer than this dkcode reads "
             f"({self.version}). Upgrade dkcode to {header.get('written_by', 'a later version')}."

@@ -60,10 +60,8 @@ class _Checkpoint:
             )
         self._written_at = now = time.monotonic()
         # A long fit need not write often to lose only a small share of its time.
-        ratio = tuning.WORK_PER_CHECKPOINT
-        self._pause = max(
-            tuning.CHECKPOINT_SECONDS, ratio * (now - start), (now - self._began) / ratio
-        )
+        ratio, least = tuning.WORK_PER_CHECKPOINT, tuning.CHECKPOINT_SECONDS
+        self._pause = max(least, ratio * (now - start), (now - self._began) / ratio)
 
     def _consider(self) -> None:
         self._is_stale, waited = True, time.monotonic() - self._written_at
@@ -88,7 +86,5 @@ class _Checkpoint:
 
 
 def _parse(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> dict[str, Any]:
-    is_old = header["format_version"] == 1
-    return (migrations.checkpoint_of_format_1 if is_old else schema.rebuild)(
-        header["state"], arrays
-    )
+    read = migrations.checkpoint_of_format_1 if header["format_version"] == 1 else schema.rebuild
+    return read(header["state"], arrays)

@@ -83,11 +83,8 @@ class Certificate:
             sentences.append(f"This is no better than the trivial bound of {self.cap:.4g}.")
         if self.rows_needed:
             sentences.append(f"About {self.rows_needed:,} rows like these would change that.")
-        lines = [textwrap.fill(" ".join(sentences), 100), "It assumes that:"]
-        lines += [
-            textwrap.fill(f"- {text}", 100, subsequent_indent="  ") for text in self.assumptions
-        ]
-        return "\n".join(lines)
+        points = (textwrap.fill(f"- {a}", 100, subsequent_indent="  ") for a in self.assumptions)
+        return "\n".join([textwrap.fill(" ".join(sentences), 100), "It assumes that:", *points])
 
     def as_html(self) -> str:
         claim, *_ = repr(self).split("\nIt assumes that:")

@@ -83,9 +83,7 @@ def certify(
 
 def refuse_precomputed(model: Any) -> None:
     if getattr(model, "kernel", None) == "precomputed":
-        raise ValueError(
-            "Held-out errors need each row's k(x, x), which a precomputed kernel lacks."
-        )
+        raise ValueError("Held-out errors need each k(x, x), which a precomputed kernel lacks.")
 
 
 def on_held_out(

@@ -9,7 +9,7 @@ import numpy as np
 
 from dkcode import bounds, codebooks
 from dkcode.estimators.access import model_of, recipe_of
-from dkcode.maths.kernels import Cosine, Decaying, Kernel, Linear
+from dkcode.maths.kernels.functions import Cosine, Decaying, Kernel, Linear
 from dkcode.matrices import squared_lengths, unit_rows
 from dkcode.models.kernel import KernelModel
 from dkcode.models.subspace import Subspace
@@ -120,10 +120,8 @@ def _of_plain(estimator: Any, model: Any) -> Geometry:
     if kind is codebooks.LpBall:
         if squared_lengths(atoms).max() > (1 + SLACK) ** 2:
             return Geometry(None, k, "some of its atoms are longer than one")
-        is_measured = getattr(estimator, "radius", None) == "auto"
-        return Geometry(
-            "sparse", k, p=codebook.p, code_radius=codebook.radius, is_radius_measured=is_measured
-        )
+        ball = Geometry("sparse", k, p=codebook.p, code_radius=codebook.radius)
+        return replace(ball, is_radius_measured=getattr(estimator, "radius", None) == "auto")
     obstacle = f"the paper does not cover the codebook {kind.__name__}"
     return Geometry(None, k, obstacle, has_zero=kind in (codebooks.Lasso, codebooks.OMP))
 

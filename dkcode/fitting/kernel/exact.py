@@ -11,7 +11,7 @@ from dkcode import caller, tuning
 from dkcode.fitting.kernel.gram import Gram
 from dkcode.fitting.kernel.landmarks import KernelSample, KernelSettings
 from dkcode.io.sources import Source
-from dkcode.maths.kernels import as_squared_distances
+from dkcode.maths.kernels.features import as_squared_distances
 from dkcode.runtime import Blocks, Demand, Kept, Run
 
 

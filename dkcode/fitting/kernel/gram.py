@@ -13,7 +13,7 @@ from scipy.sparse import csr_array
 from dkcode import tuning
 from dkcode.fitting.kernel.landmarks import stored_diagonal
 from dkcode.maths.kernels import Kernel, membership, mutual_sums, sums_at
-from dkcode.matrices import Block
+from dkcode.matrices import Block, slices
 from dkcode.runtime import Blocks, Kept, OnWorkers, Run, same
 
 
@@ -88,8 +88,7 @@ class ComputedGram(Gram):
         if 2 * len(moved) > len(after):
             return self.sweep(after, self._run.aside())
         size = max(tuning.PARCEL_BYTES // (self.points[0].nbytes + 32), 1)
-        for first in range(0, len(moved), size):
-            some = moved[first : first + size]
+        for some in (moved[part] for part in slices(len(moved), size)):
             change = self.members(after, some) - self.members(before, some)
             add = partial(_add_change, self.kernel, self.points[some], change)
             sums = self.workers.keep("moved", add, zip(self._rows, sums, strict=True))

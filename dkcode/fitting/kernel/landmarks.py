@@ -92,7 +92,7 @@ class KernelSettings:
         """Return weighted rows: common ones, and rare ones that a few landmarks fit badly."""
         sample, common = drawn.sample, drawn.common
         if sample.is_whole and len(common.weights) == len(sample):
-            return common.rows, common.weights
+            return common
         few = choose_landmarks(drawn.kernel, *common, tuning.FIRST_LANDMARKS, run.rng)
         # A sample from only some blocks means that there is no time for a pass.
         blocks = sample.drawn_from
@@ -100,7 +100,7 @@ class KernelSettings:
             blocks = sample.blocks(len(sample) // tuning.RARE_SEARCH_BLOCK_ROWS, run)
         rare = blocks.reduce(partial(_draw_by_error, few, run.next_seed()), run)
         if not len(rare.rows):
-            return common.rows, common.weights
+            return common
         # In priority sampling, a row stands for its own error or for the lowest priority drawn.
         errors, lowest = few.outside(rare.rows, 0), rare.errors[-1]
         stands_for = np.maximum(rare.weights, lowest / np.where(errors > 0, errors, np.inf))

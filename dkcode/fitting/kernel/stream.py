@@ -18,7 +18,7 @@ from dkcode.fitting.stream import Errors, Learner, Stream
 from dkcode.io.sources import MappedSource, Source, in_memory
 from dkcode.maths.kernels import Decaying, Features, Kernel, SpanPoints, calibrated, kernel_tiles
 from dkcode.maths.statistics import Points, Statistics, WorstRows
-from dkcode.matrices import Block
+from dkcode.matrices import Block, slices
 from dkcode.models.kernel import feature_bytes
 from dkcode.runtime import Blocks, Demand, Run, Weighted, draw_sample
 
@@ -119,8 +119,7 @@ def _in_span(stream: Stream, features: Features) -> tuple[Source, np.ndarray, fl
     """Return the features of the reservoir and the points, their weights, and the loss beyond."""
     (rows, weights), gone = stream.reservoir, _points(stream, features)
     loss = gone.loss
-    for start in range(0, len(rows), tuning.FEATURE_TILE_ROWS):
-        part = slice(start, start + tuning.FEATURE_TILE_ROWS)
+    for part in slices(len(rows), tuning.FEATURE_TILE_ROWS):
         loss += weights[part] @ features.outside(rows[part], 0)
     # Features may be too many to hold, so they are mapped. Any row can hold a point's place.
     places = np.vstack([rows, np.repeat(rows[:1], len(gone.weights), axis=0)])

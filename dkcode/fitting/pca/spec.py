@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
@@ -81,13 +81,11 @@ class PCASpec(Spec):
         of_time = tuning.TIME_FOR_KRYLOV_PASS if is_krylov else tuning.TIME_FOR_MOMENTS
         share = share_to_read(blocks, self.methods.share, of_time, run)
         which = blocks.spread(max(share, min(most / blocks.n_weighted, 1)))
-        moments: Any = None
+        goal, methods, moments, in_float32 = self.goal, self.methods, None, False
         if is_krylov:
-            n_passes, in_float32 = self.methods.most_passes, False
-            spectrum = by_krylov(self.goal, blocks, which, most, n_passes, run)
+            spectrum = by_krylov(goal, blocks, which, most, methods.most_passes, run)
         else:
-            found = by_scatter(self.goal, blocks, which, self.methods.float32, run)
-            spectrum, moments, in_float32 = found
+            spectrum, moments, in_float32 = by_scatter(goal, blocks, which, methods.float32, run)
         losses, variance = None, 0.0
         if len(which) < len(blocks):
             losses, variance = estimated_losses(spectrum, blocks, which, run)

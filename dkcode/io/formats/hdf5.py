@@ -171,9 +171,8 @@ def _bounds(space: Any) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
     h5s = require("h5py", "Reading HDF5", "io").h5s
     if space.get_select_type() != h5s.SEL_HYPERSLABS:
         return None
-    if space.is_regular_hyperslab() and any(
-        h5s.UNLIMITED in n for n in space.get_regular_hyperslab()
-    ):
+    slab = space.get_regular_hyperslab() if space.is_regular_hyperslab() else ()
+    if any(h5s.UNLIMITED in numbers for numbers in slab):
         return None
     return space.get_select_bounds()
 

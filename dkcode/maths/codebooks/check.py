@@ -6,6 +6,7 @@ from functools import partial
 
 import cloudpickle
 import numpy as np
+from numpy.random import Generator
 
 from dkcode.maths.codebooks.base import Codebook, ProximalCodebook
 
@@ -40,7 +41,7 @@ def check_codebook(codebook: Codebook, n_components: int = 5) -> None:
         raise ValueError(f"{type(codebook).__name__} is not sound: {fault}") from fault.__cause__
 
 
-def _problems(n_atoms: int, rng: np.random.Generator) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _problems(n_atoms: int, rng: Generator) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     widths = (n_atoms + 2, max(n_atoms - 2, 1), n_atoms + 2)
     for scale, width, has_twins in zip(_SCALES, widths, (False, False, True), strict=True):
         atoms = rng.normal(size=(n_atoms, width)) / np.sqrt(width)
@@ -58,7 +59,7 @@ def _check_pickles(codebook: Codebook) -> None:
         raise _Unsound(f"it cannot be pickled, so it cannot reach a worker ({error}).") from error
 
 
-def _check_prox(codebook: ProximalCodebook, points: np.ndarray, rng: np.random.Generator) -> None:
+def _check_prox(codebook: ProximalCodebook, points: np.ndarray, rng: Generator) -> None:
     name = "project" if type(codebook).prox is ProximalCodebook.prox else "prox"
     points[0] = 0
     for step in (0.3, 2.0):
@@ -79,9 +80,7 @@ def _check_prox(codebook: ProximalCodebook, points: np.ndarray, rng: np.random.G
             raise _Unsound("it is not convex, so gradient steps can miss the best code.")
 
 
-def _check_encode(
-    codebook: Codebook, atoms: np.ndarray, rows: np.ndarray, rng: np.random.Generator
-) -> None:
+def _check_encode(codebook: Codebook, atoms: np.ndarray, rows: np.ndarray, rng: Generator) -> None:
     gram, correlations = atoms @ atoms.T, rows @ atoms.T
     unchanged = gram.copy()
     encode = codebook.encoder(gram)
@@ -114,7 +113,7 @@ def _checked(name: str, function: Map, points: np.ndarray) -> np.ndarray:
     return result
 
 
-def _rivals(function: Map, points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def _rivals(function: Map, points: np.ndarray, rng: Generator) -> np.ndarray:
     """Allowed codes near those of `points`."""
     spreads = np.repeat([0.02, 0.1, 0.5], 8)[:, None, None] * np.abs(points).mean()
     near = points + spreads * rng.normal(size=(len(spreads), *points.shape))

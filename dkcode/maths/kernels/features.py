@@ -9,8 +9,8 @@ from scipy.linalg import solve_triangular
 from dkcode import tuning
 from dkcode.backends.cpu.gram_tiles import CACHED_ROWS
 from dkcode.maths.kernels.calibration import SLACK, in_float64, not_a_kernel
-from dkcode.maths.kernels.functions import Kernel, slices
-from dkcode.matrices import squared_lengths
+from dkcode.maths.kernels.functions import Kernel
+from dkcode.matrices import slices, squared_lengths
 
 # By a tile's item size: a row with less than this share outside the span adds only rounding.
 _LEAST_PIVOT = {4: 2e-6, 8: 1e-10}

@@ -10,7 +10,7 @@ import numpy as np
 
 from dkcode import tuning
 from dkcode.backends.cpu.gram_tiles import gaussian_tiler, sum_of_gaps
-from dkcode.matrices import squared_lengths, unit_rows
+from dkcode.matrices import slices, squared_lengths, unit_rows
 
 #: From rows (m, d) to a C-contiguous tile (m, n_points).
 Tiler = Callable[[np.ndarray], np.ndarray]
@@ -186,7 +186,3 @@ KERNELS: dict[str, type[Kernel]] = {
     "chi2": ChiSquared,
     "precomputed": Precomputed,
 }
-
-
-def slices(length: int, size: int) -> list[slice]:
-    return [slice(start, start + size) for start in range(0, length, size)]

@@ -9,7 +9,8 @@ from scipy.sparse import csr_array
 from dkcode import tuning
 from dkcode.backends.cpu.gram_tiles import sum_runs
 from dkcode.backends.cpu.products import transposed_product
-from dkcode.maths.kernels.functions import Kernel, slices
+from dkcode.maths.kernels.functions import Kernel
+from dkcode.matrices import slices
 
 
 def membership(labels: np.ndarray, weights: np.ndarray, n_clusters: int) -> csr_array:

@@ -36,9 +36,8 @@ class TextFile(NamedTuple):
     @property
     def has_ranges(self) -> bool:
         """Whether a piece can be read alone, at its offset."""
-        return self.encoding == "utf-8" and not (
-            _is_zipped(self.place) or places.is_web(self.place)
-        )
+        is_serial = _is_zipped(self.place) or places.is_web(self.place)
+        return self.encoding == "utf-8" and not is_serial
 
     def in_utf8(self, stored: Iterable[bytes]) -> Iterator[bytes]:
         if self.encoding == "utf-8":
