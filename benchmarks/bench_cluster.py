@@ -137,9 +137,9 @@ def many_blocks(n_rounds):
     import zarr
 
     import dkcode
-    from dkcode.runtime import plan
+    from dkcode import tuning
 
-    plan.BLOCK_BYTES, table = 1, []  # so that each small chunk is a block
+    tuning.BLOCK_BYTES, table = 1, []  # so that each small chunk is a block
     with tempfile.TemporaryDirectory() as folder, workers(2) as client:
         most = partial(_most_tasks, client.cluster.scheduler)
         for n_blocks in (1000, 1000, 10_000):
@@ -166,11 +166,10 @@ def _most_tasks(scheduler, work):
 
 def _fit_slowly(model, data, checkpoint):
     """Small blocks, and a write after nearly every step, so that kills also fall within writes."""
-    from dkcode.runtime import journal, plan, tree
-    from dkcode.storage import checkpoint as writer
+    from dkcode import tuning
 
-    plan.BLOCK_BYTES, tree.BLOCKS_A_THREAD = 2**18, 2
-    writer.PAUSE_SECONDS, writer.THRIFT, journal.THRIFT = 0, 1, 1
+    tuning.BLOCK_BYTES, tuning.BLOCKS_A_THREAD = 2**18, 2
+    tuning.CHECKPOINT_SECONDS, tuning.WORK_PER_CHECKPOINT = 0, 1
     model.fit(data, checkpoint=checkpoint).save(f"{checkpoint}.npz")
 
 

@@ -1,11 +1,13 @@
+import io
 import re
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 
 import dask
 import dask.array
 import numpy as np
+import psutil
 import zarr
 from dask.utils import parse_bytes
 from distributed import Client, LocalCluster
@@ -83,6 +85,29 @@ def local_cluster(n_workers, is_default=False, **options):
         Client(cluster, set_as_default=is_default) as client,
     ):
         yield client
+
+
+@contextmanager
+def after_iteration(number, action):
+    """Call `action` once, in the middle of a fit with verbose=1, as it logs that iteration."""
+    calls = []
+
+    class Log(io.StringIO):
+        def write(self, text):
+            if f"iteration {number}," in text and not calls:
+                calls.append(text)
+                action()
+            return super().write(text)
+
+    with redirect_stderr(Log()):
+        yield
+    assert calls, f"no fit logged iteration {number}"
+
+
+def no_free_memory(monkeypatch):
+    """A fit then keeps no blocks between its passes."""
+    full = psutil.virtual_memory()._replace(available=0)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: full)
 
 
 def _documented_simplex():

@@ -6,16 +6,19 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
-from helpers import SOLVERS, blobs, counted, memory_limit, room_for_arrays, store
+from helpers import SOLVERS, blobs, counted, memory_limit, no_free_memory, room_for_arrays, store
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dkcode
 from dkcode import PCA, KMeans
+from dkcode.estimators.access import spec_of
 from dkcode.estimators.inputs import open_array
+from dkcode.fitting import fits
 from dkcode.runtime.budget import Budget
 from dkcode.runtime.plan import Demand, make_plan
+from dkcode.runtime.run import Run
 
 ROWS = blobs(200_000, 32, dtype=np.float32)
 
@@ -40,8 +43,7 @@ def test_data_that_fits_is_read_once_and_other_data_once_a_pass(solver, path):
 def test_keeping_blocks_does_not_change_the_result(path, monkeypatch):
     kept = KMeans(5, random_state=0).fit(path).components_
     array, reads = counted(path)
-    memory = type("Memory", (), {"available": 0})
-    monkeypatch.setattr("dkcode.runtime.plan.psutil.virtual_memory", memory)
+    no_free_memory(monkeypatch)
     assert_array_equal(KMeans(5, random_state=0).fit(array).components_, kept)
     assert min(reads.values()) > 1
 
@@ -95,6 +97,28 @@ def test_a_plan_covers_the_rows_whatever_the_number_of_workers(n_rows, width, ch
     assert (one.edges, one.sample_rows) == (many.edges, many.sample_rows)
     assert (one.edges[0], one.edges[-1]) == (0, n_rows)
     assert all(start < stop for start, stop in pairwise(one.edges))
+
+
+@pytest.mark.parametrize(("room", "keeps"), [("35MB", False), ("200MB", True)])
+def test_a_plan_reads_nothing_and_the_fit_follows_it(room, keeps, path):
+    sizes = []
+
+    class Noting(dkcode.codebooks.Linear):
+        def summarise(self, rows, *others, **named):
+            sizes.append(len(rows))
+            return super().summarise(rows, *others, **named)
+
+    model = dkcode.CodingScheme(2, codebook=Noting(), solver="full", init=ROWS[:2], max_iter=1)
+    array, reads = counted(path)
+    table = dkcode.open_data(array)
+    with room_for_arrays(room):
+        budget = Run("test").executor.budget()
+        _, plan, _ = fits.plan([spec_of(model, table)], table.source, None, budget)
+        assert not reads
+        model.fit(table)
+    assert sorted(sizes) == sorted(np.diff(plan.edges))
+    assert plan.keep == keeps
+    assert set(reads.values()) == {1 if keeps else model.n_passes_}
 
 
 @pytest.mark.parametrize("limit", ["lots", "-1GB", 0])

@@ -11,11 +11,10 @@ import dask.dataframe as dd
 import h5py
 import numpy as np
 import pandas as pd
-import psutil
 import pytest
 import xarray as xr
 import zarr
-from helpers import blobs, store
+from helpers import blobs, no_free_memory, store
 from numpy.testing import assert_allclose
 from scipy.sparse import csr_array
 from sklearn import decomposition
@@ -230,11 +229,9 @@ def test_a_store_that_changes_during_a_fit(is_append, model):
                 PCA(2).fit(array)
 
 
-def test_passes_do_not_list_the_store(monkeypatch):
-    monkeypatch.setattr("dkcode.tuning.CHANGE_CHECK_SHARE", 0)
-    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 1)
-    full = psutil.virtual_memory()._replace(available=0)  # so that no block is kept
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: full)
+def test_passes_do_not_list_the_store(monkeypatch, tune):
+    tune(CHANGE_CHECK_SHARE=0, BLOCK_BYTES=1)
+    no_free_memory(monkeypatch)
     to_zarr("x", ROWS)
     listed, scandir = [], os.scandir
     monkeypatch.setattr(os, "scandir", lambda path: listed.append(str(path)) or scandir(path))

@@ -19,8 +19,8 @@ HOLED = np.where(GAPS[:, None] & (np.arange(6) == 1), np.nan, ROWS)
 
 
 @pytest.fixture(autouse=True)
-def small_blocks(monkeypatch):
-    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 2000)
+def small_blocks(tune):
+    tune(BLOCK_BYTES=2000)
 
 
 @pytest.mark.parametrize("form", [np.asarray, csr_array])

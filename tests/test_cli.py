@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zarr
+from dask.callbacks import Callback
+from dask.utils import key_split
 from helpers import blobs, store, true_loss
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -124,6 +126,25 @@ def test_a_dry_run_fits_nothing_and_starts_nothing(run):
     assert sorted(path.name for path in Path().iterdir()) == ["c.yaml", "x.zarr"]
 
 
+@pytest.mark.parametrize("scheme", ["kmeans", "pca", "nmf", "kernel-kmeans"])
+def test_a_dry_run_decodes_no_chunk(scheme, run):
+    line = f"fit {scheme} x.zarr -k 3 -o m.npz --dry-run --json"
+    expected = run(line)
+    for chunk in Path("x.zarr").glob("c/*/*"):
+        chunk.write_bytes(b"spoilt")
+    assert run(line) == expected
+    assert expected[0] == 0
+
+
+def test_a_dry_run_counts_the_blocks_of_the_fit(run, tune):
+    tune(BLOCK_BYTES=25_000)
+    line, tasks = "fit kmeans x.zarr -k 3 --solver full -o m.npz --json", []
+    plan = json.loads(run(f"{line} --dry-run")[1])
+    with Callback(pretask=lambda key, *_: tasks.append(key_split(key))):
+        assert run(line)[0] == 0
+    assert tasks.count("KMeans-score") == plan["blocks"] > 1
+
+
 def test_update_reads_on_from_the_rows_seen(run):
     assert run("fit pca x.zarr -k 2 -o m.npz")[0] == 0
     zarr.open_array("x.zarr", mode="r+").append(ROWS[:500] + 3)
@@ -231,7 +252,7 @@ def test_a_fit_imports_no_other_scheme_and_no_cluster_code():
     script = "import sys, dkcode.cli.fit; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "dkcode.cli.fit" in loaded
-    assert not {"dkcode.cli.dry_run", "dkcode.cluster", "dkcode.solvers"} & {*loaded}
+    assert not {"dkcode.cli.dry_run", "dkcode.cluster", "dkcode.fitting"} & {*loaded}
 
 
 def test_a_selected_model_is_updated_with_only_the_new_rows(run):

@@ -9,7 +9,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import zarr
-from helpers import blobs, local_cluster, store
+from helpers import after_iteration, blobs, local_cluster, store
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dkcode
@@ -19,8 +19,8 @@ ROWS = blobs(40_000, 8, dtype=np.float32)
 
 
 @pytest.fixture(autouse=True)
-def small_blocks(monkeypatch, lazy_memmaps):
-    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 200_000)
+def small_blocks(tune, lazy_memmaps):
+    tune(BLOCK_BYTES=200_000)
 
 
 def mapped(folder):
@@ -105,18 +105,16 @@ def test_the_budget_is_the_workers(cluster):
 
 
 @pytest.mark.slow
-def test_kept_blocks_survive_their_worker(tmp_path, monkeypatch):
+def test_kept_blocks_survive_their_worker(tmp_path):
     path = store(tmp_path / "x", ROWS, chunks=(3000, 8))
     model = KMeans(5, solver="full", init=ROWS[:5], max_iter=4, verbose=1)
     with local_cluster(2) as client, dask.config.set(scheduler=client):
-        expected, restarted = model.fit(path).components_, []
+        expected = model.fit(path).components_
 
-        def restart_a_worker(self, text):
-            if not restarted:
-                holders = client.has_what()
-                restarted.append(max(holders, key=lambda worker: len(holders[worker])))
-                os.kill(client.run(os.getpid)[restarted[0]], signal.SIGKILL)
+        def restart_a_worker():
+            holders = client.has_what()
+            fullest = max(holders, key=lambda worker: len(holders[worker]))
+            os.kill(client.run(os.getpid)[fullest], signal.SIGKILL)
 
-        monkeypatch.setattr("dkcode.runtime.progress.Progress.log", restart_a_worker)
-        assert_array_equal(model.fit(path).components_, expected)
-    assert restarted
+        with after_iteration(1, restart_a_worker):
+            assert_array_equal(model.fit(path).components_, expected)

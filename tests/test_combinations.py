@@ -21,8 +21,6 @@ from dkcode import (
     KMeans,
     SparseCoding,
 )
-from dkcode.fitting.kmeans import KMeansSampleFit
-from dkcode.runtime.tasks import BlockJob
 
 
 def three_classes():
@@ -168,14 +166,20 @@ REFUSALS = [
 ]
 
 
+@pytest.fixture
+def quick_retries():
+    """In place of conftest's, so that part of the table runs with nothing tuned."""
+
+
 @pytest.fixture(autouse=True)
-def short_training(monkeypatch, kind, is_kept):
+def short_training(tune, kind, is_kept):
     """Searches that are free on real data would take most of the time here."""
-    if kind == "zarr" and not is_kept:  # these run as shipped
+    if kind == "zarr" and not is_kept:  # every scheme and solver runs these as shipped
         return
-    monkeypatch.setattr("dkcode.fitting.training._FAILURES_ALLOWED", 0)
-    monkeypatch.setattr("dkcode.fitting.training.SampleFit._minibatch_rounds", lambda *_: 8)
-    monkeypatch.setattr(KMeansSampleFit, "_minibatch_rounds", lambda *_: 8)
+    tune(SEARCH_FAILURES=0, MINIBATCH_STEPS=8, LEAST_MINIBATCH_ROUNDS=8)
+    tune(KMEANS_MINIBATCH_STEPS=4, KMEANS_LEAST_MINIBATCH_ROUNDS=8)
+    if kind == "dask":  # so few rows would otherwise make one block
+        tune(BLOCK_BYTES=1000)
 
 
 @pytest.fixture(scope="module")
@@ -224,9 +228,7 @@ def plain_loss(scheme, solver, is_weighted):
 @pytest.mark.parametrize(
     ("scheme", "solver"), [(name, solver) for name in SCHEMES for solver in SCHEMES[name][1]]
 )
-def test_it_works_or_is_refused(
-    scheme, solver, kind, is_weighted, is_kept, fit, tmp_path_factory, monkeypatch
-):
+def test_it_works_or_is_refused(scheme, solver, kind, is_weighted, is_kept, fit, tmp_path_factory):
     make, _, errors_of = SCHEMES[scheme]
     checkpoint = {"checkpoint": tmp_path_factory.mktemp("kept") / "c"} if is_kept else {}
 
@@ -241,16 +243,11 @@ def test_it_works_or_is_refused(
                 run(0)
             return
 
-    if kind == "dask":  # so few rows would otherwise make one block
-        monkeypatch.setattr(
-            "dkcode.runtime.plan._cut", lambda starts, n_rows, *_: [*starts[:2], n_rows]
-        )
-    jobs, do_job = [], BlockJob.__call__
-    monkeypatch.setattr(BlockJob, "__call__", lambda *given: jobs.append(1) or do_job(*given))
-    model, n_jobs = run(0), len(jobs)
+    model = run(0)
     if is_kept:
+        written = checkpoint["checkpoint"].stat().st_mtime_ns
         assert_same_model(run(1), model)
-        assert len(jobs) - n_jobs < n_jobs
+        assert checkpoint["checkpoint"].stat().st_mtime_ns == written  # no stage was done again
 
     loss = np.average(errors_of(model, ROWS), weights=WEIGHTS if is_weighted else None)
     is_estimate = kind in ("iterator", "partial_fit") and scheme != "pca"

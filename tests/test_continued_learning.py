@@ -14,8 +14,8 @@ slow = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
-def short_searches(monkeypatch):
-    monkeypatch.setattr("dkcode.fitting.training.FREE_WORK", 2**28)
+def short_searches(tune):
+    tune(FREE_WORK=2**28)
 
 
 def kind_of_rows(seed, n_rows, n_parts=3, width=16):

@@ -9,8 +9,10 @@ from dkcode.backends.cpu.nearest import Matcher, assign
 from dkcode.codebooks import OneHot
 from dkcode.maths.moments import Moments
 from dkcode.maths.moves import move_atoms, propose_splits
-from dkcode.maths.operators import FreeAtoms, UnitAtoms
+from dkcode.maths.objectives import objective_of
 from dkcode.maths.statistics import WorstRows
+from dkcode.matrices import Block
+from dkcode.operators import FreeAtoms, UnitAtoms
 
 seeds = st.integers(0, 2**32)
 dtypes = st.sampled_from([np.float32, np.float64])
@@ -124,7 +126,8 @@ def test_a_label_does_not_depend_on_other_rows():
 def test_fused_one_hot_equals_the_generic_path(seed, n_atoms):
     rng = np.random.default_rng(seed)
     rows, atoms, weights = blobs(200, seed=seed), rng.normal(size=(n_atoms, 5)), rng.random(200)
-    fused = OneHot().summariser(atoms, 5, sparse=False)(rows, weights)
+    summarise = objective_of(OneHot(), FreeAtoms()).summariser(atoms, 5, sparse=False)
+    fused = summarise(Block(rows, weights, 0))
     generic = OneHot().summarise(rows, weights, atoms, 5)
     assert_allclose(np.diag(fused.code_gram), generic.code_gram)
     assert_allclose(fused.residuals, generic.residuals, atol=1e-10)

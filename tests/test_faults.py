@@ -14,36 +14,35 @@ import dask
 import numpy as np
 import pytest
 import zarr
-from helpers import CountingStore, assert_same_model, blobs, local_cluster, store
+from helpers import CountingStore, after_iteration, assert_same_model, blobs, local_cluster, store
 from loopback import s3_bucket
 from numpy.testing import assert_array_equal
 
 import dkcode
 from dkcode.cli.main import main
-from dkcode.datasets import writing
 from dkcode.datasets.fingerprint import fingerprint
 
 ROWS = blobs(30_000, 8, dtype=np.float32)
 FIT = "fit kmeans x.zarr -k 30 --solver full --tol 0 --max-iter 12 -o m.npz"
-# The real command, with small blocks, slow reads and frequent checkpoints.
+# The real command, with small blocks, slow tasks and frequent checkpoints.
 SLOWED = """
 import sys, time
-import dkcode.runtime.plan, dkcode.runtime.progress, dkcode.runtime.tasks, dkcode.storage.checkpoint
+from dask.callbacks import Callback
+import dkcode.tuning
 from dkcode.cli.main import main
-dkcode.runtime.plan.BLOCK_BYTES = 100_000
-dkcode.runtime.progress._DELAY_SECONDS = 0
-dkcode.storage.checkpoint.PAUSE_SECONDS = float(sys.argv[1])
-dkcode.storage.checkpoint.THRIFT = 2
-call = dkcode.runtime.tasks.BlockJob.__call__
-dkcode.runtime.tasks.BlockJob.__call__ = lambda *given: time.sleep(0.03) or call(*given)
+dkcode.tuning.BLOCK_BYTES = 100_000
+dkcode.tuning.PROGRESS_DELAY_SECONDS = 0
+dkcode.tuning.CHECKPOINT_SECONDS = float(sys.argv[1])
+dkcode.tuning.WORK_PER_CHECKPOINT = 2
+Callback(pretask=lambda *_: time.sleep(0.015)).register()
 sys.exit(main(sys.argv[2:]))
 """
 
 
 @pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
+def in_a_folder(tmp_path, monkeypatch, tune):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 100_000)
+    tune(BLOCK_BYTES=100_000)
     store("x.zarr", ROWS, chunks=(3000, 8))
 
 
@@ -100,19 +99,19 @@ def test_a_driver_that_is_killed_at_random_moments():
 
 @pytest.mark.parametrize("replaces", [False, True])
 def test_encode_resumes_without_redoing_blocks(replaces, monkeypatch, capsys):
-    model, written, write = undisturbed(), [], writing._write
+    model, written, put_in_place = undisturbed(), [], Path.replace
     line = "encode expected.npz x.zarr -o codes.zarr" + " --overwrite" * replaces
     if replaces:
         dkcode.write_zarr(np.arange(3), "codes.zarr")
 
-    def failing(store, region, *others):
-        if len(written) == limit:
-            raise OSError("No space left on device")
-        write(store, region, *others)
-        written.append(region)
+    def failing(draft, target):
+        if Path(target).parent.name == "c":  # a chunk
+            if len(written) == limit:
+                raise OSError("No space left on device")
+            written.append(target)
+        return put_in_place(draft, target)
 
-    monkeypatch.setattr("dkcode.datasets.writing._write", failing)
-    monkeypatch.setattr("dkcode.datasets.writing.BLOCK_BYTES", 100_000)
+    monkeypatch.setattr(Path, "replace", failing)
     with dask.config.set(num_workers=1):
         limit = 2
         assert main(line.split()) == 1
@@ -177,13 +176,13 @@ def test_workers_that_die_leave_and_join_in_mid_pass(tmp_path):
     assert (tmp_path / "read-(7, 0)-1").exists()
 
 
-def test_an_interrupted_fit_leaves_no_tasks(cluster, monkeypatch):
-    def interrupt(self, text):
+def test_an_interrupted_fit_leaves_no_tasks(cluster):
+    def interrupt():
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("dkcode.runtime.progress.Progress.log", interrupt)
     model = dkcode.KMeans(8, verbose=1)
-    with pytest.raises(KeyboardInterrupt) as kept:  # as a notebook keeps the traceback
+    # A notebook keeps the traceback too.
+    with after_iteration(1, interrupt), pytest.raises(KeyboardInterrupt) as kept:
         model.fit(Path("x.zarr"))
     wait_until(
         lambda: not cluster.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))

@@ -99,9 +99,9 @@ def test_a_flat_spectrum_is_exact(solver):
 )
 @pytest.mark.parametrize("joined", [True, False])
 @pytest.mark.slow
-def test_chunks_change_nothing(shape, chunks, joined, monkeypatch):
+def test_chunks_change_nothing(shape, chunks, joined, tune):
     if not joined:
-        monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 1)
+        tune(BLOCK_BYTES=1)
     rows = normal(*shape)
     assert_same_models(da.from_array(rows, chunks), rows, 5)
 

@@ -31,8 +31,8 @@ CUBE = xr.DataArray(ROWS.reshape(120, 2, 3), dims=("time", "lat", "lon"), name="
 
 
 @pytest.fixture(autouse=True)
-def small_blocks(monkeypatch, tmp_path):
-    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 1500)
+def small_blocks(monkeypatch, tune, tmp_path):
+    tune(BLOCK_BYTES=1500)
     monkeypatch.chdir(tmp_path)
 
 

@@ -8,7 +8,7 @@ import dask.array as da
 import numpy as np
 import pytest
 from dask.callbacks import Callback
-from helpers import ROOT, blobs, local_cluster, memory_limit, store
+from helpers import ROOT, after_iteration, blobs, local_cluster, memory_limit, store
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.sparse import csr_array
 from scipy.spatial.distance import cdist
@@ -27,12 +27,8 @@ SOLVERS = ["exact", "nystroem", "minibatch", "full"]
 
 
 @pytest.fixture
-def bands(monkeypatch):
-    def use(count):
-        monkeypatch.setattr("dkcode.fitting.kernel.gram.count_bands", lambda n_rows: count)
-        monkeypatch.setattr("dkcode.fitting.kernel.gram._PARCEL_BYTES", 2000)
-
-    return use
+def bands(tune):
+    return lambda count: tune(n_bands=lambda n_rows: count, PARCEL_BYTES=2000)
 
 
 def distances_to_means(gram, labels, weights):
@@ -65,9 +61,9 @@ def true_distances(model, rows):
         *[("own", 3, 90), ("precomputed", 1, 70), ("precomputed", 1, (300, 40))],
     ],
 )
-def test_every_iteration_equals_brute_force(kernel, n_bands, chunks, bands, tmp_path, monkeypatch):
+def test_every_iteration_equals_brute_force(kernel, n_bands, chunks, bands, tmp_path, tune):
     bands(n_bands)
-    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 200_000)
+    tune(BLOCK_BYTES=200_000)
     metric = "rbf" if kernel in ("own", "precomputed") else kernel
     gram = pairwise_kernels(ROWS, metric=metric, filter_params=True, gamma=0.2)
     rows = gram if kernel == "precomputed" else ROWS
@@ -122,8 +118,8 @@ def test_entries_are_computed_once_in_small_tiles_and_then_only_for_moved_rows(b
     assert max(sizes) < 2**20
 
 
-def test_tasks_do_not_grow_with_the_square_of_the_blocks(monkeypatch):
-    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 500)
+def test_tasks_do_not_grow_with_the_square_of_the_blocks(tune):
+    tune(BLOCK_BYTES=500)
     data, tasks = da.from_array(blobs(3000, 2), 10), []
     with Callback(pretask=lambda key, *_: tasks.append(key)):
         KernelKMeans(3, init=np.arange(3000) % 3, max_iter=3).fit(data)
@@ -262,10 +258,10 @@ def test_rows_without_weight_change_nothing(solver):
     assert_allclose(model.fit(rows, sample_weight=np.arange(305) < 300).transform(ROWS), expected)
 
 
-def test_auto_chooses_by_cost_and_by_memory(monkeypatch):
+def test_auto_chooses_by_cost_and_by_memory(tune):
     model = KernelKMeans(3, n_landmarks=20)
     assert model.fit(ROWS).solver_ == "exact"
-    monkeypatch.setattr("dkcode.estimators.kernel_kmeans.CHEAP_WORK", 10**6)
+    tune(CHEAP_GRAM_WORK=10**6)
     assert model.fit(ROWS).solver_ == "nystroem"
     with memory_limit("1GB"), pytest.raises(MemoryError, match='solver="nystroem"'):
         model.set_params(solver="exact").fit(da.ones((10**7, 20), chunks=(10**4, 20)))
@@ -368,24 +364,22 @@ def test_bad_input_is_named(settings, rows, message):
 
 
 @pytest.mark.slow
-def test_workers_give_the_same_bits_and_the_sums_outlive_one(bands, tmp_path, monkeypatch):
+def test_workers_give_the_same_bits_and_the_sums_outlive_one(bands, tmp_path):
     bands(4)
     path = store(tmp_path / "x", ROWS, chunks=(70, 4))
     exact = KernelKMeans(5, init=LABELS, max_iter=5, random_state=0, verbose=1)
     spanned = KernelKMeans(5, solver="full", n_landmarks=20, max_iter=3, random_state=0)
-    expected, held = [model.fit(path).history_ for model in (exact, spanned)], []
+    expected = [model.fit(path).history_ for model in (exact, spanned)]
     with local_cluster(2) as client, dask.config.set(scheduler=client):
 
-        def kill_a_holder(self, text):
-            if "iteration 2" in text:
-                sums = {
-                    w: [k for k in keys if "moved" in k[0]] for w, keys in client.has_what().items()
-                }
-                held.append(worker := max(sums, key=lambda worker: len(sums[worker])))
-                assert sums[worker]
-                os.kill(client.run(os.getpid)[worker], signal.SIGKILL)
+        def kill_a_holder():
+            sums = {
+                w: [k for k in keys if "moved" in k[0]] for w, keys in client.has_what().items()
+            }
+            worker = max(sums, key=lambda worker: len(sums[worker]))
+            assert sums[worker]
+            os.kill(client.run(os.getpid)[worker], signal.SIGKILL)
 
-        monkeypatch.setattr("dkcode.runtime.progress.Progress.log", kill_a_holder)
-        for model, history in zip((exact, spanned), expected, strict=True):
-            assert_array_equal(model.fit(path).history_, history)
-    assert held
+        with after_iteration(2, kill_a_holder):
+            for model, history in zip((exact, spanned), expected, strict=True):
+                assert_array_equal(model.fit(path).history_, history)

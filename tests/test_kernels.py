@@ -9,7 +9,6 @@ from numpy.testing import assert_allclose
 from scipy.spatial.distance import cdist
 from sklearn.metrics.pairwise import pairwise_kernels, rbf_kernel
 
-from dkcode import tuning
 from dkcode.maths.kernels import gram_sums
 from dkcode.maths.kernels.features import choose_landmarks
 from dkcode.maths.kernels.functions import KERNELS, Gaussian, Linear
@@ -44,7 +43,7 @@ def test_the_exponential_is_accurate_over_its_range(dtype, tolerance):
 
 @settings(max_examples=25)
 @given(seeds, st.integers(1, 70), st.integers(1, 70), st.integers(1, 6))
-def test_sums_from_tiles_equal_those_of_the_gram_matrix(seed, n_rows, n_others, n_clusters):
+def test_sums_from_tiles_equal_those_of_the_gram_matrix(tune, seed, n_rows, n_others, n_clusters):
     rng = np.random.default_rng(seed)
     (rows, members), (others, theirs) = (
         (
@@ -54,11 +53,10 @@ def test_sums_from_tiles_equal_those_of_the_gram_matrix(seed, n_rows, n_others, 
         for n in (n_rows, n_others)
     )
     kernel, gram = Gaussian(0.3), rbf_kernel(rows, others, gamma=0.3)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tuning, "GRAM_TILE_ROWS", 12)
-        here, there = gram_sums.mutual_sums(kernel, rows, members, others, theirs)
-        within = np.add(*gram_sums.mutual_sums(kernel, rows, members))
-        assert_allclose(gram_sums.sums_at(kernel, others, theirs, rows), here)
+    tune(GRAM_TILE_ROWS=12)
+    here, there = gram_sums.mutual_sums(kernel, rows, members, others, theirs)
+    within = np.add(*gram_sums.mutual_sums(kernel, rows, members))
+    assert_allclose(gram_sums.sums_at(kernel, others, theirs, rows), here)
     assert_allclose(here, theirs.T @ gram.T)
     assert_allclose(there, members.T @ gram)
     assert_allclose(within, members.T @ rbf_kernel(rows, gamma=0.3))

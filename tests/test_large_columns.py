@@ -97,12 +97,11 @@ def test_every_result_is_exact(kind, route):
     dtype=st.sampled_from(["f4", "f8"]),
     seed=st.integers(0, 999),
 )
-def test_any_size_in_weighted_blocks(kind, route, exponent, center, dtype, seed):
+def test_any_size_in_weighted_blocks(tune, kind, route, exponent, center, dtype, seed):
     size = 10.0 ** min(exponent, 6 if dtype == "f4" else 15)  # float32 has only seven digits
     weights = np.random.default_rng(seed).integers(3, size=N_ROWS)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 1500)
-        check(with_large_columns(kind, size, seed).astype(dtype), route, center, weights)
+    tune(BLOCK_BYTES=1500)
+    check(with_large_columns(kind, size, seed).astype(dtype), route, center, weights)
 
 
 @pytest.mark.parametrize(
@@ -114,8 +113,8 @@ def test_any_size_in_weighted_blocks(kind, route, exponent, center, dtype, seed)
         ((600, 256), 2, 2, "auto", "f4"),
     ],
 )
-def test_wide_rows(shape, n_large, rank, solver, dtype, monkeypatch):
-    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 600_000)
+def test_wide_rows(shape, n_large, rank, solver, dtype, tune):
+    tune(BLOCK_BYTES=600_000)
     rng = np.random.default_rng(0)
     rows = rng.normal(size=shape) * (1 + 9 * (np.arange(shape[1]) < 6))
     rows[:, -n_large:] += (

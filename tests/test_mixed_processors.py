@@ -16,6 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import dkcode
 from dkcode.cli.main import main
+from dkcode.maths.objectives import matching
 
 WIDTH = "dkcode.backends.cpu.simd:PANEL_BYTES"
 
@@ -26,6 +27,16 @@ def test_a_lazy_result_carries_the_centres_and_nothing_laid_out(tmp_path):
     labels = model.predict(dkcode.write_zarr(rows, tmp_path / "x"))
     labels.compute()  # lays the centres out in this process
     assert len(pickle.dumps(dict(labels.dask))) < 1.1 * model.cluster_centers_.nbytes
+
+
+def test_a_routine_travels_as_its_arguments_and_is_bound_on_arrival():
+    rows, weights = blobs(40), np.ones(40)
+    routine = matching(rows[:9])
+    unused = pickle.dumps(routine)
+    labels = routine.bound(rows, weights).labels
+    assert routine.bound is routine.bound
+    assert pickle.dumps(routine) == unused
+    assert_array_equal(pickle.loads(unused).bound(rows, weights).labels, labels)
 
 
 def check_commands(address):
@@ -87,9 +98,10 @@ def test_every_scheme_both_ways_round(tmp_path):
     cache = str(tmp_path / "cache")
     narrow = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "", "NUMBA_CACHE_DIR": cache}
     code = "import sys, test_mixed_processors as t; t.check_as_client(sys.argv[1])"
+    path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
     for name, of_client, of_workers in (("narrow-workers", {}, narrow), ("wide", narrow, {})):
         (folder := tmp_path / name).mkdir()
-        settings = os.environ | of_client | {"PYTHONPATH": str(ROOT / "tests")}
+        settings = os.environ | of_client | {"PYTHONPATH": path}
         with local_cluster(2, env=of_workers) as client:
             command = [sys.executable, "-c", code, client.scheduler.address]
             subprocess.run(command, env=settings, cwd=folder, check=True, timeout=900)

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from dkcode.records import flatten
 from helpers import blobs
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 from sklearn.exceptions import NotFittedError
@@ -14,6 +13,7 @@ from sklearn.exceptions import NotFittedError
 import dkcode
 from dkcode import PCA, KMeans
 from dkcode.cli.main import main
+from dkcode.storage.schema import flatten
 
 ROWS = blobs(200, 3, dtype=np.float32)
 

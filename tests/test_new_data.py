@@ -29,8 +29,8 @@ ERRORS = ((ROWS - ORACLE.inverse_transform(ORACLE.transform(ROWS))) ** 2).sum(ax
 
 
 @pytest.fixture(autouse=True)
-def small_blocks(monkeypatch, tmp_path):
-    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 3000)
+def small_blocks(monkeypatch, tune, tmp_path):
+    tune(BLOCK_BYTES=3000)
     monkeypatch.chdir(tmp_path)
 
 

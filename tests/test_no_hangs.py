@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from distributed import Status
-from helpers import assert_same_model, blobs, local_cluster, store
+from helpers import after_iteration, assert_same_model, blobs, local_cluster, store
 from numpy.testing import assert_allclose
 
 import dkcode
@@ -20,8 +20,8 @@ ROWS = blobs(40_000, 16, 20, dtype=np.float32)
 
 
 @pytest.fixture(autouse=True)
-def small_blocks(monkeypatch):
-    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 200_000)
+def small_blocks(tune):
+    tune(BLOCK_BYTES=200_000)
 
 
 def ended(work):
@@ -46,14 +46,6 @@ def pause(cluster):
 
 def minibatch():
     return dkcode.KMeans(20, solver="minibatch", max_iter=3, tol=0, random_state=0, verbose=1)
-
-
-def after_the_first_pass(monkeypatch, action):
-    done = []
-    monkeypatch.setattr(
-        "dkcode.runtime.progress.Progress.log", lambda *_: done or done.append(action())
-    )
-    return done
 
 
 def rechunked(rows):
@@ -88,42 +80,38 @@ def test_an_input_that_ends_in_a_shuffle(make, cluster, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_shuffle_is_done_once_for_all_steps(cluster, tmp_path, monkeypatch):
+def test_a_shuffle_is_done_once_for_all_steps(cluster, tmp_path, tune):
     def noting(chunk):
         with (tmp_path / "reads").open("a") as file:
             file.write(".")
         return chunk
 
-    monkeypatch.setattr(
-        "dkcode.runtime.plan.Demand.rereads", property(lambda _: False, lambda *_: 0)
-    )
+    tune(KEPT_SHARE=0)  # so that the plan has no room to keep the blocks
     columns = da.from_array(ROWS, (-1, 4)).map_blocks(noting, meta=ROWS[:0])
     ended(lambda: minibatch().fit(columns.rechunk((1000, -1), method="p2p")))
     assert (tmp_path / "reads").read_text() == "." * 4
 
 
 @pytest.mark.slow
-def test_all_workers_restart(tmp_path, monkeypatch):
+def test_all_workers_restart(tmp_path):
     path = store(tmp_path / "x", ROWS, chunks=(3000, 16))
     patient = {"distributed.deploy.lost-worker-timeout": "5m"}
     with dask.config.set(patient), local_cluster(2, is_default=True) as client:
         expected, pids = minibatch().fit(path), client.run(os.getpid).values()
-        done = after_the_first_pass(monkeypatch, lambda: [os.kill(p, signal.SIGKILL) for p in pids])
-        assert_same_model(ended(lambda: minibatch().fit(path)), expected)
-    assert done
+        with after_iteration(1, lambda: [os.kill(pid, signal.SIGKILL) for pid in pids]):
+            assert_same_model(ended(lambda: minibatch().fit(path)), expected)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("which", [0, 1])
-def test_one_worker_pauses(which, cluster, pause, tmp_path, monkeypatch):
+def test_one_worker_pauses(which, cluster, pause, tmp_path):
     path, address = (
         store(tmp_path / "x", ROWS, chunks=(3000, 16)),
         sorted(cluster.nthreads())[which],
     )
     expected = minibatch().fit(path)
-    done = after_the_first_pass(monkeypatch, lambda: pause([address]))
-    assert_same_model(ended(lambda: minibatch().fit(path)), expected)
-    assert done
+    with after_iteration(1, lambda: pause([address])):
+        assert_same_model(ended(lambda: minibatch().fit(path)), expected)
 
 
 @pytest.mark.slow

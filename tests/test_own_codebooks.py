@@ -86,6 +86,30 @@ def test_the_check_names_the_fault(codebook, fault):
         check_codebook(codebook)
 
 
+@pytest.mark.parametrize(
+    ("base", "method"),
+    [
+        *[(codebooks.NonNegative, name) for name in ("summariser", "summarise", "recode")],
+        *[(codebooks.OneHot, name) for name in ("summariser", "recode")],
+    ],
+)
+def test_a_fit_calls_what_a_codebook_overrides(base, method):
+    calls = []
+
+    def noting(self, *arguments, **named):
+        calls.append(method)
+        return getattr(base, method)(self, *arguments, **named)
+
+    unused = np.full(8, -9 if base is codebooks.OneHot else 0)  # which calls for `recode`
+    init = np.vstack([ROWS[:2], unused])
+    theirs, ours = (
+        CodingScheme(3, codebook=codebook, operators=FreeAtoms(), init=init, **QUICK).fit(ROWS)
+        for codebook in (own(base, **{method: noting}), base())
+    )
+    assert calls
+    assert_array_equal(theirs.components_, ours.components_)
+
+
 def test_a_fit_refuses_codes_that_are_not_finite():
     with pytest.raises(ValueError, match="check_codebook"):
         CodingScheme(2, codebook=own(project=lambda self, y: y * np.nan)).fit(ROWS)

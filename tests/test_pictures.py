@@ -51,9 +51,9 @@ def test_pictures_show_the_models_numbers(ax):
     ]
 
 
-def test_a_sampled_picture_reads_few_blocks(ax, tmp_path, monkeypatch):
+def test_a_sampled_picture_reads_few_blocks(ax, tmp_path, tune):
     model = NMF(2, solver="full", max_iter=2).fit(ROWS)
-    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 1)
+    tune(BLOCK_BYTES=1)
     array, reads = counted(store(tmp_path / "x", ROWS, chunks=(10, 36)))
     points = plot.codes(model, array, ax, n_rows=50).collections[0].get_offsets()
     assert (len(points), sum(reads.values())) == (50, 16)

@@ -16,10 +16,9 @@ class Terminal(io.StringIO):
     ("stream", "delay", "shown"),
     [(Terminal, 0, True), (Terminal, 60, False), (io.StringIO, 0, False)],
 )
-def test_a_bar_shows_only_for_long_work_in_a_terminal(stream, delay, shown, monkeypatch):
+def test_a_bar_shows_only_for_long_work_in_a_terminal(stream, delay, shown, monkeypatch, tune):
     monkeypatch.setattr("sys.stderr", stderr := stream())
-    monkeypatch.setattr("dkcode.runtime.progress._DELAY_SECONDS", delay)
-    monkeypatch.setattr("dkcode.runtime.progress._REDRAW_SECONDS", 0)
+    tune(PROGRESS_DELAY_SECONDS=delay, REDRAW_SECONDS=0)
     KMeans(50, solver="full", max_iter=3).fit(blobs(300_000))
     text = stderr.getvalue()
     assert (

@@ -31,8 +31,8 @@ MODELS = [
 
 
 @pytest.fixture(autouse=True)
-def short_searches(monkeypatch):
-    monkeypatch.setattr("dkcode.fitting.training.FREE_WORK", 2**24)
+def short_searches(tune):
+    tune(FREE_WORK=2**24)
 
 
 def n_rows_in(stored, rows=ROWS):

@@ -88,8 +88,8 @@ def test_given_atoms_encode_without_training(model):
 
 
 @each_scheme
-def test_a_store_gives_lazy_results_equal_to_those_in_memory(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 10_000)
+def test_a_store_gives_lazy_results_equal_to_those_in_memory(model, tmp_path, tune):
+    tune(BLOCK_BYTES=10_000)
     rows = ROWS.astype(np.float32)
     array, reads = counted(store(tmp_path / "x", rows, chunks=(70, 8)))
     model = adjusted(model, solver="full", init=rows[:3], max_iter=3)
@@ -124,8 +124,8 @@ def test_a_sorted_store_beyond_the_budget_fits_as_well_as_rows_in_memory(model, 
     [*schemes()[::3], CodingScheme(3, codebook=Simplex(), operators=FreeAtoms(), random_state=0)],
     ids=repr,
 )
-def test_workers_give_the_bits_that_threads_give(model, cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 10_000)
+def test_workers_give_the_bits_that_threads_give(model, cluster, tmp_path, tune):
+    tune(BLOCK_BYTES=10_000)
     path = store(tmp_path / "x", ROWS, chunks=(100, 8))
     model = adjusted(model, solver="full", max_iter=3)
     with dask.config.set(scheduler="threads"):

@@ -14,8 +14,8 @@ ROWS = mixtures(500, 6)
 QUICK = {"solver": "full", "max_iter": 3, "random_state": 0}
 
 
-def test_a_split_is_lazy_whole_and_the_same_for_any_layout(tmp_path, monkeypatch):
-    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 20_000)
+def test_a_split_is_lazy_whole_and_the_same_for_any_layout(tmp_path, tune):
+    tune(BLOCK_BYTES=20_000)
     rows = np.arange(6000.0).reshape(-1, 2)
     array, reads = counted(store(tmp_path / "x", rows, chunks=(170, 2)))
     training, held = split(array, 0.3, seed=1)

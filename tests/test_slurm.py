@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from helpers import ROOT, assert_same_model, store
+from helpers import ROOT, after_iteration, assert_same_model, store
 
 import dkcode
 
@@ -46,14 +46,12 @@ def wait_until(condition):
         time.sleep(0.1)
 
 
-def test_workers_as_jobs_with_one_cancelled(config, tmp_path, monkeypatch):
+def test_workers_as_jobs_with_one_cancelled(config, tmp_path):
     model = dkcode.KMeans(20, solver="full", max_iter=6, random_state=0, verbose=1)
-    expected, cancelled = dkcode.KMeans(**model.get_params()).fit("x.zarr"), []
+    expected = dkcode.KMeans(**model.get_params()).fit("x.zarr")
 
-    def cancel_a_job(self, text):
-        if not cancelled:
-            cancelled.append(slurm("squeue", "-h", "-o", "%i").split()[0])
-            slurm("scancel", cancelled[0])
+    def cancel_a_job():
+        slurm("scancel", slurm("squeue", "-h", "-o", "%i").split()[0])
 
     with dkcode.connect(config("slurm.yaml", f"shared_directory: {tmp_path}")) as client:
         client.wait_for_workers(2, timeout=120)
@@ -61,26 +59,24 @@ def test_workers_as_jobs_with_one_cancelled(config, tmp_path, monkeypatch):
         for pid in (os.getpid(), *client.run(os.getpid).values()):
             open_ports = [c for c in psutil.Process(pid).net_connections() if c.status == "LISTEN"]
             assert {port.laddr.ip for port in open_ports} == {"127.0.0.1"}
-        monkeypatch.setattr("dkcode.runtime.progress.Progress.log", cancel_a_job)
-        assert_same_model(model.fit("x.zarr"), expected)
+        with after_iteration(1, cancel_a_job):
+            assert_same_model(model.fit("x.zarr"), expected)
     wait_until(lambda: not slurm("squeue", "-h"))
     assert not list(tmp_path.glob(".dkcode-*"))
 
 
-def test_workers_that_slurm_ends_are_replaced(config, tmp_path, monkeypatch):
+def test_workers_that_slurm_ends_are_replaced(config, tmp_path):
     model = dkcode.KMeans(20, solver="minibatch", max_iter=4, tol=0, random_state=0, verbose=1)
     expected, ended = dkcode.KMeans(**model.get_params()).fit("x.zarr"), []
 
-    def end_every_job(self, text):
-        if not ended:
-            ended.extend(slurm("squeue", "-h", "-o", "%i").split())
-            slurm("scancel", *ended)  # the signals of a job's time limit
+    def end_every_job():
+        ended.extend(slurm("squeue", "-h", "-o", "%i").split())
+        slurm("scancel", *ended)  # the signals of a job's time limit
 
     path = config("slurm.yaml", f"shared_directory: {tmp_path}\nwait: 3m")
     with dkcode.connect(path) as client:
         client.wait_for_workers(2, timeout=120)
-        monkeypatch.setattr("dkcode.runtime.progress.Progress.log", end_every_job)
-        with pytest.warns(UserWarning, match="no workers"):
+        with after_iteration(1, end_every_job), pytest.warns(UserWarning, match="no workers"):
             assert_same_model(model.fit("x.zarr"), expected)
         client.wait_for_workers(2, timeout=120)
     assert len(ended) == 2

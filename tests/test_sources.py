@@ -16,9 +16,8 @@ from threadpoolctl import threadpool_info
 from dkcode import PCA, KMeans
 from dkcode.estimators.inputs import open_array
 from dkcode.runtime.blocks import Blocks
-from dkcode.runtime.executor import LocalScheduler
 from dkcode.runtime.plan import Plan
-from dkcode.runtime.progress import Progress
+from dkcode.runtime.run import Run
 
 ROWS = blobs(60, 7, dtype=np.float32)
 pytestmark = pytest.mark.usefixtures("lazy_memmaps")
@@ -26,10 +25,9 @@ pytestmark = pytest.mark.usefixtures("lazy_memmaps")
 
 def read_back(data, weights, edges, keep):
     plan = Plan(edges, 0, keep, max_tasks=2)
-    blocks = Blocks(
-        open_array(data), open_array(weights), plan, LocalScheduler(), Progress("test"), Journal()
-    )
-    read = blocks.reduce(lambda block: (block,))
+    with Run("test") as run:
+        blocks = Blocks.cut(open_array(data), open_array(weights), plan, run.executor).opened(run)
+        read = blocks.reduce(lambda block: (block,), run)
     assert [block.start for block in read] == edges[:-1]
     return np.vstack([block.rows for block in read]), np.hstack([block.weights for block in read])
 
@@ -141,8 +139,8 @@ def test_encoding_reads_nothing_until_it_is_computed(tmp_path):
 
 
 @pytest.mark.parametrize("wrap", [lambda array: array, da.from_zarr])
-def test_one_task_reads_and_summarises_each_block(wrap, tmp_path, monkeypatch):
-    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 1)
+def test_one_task_reads_and_summarises_each_block(wrap, tmp_path, tune):
+    tune(BLOCK_BYTES=1)
     array, reads = counted(store(tmp_path / "x", ROWS, chunks=(4, 7)))
     results = []
     with dask.callbacks.Callback(posttask=lambda key, result, *_: results.append(result)):

@@ -32,9 +32,9 @@ MODELS = [
 
 
 @pytest.fixture(autouse=True)
-def small_blocks(monkeypatch, request):
+def small_blocks(tune, request):
     if "wide" not in request.node.name:
-        monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 10_000)
+        tune(BLOCK_BYTES=10_000)
 
 
 def lazy(rows, chunks=(70, -1), kind=sp.csr_matrix):
@@ -141,8 +141,8 @@ def test_integer_counts_give_float_codes(model, tmp_path):
 
 
 @pytest.mark.parametrize("wrap", [sp.csr_array, lambda rows: lazy(rows, (200, -1))])
-def test_sparse_rows_are_written_whole(wrap, tmp_path, monkeypatch):
-    monkeypatch.setattr("dkcode.datasets.writing.BLOCK_BYTES", 5000)
+def test_sparse_rows_are_written_whole(wrap, tmp_path, tune):
+    tune(BLOCK_BYTES=5000)
     assert_array_equal(dkcode.write_zarr(wrap(ROWS), tmp_path / "x")[:], ROWS)
 
 

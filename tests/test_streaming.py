@@ -19,6 +19,7 @@ from helpers import (
     counted,
     memory_limit,
     mixtures,
+    no_free_memory,
     schemes,
     store,
     true_loss,
@@ -32,10 +33,9 @@ from sklearn.exceptions import NotFittedError
 
 import dkcode
 from dkcode import NMF, PCA, KernelCoding, KernelKMeans, KMeans
-from dkcode.estimators.inputs import open_array
 from dkcode.runtime.blocks import Blocks
 from dkcode.runtime.plan import Demand
-from dkcode.runtime.progress import Progress
+from dkcode.runtime.run import Run
 
 
 def in_classes(n_rows=12_000, n_classes=6, width=10, seed=0):
@@ -56,8 +56,8 @@ STREAMERS = [
 
 
 @pytest.fixture(autouse=True)
-def short_searches(monkeypatch):
-    monkeypatch.setattr("dkcode.fitting.training.FREE_WORK", 2**29)
+def short_searches(tune):
+    tune(FREE_WORK=2**29)
 
 
 def seeded(model, **changes):
@@ -75,13 +75,9 @@ def in_batches(model, rows, size):
 
 
 @pytest.mark.parametrize("model", [STREAMERS[0], STREAMERS[2], STREAMERS[4]], ids=repr)
-def test_a_sorted_store_beyond_the_budget(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("dkcode.fitting.specs._SAMPLE_ROWS", 2000)
-    monkeypatch.setattr("dkcode.fitting.specs._SAMPLE_ROWS_AN_ATOM", 100)
-    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 30_000)
-    monkeypatch.setattr(
-        "dkcode.runtime.plan.psutil.virtual_memory", lambda: type("", (), {"available": 0})
-    )
+def test_a_sorted_store_beyond_the_budget(model, tmp_path, monkeypatch, tune):
+    tune(SAMPLE_ROWS=2000, TRAINING_ROWS_AN_ATOM=100, BLOCK_BYTES=30_000)
+    no_free_memory(monkeypatch)
     losses = []
     for name, rows in (("sorted", ROWS), ("shuffled", np.random.default_rng(0).permutation(ROWS))):
         array, reads = counted(store(tmp_path / name, rows, chunks=(300, 10)))
@@ -94,8 +90,8 @@ def test_a_sorted_store_beyond_the_budget(model, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("model", [KMeans(6), NMF(4), PCA(3), STREAMERS[6]], ids=repr)
-def test_a_fraction_of_a_pass(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 30_000)
+def test_a_fraction_of_a_pass(model, tmp_path, tune):
+    tune(BLOCK_BYTES=30_000)
     array, reads = counted(store(tmp_path / "x", ROWS, chunks=(250, 10)))
     fitted = seeded(model, solver="minibatch", max_iter=0.25).fit(array)
     assert sum(reads.values()) == 12 + 12  # for training, and others for the loss
@@ -104,17 +100,19 @@ def test_a_fraction_of_a_pass(model, tmp_path, monkeypatch):
     assert loss_on(fitted, ROWS) < 1.25 * seeded(model).fit(ROWS).loss_
 
 
-def test_a_budget_counts_the_rows_that_are_encoded(monkeypatch):
-    encoded, original = [], dkcode.codebooks.NonNegative.summarise
+def test_a_budget_counts_the_rows_that_are_encoded():
+    encoded = []
 
-    def counting(self, rows, *others, **named):
-        encoded.append(len(rows))
-        return original(self, rows, *others, **named)
+    class Counting(dkcode.codebooks.NonNegative):
+        def summarise(self, rows, *others, **named):
+            encoded.append(len(rows))
+            return super().summarise(rows, *others, **named)
 
-    monkeypatch.setattr(dkcode.codebooks.NonNegative, "summarise", counting)
+    parts = {"codebook": Counting(), "operators": dkcode.operators.NonNegativeAtoms()}
     for budget in (0.5, 1, 2.5):
         encoded.clear()
-        model = NMF(4, solver="minibatch", max_iter=budget, random_state=0).fit(ROWS)
+        model = seeded(dkcode.CodingScheme(4, solver="minibatch", max_iter=budget, **parts))
+        model.fit(ROWS)
         assert 0.85 * budget <= sum(encoded) / len(ROWS) <= 1.01 * budget
         assert model.n_iter_ == np.ceil(budget)
     with pytest.raises(ValueError, match='use solver="minibatch"'):
@@ -142,9 +140,10 @@ def test_a_budget_in_seconds_gives_the_model_so_far(model):
 
 @pytest.mark.parametrize("model", [KMeans(6), NMF(4), STREAMERS[6]], ids=repr)
 @pytest.mark.slow
-def test_on_a_cluster_only_statistics_reach_the_client(model, two_workers, tmp_path, monkeypatch):
-    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 400_000)
-    monkeypatch.setattr("dkcode.fitting.training.TASK_WORK", 2**18)
+def test_on_a_cluster_only_statistics_reach_the_client(
+    model, two_workers, tmp_path, monkeypatch, tune
+):
+    tune(BLOCK_BYTES=400_000, TASK_WORK=2**18)
     rows = in_classes(30_000)
     path, model = store(tmp_path / "x", rows, chunks=(2500, 10)), seeded(model, solver="minibatch")
     model.set_params(max_iter=1, batch_size=3000)
@@ -159,14 +158,12 @@ def test_on_a_cluster_only_statistics_reach_the_client(model, two_workers, tmp_p
         assert_same_model(model.fit(path), expected)
     is_kernel = hasattr(model, "landmarks_")  # its width and landmarks are chosen in the client
     assert is_kernel or max(sizes) < rows.nbytes / 50
-    counts = Counter(
-        task["worker"] for task in stream.data if "train-on-sample" in str(task["key"])
-    )
+    counts = Counter(task["worker"] for task in stream.data if "-train-" in str(task["key"]))
     assert max(counts.values()) < 0.7 * counts.total()
 
 
-def test_the_next_block_is_read_during_work_on_this_one(tmp_path, monkeypatch):
-    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 1)
+def test_the_next_block_is_read_during_work_on_this_one(tmp_path, tune):
+    tune(BLOCK_BYTES=1)
     array, reads = counted(store(tmp_path / "x", ROWS, chunks=(750, 10)))
     threads = set()
 
@@ -178,9 +175,9 @@ def test_the_next_block_is_read_during_work_on_this_one(tmp_path, monkeypatch):
             time.sleep(0.001)
         return block.rows.sum()
 
-    with dask.config.set(num_workers=1):
-        blocks = Blocks.open(open_array(array), None, Demand(1), Progress("test"))
-        assert blocks.reduce(wait_for_the_next) == pytest.approx(ROWS.sum())
+    with dask.config.set(num_workers=1), Run("test") as run:
+        blocks = Blocks.planned(dkcode.open_data(array).source, None, Demand(1), run)
+        assert blocks.reduce(wait_for_the_next, run) == pytest.approx(ROWS.sum())
     assert len(threads) == 1
 
 
@@ -283,8 +280,8 @@ def test_a_store_that_has_grown(model, slack, tmp_path):
 
 @pytest.mark.parametrize("model", [KMeans(6), NMF(4), PCA(3), STREAMERS[6]], ids=repr)
 @pytest.mark.slow
-def test_an_iterator_that_reuses_its_buffer(model, monkeypatch):
-    monkeypatch.setattr("dkcode.estimators.inputs._BATCH_BYTES", 200_000)
+def test_an_iterator_that_reuses_its_buffer(model, tune):
+    tune(BATCH_BYTES=200_000)
 
     def batches():
         buffer = np.empty((100, 10))

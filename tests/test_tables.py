@@ -43,16 +43,15 @@ NAN = np.nan
 
 
 @pytest.fixture(autouse=True)
-def small_blocks(monkeypatch, tmp_path):
-    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 1500)
+def small_blocks(monkeypatch, tune, tmp_path):
+    tune(BLOCK_BYTES=1500)
     monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture
-def small_pieces(monkeypatch):
+def small_pieces(tune):
     """Some hundred lines then take the path of a large file."""
-    monkeypatch.setattr("dkcode.tuning.CSV_PIECE_BYTES", 500)
-    monkeypatch.setattr("dkcode.tuning.CSV_CHUNK_BYTES", 500)
+    tune(CSV_PIECE_BYTES=500, CSV_CHUNK_BYTES=500)
 
 
 def text_file(content, name="x.csv"):
@@ -212,8 +211,8 @@ def test_the_folder_of_a_csv_file_is_no_column():
 
 
 @pytest.mark.slow
-def test_a_wide_csv_file(monkeypatch):
-    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 2**25)
+def test_a_wide_csv_file(tune):
+    tune(BLOCK_BYTES=2**25)
     rows = np.random.default_rng(0).integers(0, 255, (3, 20_000))
     np.savetxt("x.csv", rows, "%d", ",")
     assert_array_equal(open_data("x.csv").compute(), rows)
@@ -404,8 +403,8 @@ def test_parquet_of_every_kind_of_number():
 
 
 @pytest.mark.slow
-def test_wide_parquet(monkeypatch):
-    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 2**25)
+def test_wide_parquet(tune):
+    tune(BLOCK_BYTES=2**25)
     rows = np.random.default_rng(0).random((3, 10_000))
     pq.write_table(pa.table(list(rows.T), names=list(map(str, range(10_000)))), "x.pq")
     assert_array_equal(open_data("x.pq").compute(), rows)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import dask
 import dask.array as da
+import fsspec
 import numpy as np
 import pytest
 import zarr
@@ -16,10 +17,8 @@ from numpy.testing import assert_array_equal
 
 from dkcode import write_zarr
 from dkcode.datasets.writing import write_store
-from dkcode.io.folders import Folder
 
 OLD, FIRST, SECOND = (np.full((4, 2), value) for value in (1.0, 2.0, 3.0))
-STEPS = [(Folder, name) for name in ("create", "write", "move", "copy_from", "remove")]
 
 
 class Killed(BaseException):
@@ -29,11 +28,13 @@ class Killed(BaseException):
 class Interruption:
     """Calls `action` just before the nth change that a writer makes to any file."""
 
-    def __init__(self, patch, nth, action):
+    def __init__(self, patch, place, nth, action):
         self.left, self.action, self.has_come = nth, action, False
-        for owner, name in [*STEPS, (Path, "rename")]:
-            patch.setattr(owner, name, self.before(getattr(owner, name)))
-        patch.setattr(Folder, "for_each", lambda _, act, names: [*map(act, sorted(names))])
+        system = fsspec.url_to_fs(place)[0]  # fsspec gives the writer the same object
+        for name in ("pipe_file", "cp_file", "rm_file"):
+            patch.setattr(system, name, self.before(getattr(system, name)))
+        for name in ("rename", "replace"):
+            patch.setattr(Path, name, self.before(getattr(Path, name)))
 
     def before(self, change):
         def changed(*arguments, **named):
@@ -47,7 +48,8 @@ class Interruption:
 
 
 @pytest.fixture(autouse=True)
-def one_thread():
+def one_thread(tune):
+    tune(REQUESTS_AT_ONCE=1)
     with dask.config.set(scheduler="synchronous"):
         yield
 
@@ -79,9 +81,10 @@ def race(folder, has_old, overwrites, jobs, stride=1):
             wins[second[0, 0]] = write(second, place, overwrites[1], jobs[1])
 
         with pytest.MonkeyPatch.context() as patch:
-            interruption = Interruption(patch, step, other)
+            interruption = Interruption(patch, place, step, other)
             is_first_done = write(FIRST, place, overwrites[0], jobs[0])
         if not interruption.has_come:
+            assert step > 6  # or the writer's changes went unseen
             return
         winners = [value for value, won in [*wins.items(), (2.0, is_first_done)] if won]
         found = zarr.open_array(place, mode="r")
@@ -120,9 +123,10 @@ def die_and_resume(folder, stride):
         place = f"{folder}/{step}.zarr"
         write(OLD, place, False)
         with pytest.MonkeyPatch.context() as patch, suppress(Killed):
-            interruption = Interruption(patch, step, die)
+            interruption = Interruption(patch, place, step, die)
             write(FIRST, place, True, "a")
         if not interruption.has_come:
+            assert step > 6  # or the writer's changes went unseen
             return
         with suppress(FileNotFoundError):
             left = zarr.open_array(place, mode="r")
