@@ -7,6 +7,7 @@ import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
+from dask.callbacks import Callback
 from helpers import SOLVERS, assert_same_model, squared_distances, store
 from scipy.optimize import nnls
 from scipy.sparse import csr_array
@@ -245,9 +246,14 @@ def test_it_works_or_is_refused(scheme, solver, kind, is_weighted, is_kept, fit,
 
     model = run(0)
     if is_kept:
-        written = checkpoint["checkpoint"].stat().st_mtime_ns
-        assert_same_model(run(1), model)
-        assert checkpoint["checkpoint"].stat().st_mtime_ns == written  # no stage was done again
+        path, tasks = checkpoint["checkpoint"], []
+        written = path.stat().st_mtime_ns
+        with Callback(pretask=lambda key, *_: tasks.append(str(key))):
+            assert_same_model(run(1), model)
+        if getattr(model, "solver_", None) == "exact":  # it writes the state that it resumed from
+            assert not any("-gram-" in task for task in tasks)
+        else:  # a stage that was done again would have been written
+            assert path.stat().st_mtime_ns == written
 
     loss = np.average(errors_of(model, ROWS), weights=WEIGHTS if is_weighted else None)
     is_estimate = kind in ("iterator", "partial_fit") and scheme != "pca"

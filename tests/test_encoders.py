@@ -9,7 +9,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.optimize import lsq_linear, minimize, nnls
 from sklearn.linear_model import Lasso as ReferenceLasso
 
+from dkcode.backends.binding import CPU
 from dkcode.codebooks import OMP, Lasso, Linear, LpBall, NonNegative
+from dkcode.maths.tiles import Tiler
 
 
 @st.composite
@@ -28,7 +30,7 @@ def problems(draw):
 
 
 def encode(codebook, atoms, rows):
-    return np.vstack([tile.codes for tile in codebook.tiles(rows, atoms)])
+    return np.vstack([tile.codes for tile in Tiler(CPU, codebook, atoms, sparse=False)(rows)])
 
 
 def errors(atoms, rows, codes):
