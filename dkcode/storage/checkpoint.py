@@ -71,6 +71,8 @@ class _Checkpoint:
         to_write = sum(array.nbytes for array in arrays) / tuning.CHECKPOINT_BYTES_A_SECOND
         if waited >= tuning.WORK_PER_CHECKPOINT * to_write:
             self.write()
+        else:  # measuring the entries after every step would slow down small steps
+            self._pause = waited + tuning.CHECKPOINT_SECONDS
 
     def _read(self) -> dict[str, Entry]:
         state = _FORMAT.read(self._place, _parse)
