@@ -1,8 +1,11 @@
 """A resumed fit is the undisturbed one, to the bit."""
 
+import io
+import json
 import os
 import stat
 from contextlib import suppress
+from dataclasses import fields, is_dataclass, make_dataclass
 from datetime import UTC, datetime
 from functools import reduce
 from operator import add
@@ -13,7 +16,7 @@ import fsspec
 import numpy as np
 import pytest
 import zarr
-from dkcode.runtime.journal import KeptJournal
+from dkcode.runtime.run import KeptJournal
 from fsspec.implementations.local import LocalFileSystem
 from helpers import ROOT, assert_same_model, counted, memory_limit, mixtures, store
 from hypothesis import given
@@ -24,9 +27,11 @@ from sklearn.base import clone
 import dkcode
 from dkcode import NMF, PCA, DictionaryLearning, KernelCoding, KernelKMeans, KMeans, SparseCoding
 from dkcode.runtime import tree
-from dkcode.signals import Stopped
+from dkcode.storage import schema
 
 ROWS = mixtures(2400, 12, 5, noise=0.3)
+# Whole numbers, so that their checksum is the same on every machine.
+FEW = np.round(ROWS[:200, :4] * 100)
 MODELS = [
     KMeans(5),
     KMeans(5, solver="minibatch", max_iter=40, batch_size=100, spherical=True),
@@ -44,35 +49,55 @@ MODELS = [
 
 
 @pytest.fixture(autouse=True)
-def many_small_steps(monkeypatch):
-    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 20_000)
-    monkeypatch.setattr("dkcode.runtime.tree.BLOCKS_A_THREAD", 2)
-    monkeypatch.setattr("dkcode.runtime.journal.THRIFT", 0)
-    monkeypatch.setattr("dkcode.fitting.training.FREE_WORK", 2**24)
+def many_small_steps(tune):
+    tune(BLOCK_BYTES=20_000, BLOCKS_A_THREAD=2, FREE_WORK=2**24, MINIBATCH_STEPS=24)
+
+
+class Stop(BaseException):
+    """Unwinds a fit, as a signal does."""
 
 
 @pytest.fixture
-def fit_for(monkeypatch):
-    """Fit, and stop as at a signal after so many steps. Return the steps that were taken."""
+def fit_for(tune):
+    """Fit, and stop after so many steps. Return the steps that were taken."""
 
-    def fit(n_steps, model, data, checkpoint, stop=None):
-        taken, original = [], KeptJournal.__init__
+    def fit(n_steps, model, data, checkpoint, stop=Stop):
+        taken = []
 
-        def start(self, entries, changed):
-            def count():
-                changed()
+        class Pause(float):
+            """After each step, a fit asks whether the pause between writes is still going on."""
+
+            def __gt__(self, waited):
                 taken.append(1)
                 if len(taken) == n_steps:
-                    raise stop or Stopped(15)
+                    raise stop
+                return True
 
-            original(self, entries, count)
-
-        with monkeypatch.context() as patch, suppress(Stopped):
-            patch.setattr(KeptJournal, "__init__", start)
+        # Sums on the workers are fetched at every step, but the file is written only at the end.
+        tune(CHECKPOINT_SECONDS=Pause(), WORK_PER_CHECKPOINT=1e-9)
+        with suppress(Stop):
             model.fit(data, checkpoint=checkpoint)
+        tune(CHECKPOINT_SECONDS=1.0)
         return len(taken)
 
     return fit
+
+
+def stored(name):
+    return (ROOT / "tests" / "models" / f"checkpoint-{name}.npz").read_bytes()
+
+
+def header_of(file):
+    return json.loads(np.load(io.BytesIO(file))["header"].item())
+
+
+def entries_of(header):
+    return header["state"]["dict"]["entries"]["dict"]
+
+
+def write_with_header(path, file, header):
+    with path.open("wb") as new:
+        np.savez(new, **{**np.load(io.BytesIO(file)), "header": json.dumps(header).encode()})
 
 
 @pytest.mark.parametrize("model", MODELS, ids=repr)
@@ -105,10 +130,90 @@ def test_from_a_cluster_to_threads_and_back(model, n_steps, fit_for, two_workers
             assert_same_model(clone(model).fit(path, checkpoint=checkpoint), expected)
 
 
-def test_finished_blocks_are_not_read_again(fit_for, tmp_path, monkeypatch):
-    monkeypatch.setattr("dkcode.datasets.fingerprint._WHOLE_BYTES", 0)
-    monkeypatch.setattr("dkcode.datasets.fingerprint._STRETCH_ROWS", 4)
-    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 1)
+@pytest.fixture
+def every_stage_on_the_sample(tune):
+    """A few minibatches with late moves, then a short search, and then full rounds."""
+    tune(FREE_WORK=2**26, FREE_ROUNDS_OF_SMALL_SAMPLE=np.inf)
+    tune(MINIBATCH_STEPS=12, KMEANS_MINIBATCH_STEPS=12, OUTSTANDING_SPLIT=0)
+    tune(FREE_ROUNDS_TO_SEARCH=0, KMEANS_FREE_ROUNDS_TO_SEARCH=0, SEARCH_FAILURES=1, TRIAL_ROUNDS=4)
+
+
+def newest_entry(path):
+    """The name of its stage, and the fields that are set in its state, if that is a step's."""
+    key, entry = entries_of(header_of(path.read_bytes())).popitem()
+    match entry["record"][1]["state"]:
+        case [{"record": ["State", values]}]:
+            return key.split("/")[-1], {name for name, value in values.items() if value}
+    return key.split("/")[-1], set()
+
+
+@pytest.mark.usefixtures("every_stage_on_the_sample")
+@pytest.mark.parametrize(
+    ("model", "stops"),
+    [
+        (KMeans(5), {"minibatches": "next_escape", "trial": "memory", "settle": "memory"}),
+        (
+            DictionaryLearning(4, alpha=0.1, tol=1e-6),
+            {"minibatches": "updated_atoms", "trial": "before_leap", "settle": "before_leap"},
+        ),
+    ],
+    ids=["k-means", "dictionary"],
+)
+def test_training_on_the_sample_is_not_done_again(model, stops, fit_for, tmp_path):
+    """It must be stopped in each of these stages, at a step whose state has the given field."""
+    rows, model = ROWS[:800], clone(model).set_params(batch_size=200, random_state=0)
+    n_steps = fit_for(-1, expected := clone(model), rows, tmp_path / "whole")
+    n_taken, seen = 0, set()
+    while not hasattr(model, "loss_"):
+        n_taken += fit_for(3, model, rows, tmp_path / "c")
+        assert n_taken <= n_steps
+        stage, names = newest_entry(tmp_path / "c")
+        seen |= {(stage, name) for name in names}
+    assert seen >= stops.items()
+    assert_same_model(model, expected)
+
+
+@pytest.mark.slow
+def test_minibatches_on_a_cluster_are_not_done_again(fit_for, cluster, tmp_path):
+    model = KMeans(5, solver="minibatch", max_iter=2, batch_size=400, random_state=0)
+    path = store(tmp_path / "x", ROWS, chunks=(600, 12))
+    n_steps = fit_for(-1, expected := clone(model), path, tmp_path / "whole")
+    fit_for(7, model, path, tmp_path / "c")
+    assert newest_entry(tmp_path / "c")[0] == "minibatches"
+    assert fit_for(-1, model, path, tmp_path / "c") == n_steps - 7
+    assert_same_model(model, expected)
+
+
+def test_the_file_is_written_while_the_fit_goes_on(tmp_path, tune, monkeypatch):
+    """A kill gives no chance to write it on the way out."""
+    tune(CHECKPOINT_SECONDS=0, WORK_PER_CHECKPOINT=-1)
+    files = []
+
+    def keep_the_last(_):
+        files.extend(path.read_bytes() for path in tmp_path.glob("c"))
+
+    monkeypatch.setattr(os, "fsync", keep_the_last)
+    model = KMeans(3, solver="full", max_iter=2, random_state=0).fit(FEW, checkpoint=tmp_path / "c")
+    assert len(files) > 2
+    (tmp_path / "c").write_bytes(files[len(files) // 2])
+    assert_same_model(clone(model).fit(FEW, checkpoint=tmp_path / "c"), model)
+
+
+def test_an_entry_more_or_a_pass_less_does_no_harm(fit_for, tmp_path):
+    """So a later release may add a stage, or stop keeping one."""
+    model = SparseCoding(3, solver="full", max_iter=2, random_state=0)
+    fit_for(fit_for(-1, model, ROWS, tmp_path / "whole") - 1, clone(model), ROWS, tmp_path / "c")
+    file = (tmp_path / "c").read_bytes()
+    more, less = header_of(file), header_of(file)
+    entries_of(more)["start 0/polish"] = entries_of(more)["starts"]
+    del entries_of(less)["measure radius/pass"]
+    for header in more, less:
+        write_with_header(tmp_path / "c", file, header)
+        assert_same_model(clone(model).fit(ROWS, checkpoint=tmp_path / "c"), model)
+
+
+def test_finished_blocks_are_not_read_again(fit_for, tmp_path, tune):
+    tune(HASHED_WHOLE_BYTES=0, HASHED_STRETCH_ROWS=4, BLOCK_BYTES=1)
     array, reads = counted(store(tmp_path / "x", ROWS, chunks=(60, 12)))
     with dask.config.set(num_workers=2):
         fit_for(2 + 7, PCA(2), array, tmp_path / "c")
@@ -154,8 +259,8 @@ def test_another_fit_is_refused(model, data, weights, difference, tmp_path):
     assert (tmp_path / "c").read_bytes() == before
 
 
-def test_a_large_store_that_changed_in_the_middle_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("dkcode.datasets.fingerprint._WHOLE_BYTES", 0)
+def test_a_large_store_that_changed_in_the_middle_is_refused(tmp_path, tune):
+    tune(HASHED_WHOLE_BYTES=0)
     PCA(2).fit(path := store(tmp_path / "x", ROWS, chunks=(100, 12)), checkpoint=tmp_path / "c")
     zarr.open_array(path, mode="r+")[600:650] = 1
     with pytest.raises(ValueError, match="sizes and dates"):
@@ -192,17 +297,15 @@ LARGE = {
 
 
 @pytest.fixture
-def all_data_is_large(monkeypatch):
-    monkeypatch.setattr("dkcode.datasets.fingerprint._WHOLE_BYTES", 0)
-    monkeypatch.setattr("dkcode.datasets.fingerprint._STRETCH_ROWS", 1)
-    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 100_000)
+def all_data_is_large(tune):
+    tune(HASHED_WHOLE_BYTES=0, HASHED_STRETCH_ROWS=1, BLOCK_BYTES=100_000)
 
 
 @pytest.mark.usefixtures("all_data_is_large", "lazy_memmaps")
 @pytest.mark.parametrize("make", LARGE.values(), ids=list(LARGE))
-def test_any_change_of_large_data_is_refused(make, tmp_path, monkeypatch):
+def test_any_change_of_large_data_is_refused(make, tmp_path, tune):
     PCA(2).fit(make(ROWS, tmp_path), checkpoint=tmp_path / "c")
-    monkeypatch.setattr("dkcode.runtime.plan.BLOCK_BYTES", 70_000)
+    tune(BLOCK_BYTES=70_000)
     PCA(2).fit(make(ROWS, tmp_path), checkpoint=tmp_path / "c")
     with pytest.raises(ValueError, match="the data's version"):
         PCA(2).fit(make(edited(ROWS), tmp_path), checkpoint=tmp_path / "c")
@@ -309,11 +412,100 @@ def test_checkpoints_of_format_1_resume(index, fit_for, tmp_path):
     """The data is whole numbers, so that its checksum is the same on every machine."""
     rows = np.round(ROWS[: 600 if index == 9 else None] * 100)
     model = clone(MODELS[index]).set_params(random_state=0)
-    stored = ROOT / "tests" / "models" / f"checkpoint-1-{index}.npz"
-    (tmp_path / "c").write_bytes(stored.read_bytes())
+    (tmp_path / "c").write_bytes(stored(f"1-{index}"))
     n_steps_left = fit_for(-1, resumed := clone(model), rows, tmp_path / "c")
     assert 0 < n_steps_left < fit_for(-1, model, rows, tmp_path / "new") - 1
     assert resumed.loss_ == pytest.approx(model.loss_, rel=0.05)
+
+
+#: By the format, and the stage at which the fit was stopped.
+STORED = {
+    "1-sample": KMeans(3, solver="full", max_iter=2),
+    "1-second-start": KMeans(3, solver="full", n_init=2, max_iter=2),
+    "1-moments": PCA(2),
+    "1-sweep": KernelKMeans(3, solver="exact", init=FEW[:3], max_iter=2),
+    "1-inner": KernelCoding(SparseCoding(2, solver="full", max_iter=2), n_landmarks=6),
+    "2-search": KMeans(3, max_iter=1),
+    "2-extrapolation": NMF(2, max_iter=1, tol=1e-5),
+    "2-score": KMeans(3, solver="full", n_init=2, max_iter=2),
+    "2-moments": PCA(2),
+    "2-partition": KernelKMeans(3, solver="exact", init=FEW[:3], max_iter=2),
+    "2-inner-krylov": KernelCoding(PCA(1, solver="krylov"), n_landmarks=16),
+}
+
+
+@pytest.mark.usefixtures("every_stage_on_the_sample")
+@pytest.mark.parametrize("name", STORED)
+def test_a_stored_checkpoint_saves_work_up_to_its_last_entry(name, fit_for, tmp_path, tune):
+    tune(n_bands=lambda n_rows: 6)  # as when they were written, so that a sweep has steps
+    model, header = clone(STORED[name]).set_params(random_state=0), header_of(file := stored(name))
+    (tmp_path / "c").write_bytes(file)
+    if header["format_version"] == 1:
+        header["state"]["dict"]["entries"].pop()
+    else:
+        entries_of(header).popitem()
+    write_with_header(tmp_path / "earlier", file, header)
+    with dask.config.set(num_workers=2):
+        n_steps_left = fit_for(-1, model, FEW, tmp_path / "c")
+        assert 0 < n_steps_left < fit_for(-1, clone(model), FEW, tmp_path / "earlier")
+    expected = clone(model).fit(FEW)
+    assert model.loss_ == pytest.approx(expected.loss_, rel=0.05)
+    assert model.n_passes_ == expected.n_passes_
+
+
+def test_a_solver_that_did_not_fit_in_memory_stays_refused_in_format_1(tmp_path):
+    model = KernelKMeans(3, n_landmarks=6, max_iter=2, random_state=0)
+    (tmp_path / "c").write_bytes(stored("1-refusal"))
+    assert model.fit(FEW, checkpoint=tmp_path / "c").solver_ == "nystroem"
+    assert model.fit(FEW).solver_ == "exact"
+
+
+#: Files hold these names. A record may gain a field with a default; all else needs a migration.
+RECORDS = {
+    "Anchor": "atoms code_gram loss weight penalty",
+    "Cleaning": "kept skips_rows centre spread has_unit_rows",
+    "Coordinate": "dims values",
+    "GradedMoments": "n_rows weight mean probed_mean scatter trace "
+    "factor mean_remainder small room probe",
+    "Grid": "dims shape coordinates",
+    "Moments": "n_rows weight mean probed_mean scatter trace",
+    "Points": "points weights loss penalty",
+    "Reading": "key columns sample_dims header decimal feature_dims n_axes",
+    "Recipe": "reading cleaning feature_shape is_south_first last_row grid last_rows",
+    "SpanPoints": "mixes landmarks masses gamma origin",
+    "Statistics": "code_gram residuals loss weight worst penalty",
+    "Stream": "reservoir is_whole seed weight loss reviewed memory anchor n_batches",
+    "Weighted": "rows weights",
+    "WorstRows": "rows weights errors limit numbers",
+    "Choice": "solver place edges sample_rows",
+    "Krylov": "basis images probe spectrum",
+    "PartialSum": "n_blocks levels",
+    "Score": "loss penalty weight usage labels totals",
+    "Search": "best n_failures n_rounds",
+    "Several": "summaries",
+    "Spectrum": "moments values vectors losses converged is_graded",
+    "StageEntry": "state rows_read generator",
+    "Start": "state spent",
+    "State": "atoms earlier_atoms memory updated_atoms n_steps losses best_atoms converged "
+    "next_escape before_leap reach",
+}
+
+
+def test_records_keep_their_tags_and_fields():
+    found = {
+        tag: {field.name for field in fields(kind)} if is_dataclass(kind) else set(kind._fields)
+        for tag, kind in schema.RECORDS.items()
+    }
+    assert found == {tag: set(names.split()) for tag, names in RECORDS.items()}
+
+
+def test_tags_do_not_follow_the_names_of_classes():
+    entry = schema.RECORDS["StageEntry"](state=1, rows_read=2, generator=3)
+    node, arrays = schema.flatten(entry, "state")
+    assert node["record"][0] == "StageEntry" != type(entry).__name__
+    assert type(schema.rebuild(node, arrays)) is type(entry)
+    with pytest.raises(TypeError, match="cannot be stored"):
+        schema.flatten(make_dataclass("State", ["atoms"])(1), "state")
 
 
 class Shape(str):

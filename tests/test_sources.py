@@ -6,7 +6,6 @@ import dask.array as da
 import numpy as np
 import pytest
 import zarr
-from dkcode.runtime.journal import Journal
 from helpers import blobs, counted, store
 from hypothesis import given
 from hypothesis import strategies as st
