@@ -2,6 +2,7 @@ import json
 import shlex
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -252,7 +253,9 @@ def test_a_fit_imports_no_other_scheme_and_no_cluster_code():
     script = "import sys, dkcode.cli.fit; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "dkcode.cli.fit" in loaded
-    assert not {"dkcode.cli.dry_run", "dkcode.cluster", "dkcode.fitting"} & {*loaded}
+    for name in ("cli.dry_run", "cluster", "fitting.kernel", "fitting.pca", "fitting.pipeline"):
+        assert find_spec(f"dkcode.{name}")
+        assert f"dkcode.{name}" not in loaded
 
 
 def test_a_selected_model_is_updated_with_only_the_new_rows(run):

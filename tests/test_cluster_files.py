@@ -189,5 +189,5 @@ def test_tasks_and_spans_have_names_that_say_what_they_do(cluster):
         return set(dask_scheduler.task_prefixes), set(spans)
 
     prefixes, spans = cluster.run_on_scheduler(names)
-    assert {"KMeans-sample", "KMeans-train", "KMeans-score"} <= prefixes
-    assert {("KMeans", "train"), ("KMeans", "score")} <= spans
+    assert {"KMeans-sample", "KMeans-refine", "KMeans-score"} <= prefixes
+    assert {("KMeans", "refine"), ("KMeans", "score")} <= spans
