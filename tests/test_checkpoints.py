@@ -16,7 +16,6 @@ import fsspec
 import numpy as np
 import pytest
 import zarr
-from dkcode.runtime.run import KeptJournal
 from fsspec.implementations.local import LocalFileSystem
 from helpers import ROOT, assert_same_model, counted, memory_limit, mixtures, store
 from hypothesis import given
@@ -135,7 +134,7 @@ def every_stage_on_the_sample(tune):
     """A few minibatches with late moves, then a short search, and then full rounds."""
     tune(FREE_WORK=2**26, FREE_ROUNDS_OF_SMALL_SAMPLE=np.inf)
     tune(MINIBATCH_STEPS=12, KMEANS_MINIBATCH_STEPS=12, OUTSTANDING_SPLIT=0)
-    tune(FREE_ROUNDS_TO_SEARCH=0, KMEANS_FREE_ROUNDS_TO_SEARCH=0, SEARCH_FAILURES=1, TRIAL_ROUNDS=4)
+    tune(ROUNDS_TO_SEARCH=0, KMEANS_ROUNDS_TO_SEARCH=0, SEARCH_FAILURES=1, TRIAL_ROUNDS=4)
 
 
 def newest_entry(path):
@@ -210,6 +209,18 @@ def test_an_entry_more_or_a_pass_less_does_no_harm(fit_for, tmp_path):
     for header in more, less:
         write_with_header(tmp_path / "c", file, header)
         assert_same_model(clone(model).fit(ROWS, checkpoint=tmp_path / "c"), model)
+
+
+def test_a_stage_that_is_new_outdates_the_later_ones(fit_for, tmp_path):
+    """As when a later release adds one: what was saved after it began from another state."""
+    model = KMeans(5, solver="full", max_iter=3, tol=0, random_state=0)
+    n_steps = fit_for(-1, model, ROWS, tmp_path / "c")
+    header = header_of(file := (tmp_path / "c").read_bytes())
+    del entries_of(header)["starts"]
+    write_with_header(tmp_path / "c", file, header)
+    again = clone(model)
+    assert fit_for(-1, again, ROWS, tmp_path / "c") == n_steps - 1  # the plan stays
+    assert_same_model(again, model)
 
 
 def test_finished_blocks_are_not_read_again(fit_for, tmp_path, tune):
@@ -480,7 +491,7 @@ RECORDS = {
     "Choice": "solver place edges sample_rows",
     "Krylov": "basis images probe spectrum",
     "PartialSum": "n_blocks levels",
-    "Score": "loss penalty weight usage labels totals",
+    "Score": "loss penalty weight usage labels totals residuals",
     "Search": "best n_failures n_rounds",
     "Several": "summaries",
     "Spectrum": "moments values vectors losses converged is_graded",

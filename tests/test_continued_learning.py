@@ -132,3 +132,22 @@ def test_kernel_components_keep_their_signs():
     first = model.partial_fit(rows[:150]).transform(rows)
     for batch in np.split(rows[150:], [150, 450]):
         assert (np.einsum("ij,ij->j", first, model.partial_fit(batch).transform(rows)) > 0).all()
+
+
+@pytest.mark.parametrize("method", ["fit", "partial_fit"])
+def test_earlier_rows_on_the_sphere_pull_only_as_hard_as_their_mean(method):
+    """Scattered directions have a short mean, though their centre has length one."""
+    rng = np.random.default_rng(0)
+    old, new = (0.3 * rng.normal(size=(2000, 200)) + np.eye(200)[axis] for axis in (0, 1))
+    model = reloaded(getattr(KMeans(1, spherical=True, random_state=0), method)(old))
+    both = np.vstack([old, new])
+    mean = (both / np.linalg.norm(both, axis=1, keepdims=True)).mean(axis=0)
+    found = model.partial_fit(new).cluster_centers_[0]
+    assert found == pytest.approx(mean / np.linalg.norm(mean), abs=1e-3)
+
+
+def test_rows_without_weight_age_the_earlier_ones():
+    model = KMeans(1, half_life=100, random_state=0).partial_fit(np.zeros((100, 1)))
+    model.partial_fit(np.zeros((1000, 1)), sample_weight=np.zeros(1000))
+    model.partial_fit(np.ones((100, 1)))
+    assert model.cluster_centers_[0, 0] == pytest.approx(1 / (1 + 2**-11))

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from dkcode.backends.cpu.nearest import Matcher, assign
 from dkcode.codebooks import OneHot
-from dkcode.maths.moments import Moments
+from dkcode.maths.moments import Moments, centred
 from dkcode.maths.moves import move_atoms, propose_splits
 from dkcode.maths.objectives import objective_of
 from dkcode.maths.statistics import WorstRows
@@ -155,9 +155,8 @@ def test_merged_moments_equal_numpys(seed, cut, probed):
     rng = np.random.default_rng(seed)
     rows, weights = rng.normal(size=(50, 4)) + 1e6, rng.integers(3, size=50).astype(float)
     probe = rng.normal(size=(4, 2)) if probed else None
-    total = Moments.of(rows[:cut], weights[:cut], probe) + Moments.of(
-        rows[cut:], weights[cut:], probe
-    )
+    parts = (centred(rows[part], weights[part]) for part in (slice(cut), slice(cut, None)))
+    total = Moments.of(next(parts), probe) + Moments.of(next(parts), probe)
     scatter = np.cov(rows.T, aweights=weights, ddof=0) * weights.sum()
     assert_allclose(total.mean, np.average(rows, axis=0, weights=weights), rtol=1e-14)
     assert_allclose(total.scatter, scatter @ probe if probed else scatter, atol=1e-6)

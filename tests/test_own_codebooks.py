@@ -157,3 +157,15 @@ def test_loading_imports_nothing_that_the_file_names(tmp_path, monkeypatch):
     write_model(tmp_path / "m", record, is_private=False)
     with pytest.raises(ValueError, match="not in the file"):
         dkcode.load(tmp_path / "m").transform(ROWS)
+
+
+def test_a_one_hot_subclass_is_fitted_with_its_own_codes():
+    class ByProduct(dkcode.codebooks.OneHot):
+        def encode(self, correlations, gram):
+            return np.eye(len(gram))[correlations.argmax(axis=1)]
+
+    rows = np.random.default_rng(0).normal(size=(300, 4)) + 1
+    free = dkcode.operators.FreeAtoms()
+    model = CodingScheme(3, codebook=ByProduct(), operators=free, random_state=0).fit(rows)
+    chosen = model.components_[(rows @ model.components_.T).argmax(axis=1)]
+    assert model.loss_ == pytest.approx(np.square(rows - chosen).sum(axis=1).mean())

@@ -111,7 +111,7 @@ def moments_of_rows(
     if largest > LARGE * squares.min() and largest > LARGE * _small_scatter(squares, most_large):
         moments: Moments = _graded(block, probe, room, most_large)
     else:
-        moments = Moments.of_centred(block, probe)
+        moments = Moments.of(block, probe)
     may_all_be_large = probe is None and (not issparse(rows) or rows.shape[1] <= room)
     if may_all_be_large and _has_one_direction(moments):
         return _graded(centred(rows, weights), probe, room, None)

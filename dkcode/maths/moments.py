@@ -94,7 +94,7 @@ class Moments:
     trace: float
 
     @classmethod
-    def of_centred(cls, rows: Centred, probe: np.ndarray | None) -> Self:
+    def of(cls, rows: Centred, probe: np.ndarray | None) -> Self:
         weights, mean = rows.weights, rows.mean
         n_rows, probed_mean = int(np.count_nonzero(weights)), probed(mean, probe)
         trace = float(rows.squares.sum())

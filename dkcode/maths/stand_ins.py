@@ -47,7 +47,7 @@ def stand_ins(
 
 def with_same_moments(rows: np.ndarray, weights: np.ndarray, n_directions: int) -> Points:
     """Return points with the rows' mean, and their variance along its largest directions."""
-    moments = Moments.of_centred(centred(rows, weights), None)
+    moments = Moments.of(centred(rows, weights), None)
     values, vectors = np.linalg.eigh(moments.scatter / moments.weight)
     values, vectors = np.maximum(values, 0), vectors[:, -n_directions:]
     offsets = (vectors * np.sqrt(values[-n_directions:] * vectors.shape[1])).T
