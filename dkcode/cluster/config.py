@@ -137,6 +137,7 @@ def _path(text: str) -> str:
     return str(Path(text).expanduser().absolute())
 
 
+_PLAIN_PATH = (lambda text: plain_word(_path(text)), "a path without spaces or quotes")
 _VALUES: dict[str, tuple[Callable[[Any], Any], str]] = {
     "wait": (lambda text: _at_least(0, parse_timedelta(text)), "a time such as 30m"),
     "dashboard_port": (lambda text: range(2**16).index(int(text)), "a port, or 0 for any"),
@@ -145,8 +146,5 @@ _VALUES: dict[str, tuple[Callable[[Any], Any], str]] = {
     "memory": (lambda text: _at_least(2**20, parse_bytes(text)), "a size such as 4GB"),
     "directives": (_directives, "a list of the batch system's options, each on one line"),
     **dict.fromkeys(("scheduler_file", "tls_ca_file", "tls_cert", "tls_key"), (_path, "a path")),
-    **dict.fromkeys(
-        ("log_directory", "shared_directory"),
-        (lambda text: plain_word(_path(text)), "a path without spaces or quotes"),
-    ),
+    **dict.fromkeys(("log_directory", "shared_directory"), _PLAIN_PATH),
 }

@@ -76,14 +76,12 @@ def _join(config: Config) -> Client:
     if config.tls_key:
         files = {"tls_client_cert": config.tls_cert, "tls_client_key": config.tls_key}
         security = Security(tls_ca_file=config.tls_ca_file, require_encryption=True, **files)
-    deadline = time.monotonic() + seconds
-    while config.scheduler_file and not Path(config.scheduler_file).exists():
+    deadline, file = time.monotonic() + seconds, config.scheduler_file
+    while file and not Path(file).exists():
         if time.monotonic() > deadline:  # dask would wait for ever
-            raise TimeoutError(f"No scheduler wrote {config.scheduler_file} in {seconds:g} s.")
+            raise TimeoutError(f"No scheduler wrote {file} in {seconds:g} s.")
         time.sleep(tuning.CLUSTER_POLL_SECONDS)
-    return Client(
-        config.address, scheduler_file=config.scheduler_file, security=security, timeout=seconds
-    )
+    return Client(config.address, scheduler_file=file, security=security, timeout=seconds)
 
 
 def _local(config: Config, stack: ExitStack) -> Any:
@@ -192,11 +190,8 @@ def _keys_in(folder: Path) -> Security:
     cert.write_text(keys.tls_worker_cert)
     key.touch(0o600)
     key.write_text(keys.tls_worker_key)
-    files = {
-        f"tls_{role}_{path.stem}": str(path)
-        for role in ("client", "scheduler", "worker")
-        for path in (cert, key)
-    }
+    roles = "client", "scheduler", "worker"
+    files = {f"tls_{role}_{path.stem}": str(path) for role in roles for path in (cert, key)}
     return Security(require_encryption=True, tls_ca_file=str(cert), **files)
 
 

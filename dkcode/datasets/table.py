@@ -240,10 +240,8 @@ def require_matrix(source: Source) -> None:
         )
     if 0 in source.shape:
         what, unit = ("no rows", "sample") if source.shape[0] == 0 else ("no columns", "feature")
-        raise ValueError(
-            f"The data has {what}: 0 {unit}(s) (shape={source.shape}) "
-            "while a minimum of 1 is required."
-        )
+        found = f"0 {unit}(s) (shape={source.shape})"  # in the words that scikit-learn checks for
+        raise ValueError(f"The data has {what}: {found} while a minimum of 1 is required.")
 
 
 def _as_list(value: Any) -> list[Any] | None:

@@ -131,7 +131,7 @@ class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainab
 
     def _n_rows_held(self) -> int:
         """How many training rows `save` writes with `keep_rows`."""
-        return self._n_rows_needed()
+        return 0
 
     def _n_rows_needed(self) -> int:
         """How many training rows encoding needs."""
@@ -166,9 +166,6 @@ class CodingEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Trainab
         model, cleaning = self._model(), self._recipe.cleaning
         codes = inputs.open_codes(X, model.n_atoms)
         return applying.decoded(model, model.decode, codes, cleaning, self._title("inverse"))
-
-    def _title(self, method: str) -> str:
-        return f"{type(self).__name__}.{method}"
 
     @property
     def _n_features_out(self) -> int:

@@ -14,7 +14,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from dkcode import caller, parameters, places
+from dkcode import caller, parameters
 from dkcode.datasets import ending
 from dkcode.datasets.fingerprint import facts_of_cleaning, fingerprint
 from dkcode.datasets.table import Recipe, Table
@@ -25,6 +25,7 @@ from dkcode.fitting.fits import Result, Spec
 from dkcode.io.checks import NothingToFit
 from dkcode.io.sources import Source, Tail
 from dkcode.models import applying
+from dkcode.places import Place
 from dkcode.runtime import Clock, Journal, Prepare, Run
 from dkcode.storage.checkpoint import checkpointing
 
@@ -48,11 +49,7 @@ class Trainable(BaseEstimator, ABC):
         super().__init_subclass__(**options)
 
     def fit(
-        self,
-        X: Data,
-        y: Any = None,
-        sample_weight: Data = None,
-        checkpoint: places.Place | None = None,
+        self, X: Data, y: Any = None, sample_weight: Data = None, checkpoint: Place | None = None
     ) -> Self:
         """Fit the model. A fit that fails leaves the estimator as it was.
 
@@ -220,7 +217,7 @@ class Trainable(BaseEstimator, ABC):
         self._recipe = ending.noted(self._recipe, table, self.n_samples_seen_, at_any_cost)
 
     def _journal(
-        self, checkpoint: places.Place | None, table: Table, weights: Source | None
+        self, checkpoint: Place | None, table: Table, weights: Source | None
     ) -> AbstractContextManager[Journal]:
         if checkpoint is None:
             return nullcontext(Journal())
@@ -255,8 +252,11 @@ class Trainable(BaseEstimator, ABC):
             self.labels_ = known if is_known else self._labels(rows)
 
     def _labels(self, rows: Source) -> applying.Output:
-        model, title = self._model(), f"{type(self).__name__}.predict"
-        return applying.numbers(model, model.labels, rows, title, np.int32)
+        model = self._model()
+        return applying.numbers(model, model.labels, rows, self._title("predict"), np.int32)
+
+    def _title(self, method: str) -> str:
+        return f"{type(self).__name__}.{method}"
 
     @contextmanager
     def _undone_on_failure(self) -> Iterator[None]:

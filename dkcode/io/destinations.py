@@ -13,10 +13,8 @@ def destination(place: places.Place) -> str:
     """The one spelling by which an output is written."""
     place = places.resolved(place)
     if places.is_url(place) and "::" in place:
-        raise ValueError(
-            f"Cannot write {places.shown(place)}: in a URL, '::' joins several places. "
-            "Choose a name without it."
-        )
+        why = "in a URL, '::' joins several places. Choose a name without it."
+        raise ValueError(f"Cannot write {places.shown(place)}: {why}")
     return _resolved(place)
 
 
@@ -68,9 +66,8 @@ def refuse_part_of_store(file: str) -> None:
     for folder, node in nodes_around(file):
         name = file[len(folder.place) :].lstrip("/")
         if node and node.owns(name):
-            raise ValueError(
-                f"{places.shown(file)} is part of the zarr store {folder}. Choose another path."
-            )
+            name = places.shown(file)
+            raise ValueError(f"{name} is part of the zarr store {folder}. Choose another path.")
 
 
 def require_place_for_array(target: Folder) -> None:
@@ -125,7 +122,5 @@ def require_replaceable(target: Folder) -> Node | None:
 
 
 def already_exists(target: object) -> FileExistsError:
-    return FileExistsError(
-        f"{target} already exists. Choose another path, or replace it with overwrite=True "
-        "(--overwrite)."
-    )
+    advice = "Choose another path, or replace it with overwrite=True (--overwrite)."
+    return FileExistsError(f"{target} already exists. {advice}")

@@ -106,10 +106,8 @@ class OrthonormalAtoms(OperatorClass):
     """Atoms of length one at right angles."""
 
     def project(self, atoms: np.ndarray) -> np.ndarray:
-        if len(atoms) > atoms.shape[1]:
-            raise ValueError(
-                f"{len(atoms)} atoms cannot be orthonormal in n_features={atoms.shape[1]} columns."
-            )
+        if (k := len(atoms)) > (width := atoms.shape[1]):
+            raise ValueError(f"{k} atoms cannot be orthonormal in n_features={width} columns.")
         return _polar(atoms).astype(np.result_type(atoms, np.float32))
 
     def update(self, atoms: np.ndarray, statistics: Statistics) -> np.ndarray:

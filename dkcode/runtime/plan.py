@@ -15,6 +15,7 @@ from dkcode.runtime.tree import FAN_IN
 _WAITING_SUMMARIES = 10
 # A block's weights, and about three more numbers a row while it is summarised.
 _ROW_OVERHEAD_BYTES = 32
+Earlier = tuple[Sequence[int], int] | None  # the edges and the sample of a plan to be repeated
 
 
 @dataclass(frozen=True)
@@ -65,13 +66,9 @@ class BudgetError(MemoryError):
 
 
 def make_plan(
-    rows: Source,
-    weights: Source | None,
-    demand: Demand,
-    budget: Budget,
-    like: tuple[Sequence[int], int] | None = None,
+    rows: Source, weights: Source | None, demand: Demand, budget: Budget, like: Earlier = None
 ) -> Plan:
-    """Raises BudgetError if the job cannot fit. `like` is an earlier plan's edges and sample."""
+    """Raises BudgetError if the job cannot fit."""
     if not budget.workers:
         demand = replace(demand, client_bytes=demand.client_bytes + demand.kept_bytes)
     n_rows, row_bytes = rows.shape[0], rows.bytes_a_row(rows.dtype.itemsize)

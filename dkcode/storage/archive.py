@@ -7,10 +7,10 @@ from math import prod
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-import numpy.lib.format as npy
 
 from dkcode import places
 from dkcode._version import __version__
+from dkcode.io.formats.arrays import npy_header
 from dkcode.storage.atomic import replacing
 
 Content = TypeVar("Content")
@@ -85,11 +85,9 @@ def _read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
     """It is read piece by piece, so a member whose sizes lie is never unpacked whole."""
     facts = archive.getinfo(f"{name}.npy")
     with archive.open(facts) as member:
-        is_first_version = npy.read_magic(member) == (1, 0)
-        read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-        shape, _, dtype = read_header(member)
+        shape, _, dtype = npy_header(member)
         if member.tell() + prod(shape) * max(dtype.itemsize, 1) != facts.file_size:
             raise ValueError(f"{name} declares the shape {shape}, but has {facts.file_size} bytes")
         member.seek(0)
         # This reaches the member's end, which is what verifies its checksum.
-        return npy.read_array(member, allow_pickle=False)
+        return np.lib.format.read_array(member, allow_pickle=False)

@@ -40,8 +40,7 @@ class KrylovStep:
         if len(factor_of(moments)) and not _knows_factor(state, moments):
             return self._begin_from_factor(state, moments)
         state = self._extend(state, moments)
-        assert state.spectrum is not None
-        if isinstance(moments, GradedMoments) and state.spectrum.is_steep:
+        if isinstance(moments, GradedMoments) and state.spectrum and state.spectrum.is_steep:
             return replace(state, spectrum=state.spectrum.as_graded(about_mean))
         return state
 

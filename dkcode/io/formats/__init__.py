@@ -132,10 +132,8 @@ def _format_of(place: str) -> str | None:
         raise ValueError(f"{places.shown(place)} is empty: it has 0 bytes.")
     if kind is None:
         known = ", ".join(suffixes[0] for _, suffixes in _FORMATS.values())
-        raise ValueError(
-            f"{places.shown(place)} is not in a format that dkcode knows by its name: "
-            f"{known}, .h5ad."
-        )
+        fault = "is not in a format that dkcode knows by its name"
+        raise ValueError(f"{places.shown(place)} {fault}: {known}, .h5ad.")
     return kind
 
 

@@ -73,7 +73,7 @@ def dask_source(array: da.Array) -> DaskSource:
 
 def open_npy(place: str, reading: Reading) -> Opened:
     with open_file(place) as file:
-        shape, is_fortran, dtype = _npy_header(file)
+        shape, is_fortran, dtype = npy_header(file)
         offset, size = file.tell(), file.seek(0, os.SEEK_END)
     end = offset + prod(shape) * dtype.itemsize
     if size < end and not dtype.hasobject:
@@ -85,7 +85,7 @@ def open_npy(place: str, reading: Reading) -> Opened:
     return Opened(ChunkedSource(stored, places.shown(place), axes, n_sample_axes), layout, used)
 
 
-def _npy_header(file: Any) -> tuple[tuple[int, ...], bool, np.dtype]:
+def npy_header(file: Any) -> tuple[tuple[int, ...], bool, np.dtype]:
     try:
         if np.lib.format.read_magic(file) == (1, 0):
             return np.lib.format.read_array_header_1_0(file)

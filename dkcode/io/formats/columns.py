@@ -23,10 +23,8 @@ def choose_columns(
     """
     places = list(range(len(names))) if wanted is None else _places(table, names, wanted)
     if others := [f"{names[p]} ({kinds[p]})" for p in places if kinds[p] not in ("number", "list")]:
-        raise ValueError(
-            f"{table} has columns that are not numbers: {listed(others)}. "
-            + _advice(names, kinds, places)
-        )
+        advice = _advice(names, kinds, places)
+        raise ValueError(f"{table} has columns that are not numbers: {listed(others)}. {advice}")
     if len(places) > 1 and any(kinds[place] == "list" for place in places):
         raise ValueError(
             f"{table} has a column of lists, which must be read alone. "

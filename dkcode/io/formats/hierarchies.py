@@ -111,10 +111,8 @@ def _choose_array(group: Any, place: str, key: str | None, is_anndata: bool) -> 
     parts = [name for name in ("X", *MAPPINGS, "raw/X") if name in group] if is_anndata else None
     counts = dict(_arrays_in(group, parts, place, (group,)))
     if is_web_store and not counts and key is None:
-        raise ValueError(
-            f"The server does not list the arrays of {places.shown(place)}. "
-            "Name one with key= (--key)."
-        )
+        advice = "Name one with key= (--key)."
+        raise ValueError(f"The server does not list the arrays of {places.shown(place)}. {advice}")
     matrices = [name for name, n_axes in counts.items() if n_axes is None or n_axes >= 2]
     return choose_key(places.shown(place), key, list(counts), matrices)
 

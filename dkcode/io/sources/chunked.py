@@ -14,6 +14,7 @@ from dkcode import tuning
 from dkcode.io import stores
 from dkcode.io.sources.packing import AS_STORED, Packing
 from dkcode.io.sources.stored import StoredSource
+from dkcode.matrices import slices
 
 
 class ChunkedSource(StoredSource):
@@ -93,11 +94,10 @@ class ChunkedSource(StoredSource):
         # The chunks are taller than the block, so decode only a block's worth at a time.
         shape[lead], across = last - first, cut[0]
         slab = np.empty(shape, self._stored.dtype)
-        step = self._chunks[across] * max(
-            (last - first) * shape[across] // (self._chunks[lead] * self._chunks[across]), 1
-        )
-        for column in range(0, shape[across], step):
-            index[across] = part = slice(column, column + step)
+        height, width = self._chunks[lead], self._chunks[across]
+        n_chunks = max((last - first) * shape[across] // (height * width), 1)
+        for part in slices(shape[across], n_chunks * width):
+            index[across] = part
             slab[(*[slice(None)] * across, part)] = self._stored[tuple(index)]
         return slab
 

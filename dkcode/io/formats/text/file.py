@@ -66,10 +66,8 @@ def identify(place: str, start: bytes) -> TextFile:
     """Find the encoding from the first chunk."""
     found = chardet.detect(start, include_encodings=_ENCODINGS)["encoding"]
     if found is None:
-        raise ValueError(
-            f"{places.shown(place)} is not text in UTF-8, UTF-16 or Windows-1252. "
-            "Save it as CSV in UTF-8."
-        )
+        known = "UTF-8, UTF-16 or Windows-1252"
+        raise ValueError(f"{places.shown(place)} is not text in {known}. Save it as CSV in UTF-8.")
     return TextFile(place, "utf-8" if found.lower() in _READ_AS_UTF8 else found)
 
 
