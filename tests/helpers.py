@@ -88,20 +88,20 @@ def local_cluster(n_workers, is_default=False, **options):
 
 
 @contextmanager
-def after_iteration(number, action):
-    """Call `action` once, in the middle of a fit with verbose=1, as it logs that iteration."""
+def in_mid_fit(action, words="iteration"):
+    """Call `action` once, in the middle of a fit with verbose=1, when it first logs the words."""
     calls = []
 
     class Log(io.StringIO):
         def write(self, text):
-            if f"iteration {number}," in text and not calls:
+            if words in text and not calls:
                 calls.append(text)
                 action()
             return super().write(text)
 
     with redirect_stderr(Log()):
         yield
-    assert calls, f"no fit logged iteration {number}"
+    assert calls, f"no fit logged {words!r}"
 
 
 def no_free_memory(monkeypatch):

@@ -9,7 +9,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import zarr
-from helpers import after_iteration, blobs, local_cluster, store
+from helpers import blobs, in_mid_fit, local_cluster, store
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dkcode
@@ -116,5 +116,5 @@ def test_kept_blocks_survive_their_worker(tmp_path):
             fullest = max(holders, key=lambda worker: len(holders[worker]))
             os.kill(client.run(os.getpid)[fullest], signal.SIGKILL)
 
-        with after_iteration(1, restart_a_worker):
+        with in_mid_fit(restart_a_worker):
             assert_array_equal(model.fit(path).components_, expected)

@@ -14,7 +14,7 @@ import dask
 import numpy as np
 import pytest
 import zarr
-from helpers import CountingStore, after_iteration, assert_same_model, blobs, local_cluster, store
+from helpers import CountingStore, assert_same_model, blobs, in_mid_fit, local_cluster, store
 from loopback import s3_bucket
 from numpy.testing import assert_array_equal
 
@@ -182,7 +182,7 @@ def test_an_interrupted_fit_leaves_no_tasks(cluster):
 
     model = dkcode.KMeans(8, verbose=1)
     # A notebook keeps the traceback too.
-    with after_iteration(1, interrupt), pytest.raises(KeyboardInterrupt) as kept:
+    with in_mid_fit(interrupt), pytest.raises(KeyboardInterrupt) as kept:
         model.fit(Path("x.zarr"))
     wait_until(
         lambda: not cluster.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))

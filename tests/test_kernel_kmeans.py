@@ -8,7 +8,7 @@ import dask.array as da
 import numpy as np
 import pytest
 from dask.callbacks import Callback
-from helpers import ROOT, after_iteration, blobs, local_cluster, memory_limit, store
+from helpers import ROOT, blobs, in_mid_fit, local_cluster, memory_limit, store
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.sparse import csr_array
 from scipy.spatial.distance import cdist
@@ -380,6 +380,6 @@ def test_workers_give_the_same_bits_and_the_sums_outlive_one(bands, tmp_path):
             assert sums[worker]
             os.kill(client.run(os.getpid)[worker], signal.SIGKILL)
 
-        with after_iteration(2, kill_a_holder):
+        with in_mid_fit(kill_a_holder, "iteration 2"):
             for model, history in zip((exact, spanned), expected, strict=True):
                 assert_array_equal(model.fit(path).history_, history)

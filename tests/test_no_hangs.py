@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from distributed import Status
-from helpers import after_iteration, assert_same_model, blobs, local_cluster, store
+from helpers import assert_same_model, blobs, in_mid_fit, local_cluster, store
 from numpy.testing import assert_allclose
 
 import dkcode
@@ -98,7 +98,7 @@ def test_all_workers_restart(tmp_path):
     patient = {"distributed.deploy.lost-worker-timeout": "5m"}
     with dask.config.set(patient), local_cluster(2, is_default=True) as client:
         expected, pids = minibatch().fit(path), client.run(os.getpid).values()
-        with after_iteration(1, lambda: [os.kill(pid, signal.SIGKILL) for pid in pids]):
+        with in_mid_fit(lambda: [os.kill(pid, signal.SIGKILL) for pid in pids]):
             assert_same_model(ended(lambda: minibatch().fit(path)), expected)
 
 
@@ -110,7 +110,7 @@ def test_one_worker_pauses(which, cluster, pause, tmp_path):
         sorted(cluster.nthreads())[which],
     )
     expected = minibatch().fit(path)
-    with after_iteration(1, lambda: pause([address])):
+    with in_mid_fit(lambda: pause([address])):
         assert_same_model(ended(lambda: minibatch().fit(path)), expected)
 
 

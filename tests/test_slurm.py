@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from helpers import ROOT, after_iteration, assert_same_model, store
+from helpers import ROOT, assert_same_model, in_mid_fit, store
 
 import dkcode
 
@@ -59,7 +59,7 @@ def test_workers_as_jobs_with_one_cancelled(config, tmp_path):
         for pid in (os.getpid(), *client.run(os.getpid).values()):
             open_ports = [c for c in psutil.Process(pid).net_connections() if c.status == "LISTEN"]
             assert {port.laddr.ip for port in open_ports} == {"127.0.0.1"}
-        with after_iteration(1, cancel_a_job):
+        with in_mid_fit(cancel_a_job):
             assert_same_model(model.fit("x.zarr"), expected)
     wait_until(lambda: not slurm("squeue", "-h"))
     assert not list(tmp_path.glob(".dkcode-*"))
@@ -76,7 +76,7 @@ def test_workers_that_slurm_ends_are_replaced(config, tmp_path):
     path = config("slurm.yaml", f"shared_directory: {tmp_path}\nwait: 3m")
     with dkcode.connect(path) as client:
         client.wait_for_workers(2, timeout=120)
-        with after_iteration(1, end_every_job), pytest.warns(UserWarning, match="no workers"):
+        with in_mid_fit(end_every_job), pytest.warns(UserWarning, match="no workers"):
             assert_same_model(model.fit("x.zarr"), expected)
         client.wait_for_workers(2, timeout=120)
     assert len(ended) == 2
