@@ -52,7 +52,7 @@ def checkpoints(n_rounds):
     import dask
 
     import dkcode
-    from dkcode.estimators import training
+    from dkcode.estimators import trainable
     from dkcode.storage.checkpoint import _Checkpoint
 
     spent, depth, table = [], [], []
@@ -67,7 +67,7 @@ def checkpoints(n_rounds):
 
         return call
 
-    training.fingerprint = timed(training.fingerprint)
+    trainable.fingerprint = timed(trainable.fingerprint)
     for name in ("__init__", "write", "_consider"):
         setattr(_Checkpoint, name, timed(getattr(_Checkpoint, name)))
     for model, gigabytes in ((dkcode.KMeans(256), 1), (dkcode.PCA(16), 10 if n_rounds > 1 else 1)):

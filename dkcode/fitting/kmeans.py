@@ -1,7 +1,6 @@
 """What k-means does differently: it leaves local optima by merging and splitting clusters."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from math import ceil
 from typing import Any
@@ -21,7 +20,7 @@ from dkcode.runtime import Sample, Weighted
 def claim_rare_clusters(state: State) -> State:
     """After a pass, give centres to far rows that the sample missed, where that lowers the loss."""
     sums = state.statistics
-    return replace(state, atoms=move_atoms(state.atoms, sums.usage, propose_outliers(sums.worst)))
+    return state._replace(atoms=move_atoms(state.atoms, sums.usage, propose_outliers(sums.worst)))
 
 
 class KMeansTrainer(Trainer):
@@ -55,9 +54,9 @@ class KMeansTrainer(Trainer):
             stands_out = splits.gains.max() > tuning.OUTSTANDING_SPLIT * np.median(splits.gains)
             if state.n_steps >= max(planned) and stands_out:
                 following = min((step for step in late if step > state.n_steps), default=None)
-                state = replace(state, next_escape=following)
+                state = state._replace(next_escape=following)
             counts = sums.usage * (part.total_weight / sums.weight)
-            return replace(state, atoms=move_atoms(state.atoms, counts, splits, discount=discount))
+            return state._replace(atoms=move_atoms(state.atoms, counts, splits, discount=discount))
 
         return escape
 

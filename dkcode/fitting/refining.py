@@ -1,7 +1,6 @@
 """The stage that passes over all rows, from where the sample left off."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from math import ceil, inf
 
@@ -15,7 +14,7 @@ def refine(
 ) -> list[State]:
     """`offer` sees each state that could serve as the model."""
     largest, stages, run = problems[-1], problems[-1].stages, run.stage("refine")
-    states = [replace(start.state, best_atoms=None) for start in starts]
+    states = [start.state._replace(best_atoms=None) for start in starts]
     offer(states[-1])
     is_whole = blocks.plan.sample_rows >= blocks.n_weighted
     n_wanted = stages.passes_after_whole_sample if is_whole and not largest.max_time else inf
@@ -27,12 +26,12 @@ def refine(
         for count in range(len(states[-1].losses)):
             report(states[-1].losses[: count + 1])
         tol = largest.tol
-        return [replace(s, converged=s.converged or stopped_falling(tol, s)) for s in states]
+        return [s._replace(converged=s.converged or stopped_falling(tol, s)) for s in states]
 
     spent = max(start.spent for start in starts)
     n_left = stages.passes_left(spent, len(problems))
     if spent and n_left < 1:  # a part of a pass would know only a part of the data
-        states = [replace(s, losses=s.losses[-ceil(spent - 1e-9) :]) for s in states]
+        states = [s._replace(losses=s.losses[-ceil(spent - 1e-9) :]) for s in states]
         report(states[-1].losses)
         return states
 

@@ -1,11 +1,11 @@
 """The one step (encode a batch, blend in its sums, update the atoms), its driver, and its ends."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 from math import inf
 from operator import add
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,8 +16,7 @@ from dkcode.maths.statistics import Anchor, Statistics
 from dkcode.runtime import Blocks, Observer, Run
 
 
-@dataclass(frozen=True)
-class State:
+class State(NamedTuple):
     """Everything that the next step depends on."""
 
     atoms: np.ndarray
@@ -85,8 +84,7 @@ class Alternation:
         slots, batch = dict(enumerate(state.memory)), self.schedule.batch(state.n_steps)
         if batch.rate < 1 and batch.slot in slots:
             fresh = slots[batch.slot].blended(fresh, batch.rate)
-        state = replace(
-            state,
+        state = state._replace(
             memory=tuple((slots | {batch.slot: fresh}).values()),
             n_steps=state.n_steps + 1,
             earlier_atoms=state.atoms if self.ends_round(state) else state.earlier_atoms,
@@ -96,22 +94,22 @@ class Alternation:
         if ends_round := self.ends_round(state):
             losses = (*state.losses, state.statistics.mean_loss)
             best = state.earlier_atoms if losses[-1] == min(losses) else state.best_atoms
-            state = replace(state, losses=losses, best_atoms=best)
+            state = state._replace(losses=losses, best_atoms=best)
         # An escape empties the memory, which several slots take a whole round to fill.
         has_time = len(state.losses) < self.max_steps // self.schedule.steps_a_round
         if self.escape and has_time and (ends_round or self.schedule.n_slots == 1):
             atoms, state = state.atoms, self.escape(state)
             if state.atoms is not atoms:
                 atoms = self.objective.operators.project(state.atoms)
-                return replace(state, atoms=atoms, updated_atoms=None, memory=())
+                return state._replace(atoms=atoms, updated_atoms=None, memory=())
         is_settled = ends_round and self.settled and self.settled(state)
-        return replace(state, converged=True) if is_settled else state
+        return state._replace(converged=True) if is_settled else state
 
     def _update(self, state: State, batch: Batch) -> State:
         memory, total = list(state.memory), state.statistics
         if not total.weight:
             raise ValueError("There is nothing to fit: the rows are all zero, or have no weight.")
-        if len(dead := np.flatnonzero(total.usage == 0)):
+        if len(dead := (total.usage == 0).nonzero()[0]):
             memory[batch.slot] = self.objective.recode(memory[batch.slot], state.atoms, dead)
             total = reduce(add, memory)
         atoms = updated = self.objective.update(state.atoms, total)
@@ -121,7 +119,7 @@ class Alternation:
         atoms = atoms.astype(state.atoms.dtype, copy=False)
         shift = np.subtract(atoms, state.atoms, dtype=np.float64)
         restated = tuple(part.after(shift) for part in memory)
-        return replace(state, atoms=atoms, updated_atoms=updated, memory=restated)
+        return state._replace(atoms=atoms, updated_atoms=updated, memory=restated)
 
 
 class Extrapolation(Alternation):
@@ -132,15 +130,15 @@ class Extrapolation(Alternation):
 
     def advance(self, state: State, fresh: Statistics) -> State:
         before, reach = state.before_leap or state, state.reach or tuning.FIRST_REACH
-        after = super().advance(replace(before, atoms=state.atoms), fresh)
+        after = super().advance(before._replace(atoms=state.atoms), fresh)
         if before.losses and after.losses[-1] > before.losses[-1]:
             has_leapt = state.atoms is not before.atoms
-            kept = replace(before, n_steps=after.n_steps, converged=not has_leapt)
-            return replace(kept, before_leap=kept, reach=reach / tuning.REACH_SHRINKAGE)
+            kept = before._replace(n_steps=after.n_steps, converged=not has_leapt)
+            return kept._replace(before_leap=kept, reach=reach / tuning.REACH_SHRINKAGE)
         beyond = after.atoms + (reach if before.losses else 0.0) * (after.atoms - before.atoms)
         atoms = self.objective.operators.project(beyond).astype(after.atoms.dtype, copy=False)
         reach = min(tuning.REACH_GROWTH * reach, 1)
-        return replace(after, atoms=atoms, before_leap=after, reach=reach)
+        return after._replace(atoms=atoms, before_leap=after, reach=reach)
 
 
 #: Given some fits' rules and atoms, and the numbers of a batch's blocks, returns each fit's sums.

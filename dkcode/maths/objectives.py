@@ -39,7 +39,7 @@ class Objective:
 
     def update(self, atoms: np.ndarray, sums: Statistics) -> np.ndarray:
         """Return better atoms. Those that no code uses start again from the worst rows."""
-        dead = np.flatnonzero(sums.usage == 0)
+        dead = (sums.usage == 0).nonzero()[0]
         if self.mixes_atoms and len(rows := sums.worst.rows[: len(dead)]):
             atoms = atoms.copy()  # no code uses these atoms, so the sums still hold
             atoms[dead[: len(rows)]] = self.operators.adopt(rows)

@@ -107,7 +107,7 @@ class Statistics:
 
     def after(self, shift: np.ndarray) -> Self:
         """Restate the residuals for moved atoms. The loss stays as it was measured."""
-        return replace(self, residuals=self.residuals - self.absorbed(shift))
+        return type(self)(**vars(self) | {"residuals": self.residuals - self.absorbed(shift)})
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,7 @@ class Tiler:
 
 def cancelled(errors: np.ndarray, squares: np.ndarray, width: int) -> list[np.ndarray]:
     """List the rows whose errors must be measured, in runs small enough to be made dense."""
-    close = np.flatnonzero(errors < _CANCELLING * squares)
+    (close,) = (errors < _CANCELLING * squares).nonzero()
     return [close[part] for part in slices(len(close), max(tuning.DENSE_TILE_NUMBERS // width, 1))]
 
 

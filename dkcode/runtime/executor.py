@@ -96,7 +96,8 @@ class Executor:
         for calls in subtrees:
             if len(calls.arguments) == 1 and not calls.upstream:
                 # Small fits take hundreds of steps that are each cheaper than building a graph.
-                total = Task(None, on_one_blas_thread, calls.function, *calls.arguments[0])()
+                read = [a() if isinstance(a, Task | DataNode) else a for a in calls.arguments[0]]
+                total = on_one_blas_thread(calls.function, *read)
                 monitor.progress.advance()
                 yield total
             else:  # results need not travel, so the last sum is cheaper here than in a task

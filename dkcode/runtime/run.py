@@ -6,7 +6,6 @@ are paths, such as "start 0/refine/pass". A new entry replaces those inside it a
 
 import time
 from collections.abc import Callable, Iterable
-from copy import copy
 from math import inf
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -202,5 +201,6 @@ class Run:
         self.journal.record(self.key, entry)
 
     def _with(self, **changes: Any) -> Self:
-        vars(other := copy(self)).update(changes)
+        other = object.__new__(type(self))  # copy() is slow enough to show in small fits
+        other.__dict__ = vars(self) | changes
         return other

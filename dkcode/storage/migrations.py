@@ -54,7 +54,7 @@ def checkpoint_of_format_1(node: Any, arrays: dict[str, np.ndarray]) -> dict[str
                 key = "measure radius/share"
             case "passes", pairs:
                 key = loop = f"start {n_starts}/refine"
-                state = pairs and [replace(s, best_atoms=a if s.losses else None) for s, a in pairs]
+                state = pairs and [s._replace(best_atoms=a if s.losses else None) for s, a in pairs]
                 n_starts += 1
             case "krylov", _:
                 loop = key

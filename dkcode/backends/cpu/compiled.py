@@ -28,7 +28,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        return _compile(function, tuple(map(_kind, arguments)))(*arguments)
+        return _compile(function, _kind(arguments))(*arguments)
 
     function.__qualname__ += "_" + _source_digest()
     return call
@@ -42,10 +42,10 @@ def _source_digest() -> str:
 
 
 def _kind(argument: Any) -> Any:
-    """What decides an argument's numba type, and is much quicker to find."""
-    if isinstance(argument, np.ndarray):
-        return argument.dtype, argument.ndim
-    return tuple(map(_kind, argument)) if type(argument) is tuple else type(argument)
+    """What decides the numba type of a scalar or a tuple, and is much quicker to find."""
+    if type(argument) is not tuple:
+        return type(argument)
+    return tuple([(a.dtype, a.ndim) if isinstance(a, np.ndarray) else _kind(a) for a in argument])
 
 
 def _numba_type(kind: Any) -> Any:
