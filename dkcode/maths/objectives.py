@@ -94,7 +94,8 @@ class NearestAtom(Objective):
 
     @staticmethod
     def _bind(backend: Backend, codebook: Any, atoms: Any, n_worst: int, sparse: bool) -> Any:
-        return partial(Statistics.of_matches, backend.matcher(atoms), n_worst)
+        match = backend.matcher(atoms)
+        return lambda rows, w: Statistics.of_matches(match(rows, w), rows, w, n_worst)
 
 
 def objective_of(codebook: Codebook, operators: OperatorClass) -> Objective:

@@ -15,13 +15,12 @@ from dask.system import CPU_COUNT
 from dask.task_spec import DataNode, Task, TaskRef
 
 from dkcode import tuning
-from dkcode.backends.cpu.blas import on_one_blas_thread
 from dkcode.io.keys import Graph, unique_name
 from dkcode.io.watch import Watch, guarding
 from dkcode.runtime import tree
 from dkcode.runtime.budget import Budget, configured_limit, machine_memory
 from dkcode.runtime.progress import Progress
-from dkcode.runtime.tasks import reading_ahead
+from dkcode.runtime.tasks import call, reading_ahead
 
 #: A result that stays where tasks run. It can be an argument of later calls.
 Kept = Any
@@ -97,7 +96,7 @@ class Executor:
             if len(calls.arguments) == 1 and not calls.upstream:
                 # Small fits take hundreds of steps that are each cheaper than building a graph.
                 read = [a() if isinstance(a, Task | DataNode) else a for a in calls.arguments[0]]
-                total = on_one_blas_thread(calls.function, *read)
+                total = call(calls.function, *read)
                 monitor.progress.advance()
                 yield total
             else:  # results need not travel, so the last sum is cheaper here than in a task
@@ -166,5 +165,5 @@ def _graph(
         if grouped:
             graph[key] = reading_ahead(key, function, arguments)
         else:
-            graph[key] = Task(key, on_one_blas_thread, function, *arguments)
+            graph[key] = Task(key, call, function, *arguments)
     return cull(calls.upstream | graph, list(graph))[0] if calls.upstream else graph

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from dask.task_spec import DataNode, Task, TaskRef
 
-from dkcode.backends.cpu.blas import on_one_blas_thread
+from dkcode.backends.cpu.blas import one_blas_thread
 from dkcode.io.checks import blanked, check_rows, spread_gaps
 from dkcode.io.sources import Source
 from dkcode.matrices import Block, Rows, standard
@@ -53,6 +53,12 @@ class BlockJob:
         return spread_gaps(result, gaps) if self.is_map and gaps is not None else result
 
 
+def call(function: Callable[..., Any], *arguments: Any) -> Any:
+    """The body of every task."""
+    with one_blas_thread():
+        return function(*arguments)
+
+
 def reading_ahead(key: Hashable, job: Any, arguments: Sequence[Sequence[Any]]) -> Task:
     """One task that adds up several blocks, and reads each while it works on the one before."""
     reads = [Task(None, _together, *nodes) for nodes in arguments]
@@ -72,6 +78,6 @@ def _in_turn(keys: list[Hashable], job: Callable[..., Any], reads: list[Task], *
             arguments = coming.result()
             if following:
                 coming = reader.submit(following, inputs)
-            summary = on_one_blas_thread(job, *arguments)
+            summary = call(job, *arguments)
             total = summary if total is None else add_all(total, summary)
     return total

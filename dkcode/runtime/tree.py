@@ -10,7 +10,7 @@ from operator import add
 from typing import Any, NamedTuple, Self
 
 from dkcode import tuning
-from dkcode.backends.cpu.blas import on_one_blas_thread
+from dkcode.backends.cpu.blas import one_blas_thread
 
 #: The summaries that one node adds. It shapes the tree, and so the bits of every sum.
 FAN_IN = 4
@@ -63,4 +63,5 @@ def in_groups(nodes: Sequence[Any]) -> list[Sequence[Any]]:
 
 
 def add_all(*summaries: Any) -> Any:
-    return on_one_blas_thread(reduce, add, summaries)
+    with one_blas_thread():
+        return reduce(add, summaries)

@@ -2,9 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable
 from contextlib import ContextDecorator, ExitStack
-from typing import Any
 
 import scipy.linalg  # noqa: F401  SciPy's own BLAS must be loaded to be found
 from threadpoolctl import ThreadpoolController
@@ -28,8 +26,3 @@ class one_blas_thread(ContextDecorator):
             one_blas_thread._holders -= 1
             if not self._holders:
                 self._limit.close()
-
-
-def on_one_blas_thread(function: Callable[..., Any], *arguments: Any) -> Any:
-    with one_blas_thread():
-        return function(*arguments)

@@ -9,7 +9,7 @@ import numpy as np
 from dask.task_spec import DataNode, Task, TaskRef
 
 from dkcode import tuning
-from dkcode.backends.cpu.blas import on_one_blas_thread
+from dkcode.backends.cpu.blas import one_blas_thread
 from dkcode.io.keys import unique_name
 from dkcode.io.sources.base import Reads, Source, shaped, spans
 from dkcode.io.sources.stored import StoredSource
@@ -155,4 +155,5 @@ def _age(n_rows: int, half_life: float, weights: np.ndarray, start: int) -> np.n
 
 
 def _apply(function: RowMap, dtype: np.dtype, start: int, rows: Rows) -> Rows:
-    return on_one_blas_thread(function, standard(rows, dtype), start)
+    with one_blas_thread():
+        return function(standard(rows, dtype), start)
