@@ -168,6 +168,7 @@ def test_rectilinear_chunks(capsys):
 
 @pytest.mark.slow
 def test_a_new_process_finds_filters_and_chunk_grids():
+    hdf5plugin.register(force=True)  # netCDF4's Blosc cannot write here, if that was imported first
     with zarr.config.set({"array.rectilinear_chunks": False}):
         places = [filtered(**hdf5plugin.Blosc()), *([rectilinear()] if HAS_RECTILINEAR else [])]
         sources = pickle.dumps([open_data(place).source for place in places])
