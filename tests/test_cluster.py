@@ -39,7 +39,7 @@ def mapped(folder):
         mapped,
     ],
 )
-@pytest.mark.parametrize("progress", [False, True])
+@pytest.mark.parametrize("progress", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_workers_give_what_threads_give(make, progress, cluster, tmp_path):
     weights = np.arange(len(ROWS)) % 3
     for model in (PCA(3), KMeans(5, solver="full", init=ROWS[:5], max_iter=3)):
