@@ -1,7 +1,5 @@
 """Warnings of a fit that is of little use, such as one that is worse than the mean alone."""
 
-from typing import Any
-
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
@@ -35,7 +33,9 @@ def of_codes(fit: Solution, objective: Objective) -> list[Warning]:
     return found or (_if_blind_to_columns(fit) if objective.mixes_atoms else [])
 
 
-def of_centres(fit: Solution, objective: Objective, dtype: Any, on_sphere: bool) -> list[Warning]:
+def of_centres(
+    fit: Solution, objective: Objective, dtype: np.dtype, on_sphere: bool
+) -> list[Warning]:
     if fit.is_estimate:  # only a budget can leave centres worse than a mean, where that is allowed
         return [] if on_sphere else if_worse_than_mean(fit.score, objective, is_estimate=True)
     rounding = 4 * np.finfo(dtype).eps * float(np.abs(fit.atoms).max())

@@ -94,8 +94,7 @@ class NearestAtom(Objective):
 
     @staticmethod
     def _bind(backend: Backend, codebook: Any, atoms: Any, n_worst: int, sparse: bool) -> Any:
-        match = backend.matcher(atoms)
-        return lambda rows, w: Statistics.of_matches(match(rows, w), rows, w, n_worst)
+        return partial(Statistics.of_matches, backend.matcher(atoms), n_worst)
 
 
 def objective_of(codebook: Codebook, operators: OperatorClass) -> Objective:

@@ -68,9 +68,9 @@ class Statistics:
     penalty: float = 0.0
 
     @classmethod
-    def of_matches(cls, matches: Any, rows: Rows, weights: np.ndarray, n_worst: int) -> Self:
-        """For one-hot codes, from what a back end's matcher found."""
-        _, errors, counts, residuals = matches
+    def of_matches(cls, match: Any, n_worst: int, rows: Rows, weights: np.ndarray) -> Self:
+        """For one-hot codes, given a back end's matcher."""
+        _, errors, counts, residuals = match(rows, weights)
         worst = WorstRows.among(rows, weights, errors, n_worst)
         return cls(counts, residuals, weights @ errors, counts.sum(), worst)
 

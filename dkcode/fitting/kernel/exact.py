@@ -149,7 +149,11 @@ def _own_sums(sums: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 def _nearest(
-    norms: np.ndarray, inverses: np.ndarray, sums: Any, labels: np.ndarray, rounding: np.ndarray
+    norms: np.ndarray,
+    inverses: np.ndarray,
+    sums: np.ndarray,
+    labels: np.ndarray,
+    rounding: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     scores = norms[:, None] - 2 * inverses[:, None] * sums
     lowest = scores.min(axis=0)

@@ -133,9 +133,8 @@ class KernelKMeansSpec(KernelSpec):
         labels, is_name = self.labels, isinstance(self.inner.init, str)
         if labels is not None and not self.methods.may_be_exact:
             raise ValueError('Labels as init need solver="exact". Give the others rows instead.')
-        known = np.arange(self.n_atoms)
+        known, last = np.arange(self.n_atoms), self.n_atoms - 1
         if labels is not None and (len(labels) != n_rows or not np.isin(labels, known).all()):
-            last = self.n_atoms - 1
             raise ValueError(f"Labels as init must be {n_rows} whole numbers from 0 to {last}.")
         if settings.is_stored and not is_name:
             raise ValueError("With a precomputed kernel, init must be a name or labels.")

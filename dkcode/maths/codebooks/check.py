@@ -9,7 +9,6 @@ import numpy as np
 from numpy.random import Generator
 
 from dkcode.maths.codebooks.base import Codebook, ProximalCodebook
-from dkcode.matrices import Rows
 
 _N_ROWS = 12
 _SCALES = (0.1, 1.0, 10.0)
@@ -122,7 +121,12 @@ def _rivals(function: Map, points: np.ndarray, rng: Generator) -> np.ndarray:
 
 
 def _is_beaten(
-    codebook: Codebook, step: float, correlations: Rows, gram: np.ndarray, codes: Rows, rivals: Rows
+    codebook: Codebook,
+    step: float,
+    correlations: np.ndarray,
+    gram: np.ndarray,
+    codes: np.ndarray,
+    rivals: np.ndarray,
 ) -> bool:
     """Whether any rival has a lower objective for a row than the row's own code has."""
 

@@ -35,8 +35,7 @@ class OneHot(Codebook):
         return 8 * (4 * n_atoms * (width + 8) + nearest.TILE_ROWS * (n_atoms + width))
 
     def summariser(self, atoms: np.ndarray, n_worst: int, sparse: bool) -> Summariser:
-        match = nearest.Matcher(atoms)
-        return lambda rows, w: Statistics.of_matches(match(rows, w), rows, w, n_worst)
+        return partial(Statistics.of_matches, nearest.Matcher(atoms), n_worst)
 
     def recode(self, statistics: Statistics, atoms: np.ndarray, dead: np.ndarray) -> Statistics:
         """As in scikit-learn, the clusters that give up a row move without it."""
