@@ -8,6 +8,7 @@ import pytest
 from helpers import Simplex, blobs, store
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.decomposition import KernelPCA
+from sklearn.exceptions import NotFittedError
 from sklearn.metrics.pairwise import rbf_kernel
 
 import dkcode
@@ -126,3 +127,8 @@ def test_bad_rows_are_named_in_transform(value, message):
     rows[150, 2] = value
     with pytest.raises(ValueError, match=f"{message}.* row 150, column 2"):
         KernelCoding(PCA(2), kernel="chi2").fit(ROWS).transform(rows)
+
+
+def test_an_iterator_of_too_few_rows_gives_no_model():
+    with pytest.raises(NotFittedError, match="needs more rows"):
+        KernelCoding(PCA(5)).fit(iter([np.eye(3, 4)]))

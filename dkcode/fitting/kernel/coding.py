@@ -27,6 +27,9 @@ from dkcode.runtime import Blocks, Run, Weighted, draw_sample
 
 @dataclass(frozen=True, kw_only=True)
 class KernelCodingSpec(KernelSpec):
+    def require_rows(self, n_rows: int) -> None:
+        """Too few rows give no model, and the estimator says so."""
+
     def routes(self, specs: Sequence[Self], rows: Source) -> list[Route]:
         settings = self.settings(rows)
         return [Route("landmarks", settings.demand(rows), partial(self._fit, specs, settings))]
