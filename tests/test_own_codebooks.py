@@ -1,10 +1,13 @@
 import threading
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pytest
 from helpers import Simplex, mixtures
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.decomposition import sparse_encode
+from sklearn.preprocessing import normalize
 
 import dkcode
 from dkcode import CodingScheme, codebooks
@@ -34,6 +37,20 @@ class Small(OperatorClass):
 
 def own(base=ProximalCodebook, **members):
     return type("Mine", (base,), members)()
+
+
+@pytest.mark.parametrize(
+    ("codebook", "oracle"),
+    [
+        (codebooks.Linear(), lambda rows, atoms: np.linalg.lstsq(atoms.T, rows.T, None)[0].T),
+        (codebooks.OMP(2), partial(sparse_encode, algorithm="omp", n_nonzero_coefs=2)),
+        (Shrink(0.1), partial(sparse_encode, algorithm="lasso_lars", alpha=0.1)),
+    ],
+)
+def test_a_codebook_encodes_on_its_own(codebook, oracle):
+    atoms = normalize(np.random.default_rng(0).normal(size=(4, ROWS.shape[1])))
+    codes = codebook.encode(ROWS @ atoms.T, atoms @ atoms.T)
+    assert_allclose(codes, oracle(ROWS, atoms), atol=1e-4)
 
 
 def test_a_users_lasso_equals_the_built_in_one():

@@ -1,4 +1,4 @@
-"""What a codebook provides: the two bases of all codebooks."""
+"""What a codebook provides: the bases of all codebooks."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -80,7 +80,14 @@ class Codebook(ABC):
         return not all(method.__module__.startswith("dkcode.") for method in methods)
 
 
-class ProximalCodebook(Codebook):
+class PreparedCodebook(Codebook):
+    """Defines `encoder`, which does once what all rows share."""
+
+    def encode(self, correlations: np.ndarray, gram: np.ndarray) -> np.ndarray:
+        return self.encoder(as_float64(gram))(as_float64(correlations))
+
+
+class ProximalCodebook(PreparedCodebook):
     """A convex codebook of your own. Define `project`, or both `prox` and `penalty`."""
 
     def project(self, codes: np.ndarray) -> np.ndarray:
@@ -91,12 +98,13 @@ class ProximalCodebook(Codebook):
         """Return, for each row z of `codes`, the y that minimises ½‖y − z‖² + step·penalty(y)."""
         return self.project(codes)
 
-    def encode(self, correlations: np.ndarray, gram: np.ndarray) -> np.ndarray:
-        return self.encoder(gram)(correlations)
-
     def encoder(self, gram: np.ndarray) -> Encoder:
         return ProximalGradient(gram, self.prox, self.penalty)
 
     def row_work(self, n_atoms: int, n_entries: int) -> int:
         steps = tuning.GRADIENT_EFFORT * super().row_work(n_atoms, 0)
         return super().row_work(n_atoms, n_entries) + steps
+
+
+def as_float64(array: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(array, np.float64)

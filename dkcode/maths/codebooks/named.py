@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from dkcode.backends.cpu import nearest
 from dkcode.backends.cpu.encoders.active_set import bounded_codes, l1_ball_encoder, l1_codes
 from dkcode.backends.cpu.encoders.lp_ball import project_on_unit_ball
 from dkcode.backends.cpu.encoders.pursuit import pursuit_encoder
-from dkcode.maths.codebooks.base import Codebook, Encoder, Summariser
+from dkcode.maths.codebooks.base import Codebook, Encoder, PreparedCodebook, Summariser, as_float64
 from dkcode.maths.encoders import ProximalGradient, Ridge
 from dkcode.maths.statistics import Statistics
 
@@ -53,15 +53,8 @@ class OneHot(Codebook):
         return replace(statistics, code_gram=counts, residuals=residuals)
 
 
-class _Prepared(Codebook):
-    """Defines `encoder`, which does once what all rows share."""
-
-    def encode(self, correlations: np.ndarray, gram: np.ndarray) -> np.ndarray:
-        return self.encoder(_float64(gram))(_float64(correlations))
-
-
 @dataclass(frozen=True)
-class Linear(_Prepared):
+class Linear(PreparedCodebook):
     """Any code."""
 
     def encoder(self, gram: np.ndarray) -> Encoder:
@@ -79,11 +72,11 @@ class NonNegative(Codebook):
     traps_atoms: ClassVar[bool] = False
 
     def encode(self, correlations: np.ndarray, gram: np.ndarray) -> np.ndarray:
-        return bounded_codes(_float64(correlations), _float64(gram), 0, np.inf)
+        return bounded_codes(as_float64(correlations), as_float64(gram), 0, np.inf)
 
 
 @dataclass(frozen=True)
-class LpBall(_Prepared):
+class LpBall(PreparedCodebook):
     """Codes with ‖y‖ₚ ≤ radius, for 1 ≤ p ≤ inf."""
 
     p: float = 1
@@ -114,7 +107,7 @@ class LpBall(_Prepared):
         return super().row_work(n_atoms, n_entries) + effort * super().row_work(n_atoms, 0)
 
     def _project(self, codes: np.ndarray, step: float) -> np.ndarray:
-        return self.radius * project_on_unit_ball(_float64(codes / self.radius), float(self.p))
+        return self.radius * project_on_unit_ball(as_float64(codes / self.radius), float(self.p))
 
     def _support(self, directions: np.ndarray) -> np.ndarray:
         """The radius times the dual norm, of rows that are scaled so that no power overflows."""
@@ -133,14 +126,14 @@ class Lasso(Codebook):
         parameters.non_negative("alpha", self.alpha)
 
     def encode(self, correlations: np.ndarray, gram: np.ndarray) -> np.ndarray:
-        return l1_codes(_float64(correlations), _float64(gram), penalty=self.alpha)
+        return l1_codes(as_float64(correlations), as_float64(gram), penalty=self.alpha)
 
     def penalty(self, codes: np.ndarray) -> np.ndarray:
         return self.alpha * np.abs(codes).sum(axis=1)
 
 
 @dataclass(frozen=True)
-class OMP(_Prepared):
+class OMP(PreparedCodebook):
     """Codes with at most `n_nonzero_coefs` non-zeros, found by orthogonal matching pursuit."""
 
     n_nonzero_coefs: int
@@ -151,7 +144,3 @@ class OMP(_Prepared):
 
     def encoder(self, gram: np.ndarray) -> Encoder:
         return pursuit_encoder(gram, int(self.n_nonzero_coefs))
-
-
-def _float64(array: Any) -> np.ndarray:
-    return np.ascontiguousarray(array, np.float64)
