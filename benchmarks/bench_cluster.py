@@ -144,7 +144,8 @@ def many_blocks(n_rounds):
         most = partial(_most_tasks, client.cluster.scheduler)
         for n_blocks in (1000, 1000, 10_000):
             shape, path = (16 * n_blocks, 64), f"{folder}/{n_blocks}"
-            zarr.create_array(path, shape=shape, chunks=(16, 64), dtype="f4", overwrite=True)
+            rows = zarr.create_array(path, shape=shape, chunks=(16, 64), dtype="f4", overwrite=True)
+            rows[0] = 1  # a store with no chunk at all is refused
             start = time.perf_counter()
             peak, n_tasks = peak_memory(partial(most, partial(dkcode.PCA(2).fit, path)))
             each = 1000 * (time.perf_counter() - start) / n_blocks
