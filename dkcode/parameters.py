@@ -5,7 +5,6 @@ from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
-from sklearn.utils import check_random_state
 
 
 def integer(name: str, value: Any, least: int) -> int:
@@ -61,5 +60,5 @@ def generator(random_state: Any) -> np.random.Generator:
     if isinstance(random_state, np.random.Generator):
         return random_state
     if random_state is None or isinstance(random_state, np.random.RandomState):
-        random_state = check_random_state(random_state).randint(2**31)
+        random_state = (random_state or np.random).randint(2**31)
     return np.random.default_rng(integer("random_state", random_state, 0))

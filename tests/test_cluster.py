@@ -118,3 +118,13 @@ def test_kept_blocks_survive_their_worker(tmp_path):
 
         with in_mid_fit(restart_a_worker):
             assert_array_equal(model.fit(path).components_, expected)
+
+
+@pytest.mark.slow
+def test_workers_do_without_scikit_learn(tmp_path):
+    """With pandas, it would take 100 MB of each."""
+    path = store(tmp_path / "x", np.abs(ROWS[:6000]), chunks=(3000, 8))
+    with local_cluster(1) as client, dask.config.set(scheduler=client):
+        for model in (KMeans(3), PCA(3), dkcode.NMF(3), dkcode.KernelKMeans(3, solver="exact")):
+            model.fit(path).transform(path).compute()
+            assert not any(client.run(lambda: "sklearn" in sys.modules).values()), model

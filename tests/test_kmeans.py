@@ -196,6 +196,15 @@ def test_a_seed_fixes_the_result(solver):
     assert not np.allclose(first, other)
 
 
+def test_without_a_seed_numpys_global_state_decides():
+    rows = blobs(500)
+    model = KMeans(5, init="random", max_iter=0, random_state=np.random.RandomState(3))
+    expected = model.fit(rows).components_
+    np.random.seed(3)  # noqa: NPY002
+    assert_array_equal(model.set_params(random_state=None).fit(rows).components_, expected)
+    assert not np.allclose(model.fit(rows).components_, expected)
+
+
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_more_starts_give_a_lower_loss(solver):
     rows = blobs(600, 10, 40)
