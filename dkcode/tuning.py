@@ -1,10 +1,10 @@
 """Every heuristic number, with its reason. Rounding limits and counts of arrays are not here.
 
-Work is counted in float32 multiply-adds, and sizes in bytes. The numbers down to "Progress and
-checkpoints" can change the bits of a fit.
+Work is counted in float32 multiply-adds, and sizes in bytes. The numbers down to "Threads and
+workers" can change the bits of a fit.
 """
 
-from math import ceil, log, sqrt
+from math import ceil, isqrt, log, sqrt
 
 # --- Blocks and memory
 BLOCK_BYTES = 2**25  # its read dwarfs the cost of a task, and many fit in memory at once
@@ -18,8 +18,6 @@ SAMPLE_MEMORY_PARTS = 5  # a sample takes one of these, as it is copied and bloc
 KEPT_SHARE = 0.8  # of the free memory, as kept blocks are never spread quite evenly
 INTERPRETER_BYTES = 450_000_000  # the most that Python and the libraries take without any row
 ARRAY_SHARE = 0.6  # beyond this share of their limit, dask's workers spill to disk
-BLOCKS_A_THREAD = 32  # in one graph: fewer leave threads idle, and more fill the scheduler
-TASKS_TO_READ_AHEAD = 4  # for each thread; with fewer, some would wait for the last task
 TILE_NUMBERS = 2**19  # in a tile's rows and codes, which should stay in cache
 DENSE_TILE_NUMBERS = 2**18  # limits the sparse rows that are made dense to measure their errors
 # Products with codes are faster in sparse form above this K, up to this share of non-zeros
@@ -81,7 +79,7 @@ FIRST_REACH, REACH_GROWTH, REACH_SHRINKAGE = 0.5, 1.1, 1.5
 LEAP_PATIENCE = 2  # a leap that fails gains nothing, so one such round does not end the fit
 MOMENTUM, NON_NEGATIVE_MOMENTUM = 0.5, 0.9  # the more codes overlap, the more it helps
 LAST_RATE = 0.1  # of the moving average, which then remembers about ten batches
-MOST_STEPS_ON_WORKERS = 64  # in a round, as each step on a cluster waits for the scheduler
+MOST_MINIBATCHES = 64  # in a round of the solver of that name, so that many workers share each
 # The rows an atom to which a budget may shrink a batch. With fewer, small clusters die.
 LEAST_BATCH, KMEANS_LEAST_BATCH = 4, 24
 LEAST_STEPS_A_ROUND = 4  # under a budget, so that a round's loss is known
@@ -322,12 +320,36 @@ def stand_in_rows(n_atoms: int, width: int) -> int:
     return min(max(32 * n_atoms, 1024), max(2**20 // width, 4 * n_atoms))
 
 
+# --- Threads and workers
+BLOCKS_A_THREAD = 64  # between two looks at a pass's sum: with fewer, threads would often wait
+# A task on a cluster reads at most this much, as a worker that dies takes its task's work along.
+TASK_BYTES = 2**30
+SHORTEST_TASKS_A_THREAD = 32  # no task has less of a thread's blocks: they then end within 3%
+KEPT_GROUPS_A_THREAD = 4  # so that the blocks of a worker that dies go to several others
+LIGHT_GRAPH_BYTES = 2**22  # the scheduler passes on this much in about the time of a round trip
+BLOCKS_TO_READ_AHEAD = 16  # for each thread; fewer are in the disk's cache, or soon read
+REMOTE_READS_AHEAD = 4  # for each thread, as a server's answer can take as long as a few blocks
+WORK_A_CALL = 2**26  # of a step, for each thread that helps with it: more than a direct call costs
+STEPS_WITHOUT_LOST_HELPER = 100  # before it is tried again, as each failed call is logged
+HELPER_SECONDS = 10.0  # for which a worker keeps its part of a sample when no step asks for it
+
+
+def visit_seconds(overhead: float) -> float:
+    """For which training runs on a worker before it reports. That must dwarf the report's cost."""
+    return min(max(1.0, 30 * overhead), 60.0)
+
+
+def threads_worth_waking(work: int) -> int:
+    """They wake one after another, each in about the time of 2²¹ multiply-adds."""
+    return isqrt(work >> 21)
+
+
 # --- Progress and checkpoints
 # Short jobs show no bar, and long ones redraw it no faster than the eye follows.
 PROGRESS_DELAY_SECONDS, REDRAW_SECONDS = 1.0, 0.2
 # A log has a line for each new stage, and now and then within a long one, but never a flood.
 STAGE_LINE_SECONDS, LINE_SECONDS = 2.0, 30.0
-LEAST_FOLLOWED_TASKS = 8  # a smaller graph on a cluster ends before its bar could move
+LEAST_FOLLOWED_BLOCKS = 8  # a smaller graph on a cluster ends before its bar could move
 POLL_SECONDS, ROLL_CALL_SECONDS = 0.2, 2.0  # between a wait's looks at the clock, and the workers
 WORKER_PAUSE_SECONDS = 60.0  # if spilling has not freed a paused worker by now, it will not
 # Work goes on for this many times as long as it takes to write a checkpoint, and at least a second.

@@ -524,17 +524,19 @@ class Shape(str):
         return Shape(f"({self} {other})")
 
 
-@given(st.integers(1, 300), st.lists(st.integers(1, 20), min_size=1, max_size=5))
-def test_the_tree_is_the_same_for_any_threads(n_blocks, threads):
+@given(st.integers(1, 300), st.randoms(use_true_random=True))
+def test_the_tree_is_the_same_however_its_blocks_are_shared_out(n_blocks, random):
     def whole(level):
         while len(level) > 1:
             level = [reduce(add, level[i : i + 4]) for i in range(0, len(level), 4)]
         return level[0]
 
-    leaves, done, turn = [Shape(i) for i in range(n_blocks)], tree.PartialSum(), 0
-    while part := next(tree.subtrees(leaves, done.n_blocks, threads[turn % len(threads)]), None):
-        done, turn = done.plus(part[0], whole(part[1])), turn + 1
-    assert done.total() == whole(leaves)
+    leaves = [Shape(i) for i in range(n_blocks)]
+    parts = [tree.PartialSum.of(place, leaf) for place, leaf in enumerate(leaves)]
+    while len(parts) > 1:
+        place = random.randrange(len(parts) - 1)
+        parts[place : place + 2] = [tree.joined(*parts[place : place + 2])]
+    assert parts[0].total() == whole(leaves)
 
 
 def test_a_bad_parameter_is_named_before_the_checkpoint_is_made(tmp_path):

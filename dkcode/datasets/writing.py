@@ -196,7 +196,7 @@ def _fill(store: ChunkWriter, array: da.Array, sources: list[zarr.Array]) -> Non
     with run:
         run.progress.begin(store.name, len(keys), len(keys) * shape[0])
         executor = run.executor.limited(min(filter(None, limits)))
-        executor.run(Work(cull(graph, keys)[0], keys, keys, run.monitor()))
+        executor.run(Work(cull(graph, keys)[0], keys, dict.fromkeys(keys, 1), run.monitor()))
 
 
 def _write(

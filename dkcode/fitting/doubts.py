@@ -1,7 +1,6 @@
 """Warnings of a fit that is of little use, such as one that is worse than the mean alone."""
 
 import numpy as np
-from sklearn.exceptions import ConvergenceWarning
 
 from dkcode import tuning
 from dkcode.fitting.problem import Solution
@@ -88,6 +87,8 @@ def _if_blind_to_columns(fit: Solution) -> list[Warning]:
 
 
 def _doubt(message: str) -> list[Warning]:
+    from sklearn.exceptions import ConvergenceWarning  # here, so that workers do without it
+
     return [ConvergenceWarning(message)]
 
 

@@ -47,8 +47,6 @@ class Route(NamedTuple):
     solver: str
     demand: Demand
     fit: Callable[[Blocks, Run], list[Result]]
-    #: Gives the order in which steps use that many blocks, if a step reads only some.
-    order: Callable[[int], Sequence[int]] = lambda n_blocks: ()
     #: Follows the error if there is too little memory.
     advice: str = ""
 
@@ -113,7 +111,7 @@ def fit(specs: Sequence[Spec], rows: Source, weights: Source | None, run: Run) -
     if not saved:
         record(choice)
     blocks = Blocks.cut(rows, weights, chosen, run.executor, spec.prepare)
-    results = route.fit(blocks.opened(run, route.order(len(blocks))), run)
+    results = route.fit(blocks.opened(run), run)
     _require_unchanged(rows, weights)
     return [replace(result, n_rows=rows.shape[0]) for result in results]
 

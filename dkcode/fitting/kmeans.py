@@ -1,9 +1,8 @@
 """What k-means does differently: it leaves local optima by merging and splitting clusters."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from math import ceil
-from typing import Any
 
 import numpy as np
 
@@ -49,7 +48,7 @@ class KMeansTrainer(Trainer):
             if state.n_steps not in (*planned, state.next_escape):
                 return state
             sums, (share, discount) = state.statistics, planned.get(state.n_steps, (1.0, 1.0))
-            part = self._search_rows.thinned(ceil(share * len(self._search_rows)), self.run)
+            part = self._search_rows.thinned(ceil(share * len(self._search_rows)))
             splits = self._splits(part, state.atoms)
             stands_out = splits.gains.max() > tuning.OUTSTANDING_SPLIT * np.median(splits.gains)
             if state.n_steps >= max(planned) and stands_out:
@@ -70,14 +69,11 @@ class KMeansTrainer(Trainer):
         return moved
 
     def _splits(self, part: Sample, atoms: np.ndarray) -> Proposals:
-        match, propose = partial(_matched, matching(atoms)), partial(_propose_splits, atoms)
-        return part.map_then_apply(match, self._n_blocks(part), propose, self.run)
+        blocks = part.blocks(self._n_blocks(part), self.run)
+        matches = blocks.reduce(partial(_matched, matching(atoms)), self.run)
+        labels, errors = map(np.concatenate, zip(*matches, strict=True))
+        return propose_splits(*part.held, labels, errors, atoms)
 
 
-def _matched(match: Routine, block: Block) -> tuple[np.ndarray, np.ndarray]:
-    return match.bound(block.rows, block.weights)[:2]
-
-
-def _propose_splits(atoms: np.ndarray, matches: Sequence[Any], part: Weighted) -> Proposals:
-    labels, errors = map(np.concatenate, zip(*matches, strict=True))
-    return propose_splits(part.rows, part.weights, labels, errors, atoms)
+def _matched(match: Routine, block: Block) -> tuple[tuple[np.ndarray, np.ndarray]]:
+    return (match.bound(block.rows, block.weights)[:2],)

@@ -24,7 +24,7 @@ from dkcode.maths.objectives import Objective
 from dkcode.maths.stand_ins import means_of, small_groups, stand_ins
 from dkcode.maths.statistics import Anchor, Points, Score, Statistics
 from dkcode.matrices import Block, Rows, squared_lengths
-from dkcode.runtime import Blocks, Demand, Run, Sample, Weighted, shuffled
+from dkcode.runtime import Blocks, Demand, Origin, Run, Sample, Weighted, shuffled
 
 
 class SchemeLearner(Learner):
@@ -123,7 +123,7 @@ class SchemeLearner(Learner):
         before = np.inf if atoms is None else loss(atoms)
         if not problem.stages.learns and atoms is not None:
             return atoms, before
-        sample = Sample(shuffled(run.next_seed(), [held]), blocks, False, run)
+        sample = Sample(shuffled(run.next_seed(), [held]), Origin.of(blocks), is_whole=False)
         trainer = problem.stages.trainer(problem, sample, run.stage("review"), anchor=beyond)
         seeds = trainer.seed(problem.init if isinstance(problem.init, str) else "k-means++")
         if not problem.stages.learns:

@@ -1,6 +1,6 @@
 """The stages of a fit by alternation: sample, seed, train, refine, score."""
 
-from collections.abc import Callable
+from functools import partial
 
 from dkcode import tuning
 from dkcode.backends.cpu.blas import one_blas_thread
@@ -10,11 +10,11 @@ from dkcode.fitting.refining import refine
 from dkcode.fitting.scoring import BestSoFar, score
 from dkcode.fitting.step import State
 from dkcode.fitting.training import seed, train
-from dkcode.runtime import Blocks, Run, Sample, draw_sample
+from dkcode.runtime import Blocks, Drawn, Observer, Run, Sample, draw_sample, ignore
 
 
 def solve(
-    problems: Problems, blocks: Blocks, run: Run, sample: Sample | None = None
+    problems: Problems, blocks: Blocks, run: Run, sample: Drawn | None = None
 ) -> list[Solution]:
     """A fit that runs out of time, or is interrupted, returns its best so far."""
     largest, best = problems[-1], BestSoFar(problems, blocks, run)
@@ -40,15 +40,21 @@ def solve(
         return run.clock.best_effort(stages)
 
 
-def draw(problem: Problem, blocks: Blocks, run: Run) -> Sample:
+def draw(problem: Problem, blocks: Blocks, run: Run) -> Drawn:
     share = share_to_read(blocks, problem.stages.share, tuning.TIME_TO_SAMPLE, run)
-    return draw_sample(blocks, run, share, problem.stages.samples_on_workers)
+    return draw_sample(blocks, run, share)
 
 
 def starts_of(
-    problems: Problems, sample: Sample, run: Run, observe: Callable[[State], None]
+    problems: Problems, sample: Drawn, run: Run, observe: Observer = ignore
 ) -> list[list[Trained]]:
-    """Seed and train each problem on the sample."""
+    """Seed and train each problem, where the sample lies."""
+    return sample.visit(partial(_seed_and_train, problems), run.named("train"), observe)
+
+
+def _seed_and_train(
+    problems: Problems, sample: Sample, run: Run, observe: Observer
+) -> list[list[Trained]]:
     trainers = (
         problem.stages.trainer(problem, sample, run.part(f"fit {number}"), observe)
         for number, problem in enumerate(problems)

@@ -42,9 +42,8 @@ class Stages:
     """What `solver` and `max_iter` stand for. `solvers.py` chooses it."""
 
     name: str
-    #: Sample: the share of the blocks that it is drawn from, and whether the workers hold it.
+    #: Sample: the share of the blocks that it is drawn from.
     share: float
-    samples_on_workers: bool
     #: Seed and train: a `Trainer` class, and its method that trains on seeds, if any does.
     trainer: Any
     train: Callable[[Any, np.ndarray], Trained] | None
@@ -118,9 +117,9 @@ class Problem(Spec):
         # The fused one-hot path works in the rows' type; the others take atoms as they are.
         return atoms.astype(np.result_type(atoms, dtype) if self.objective.mixes_atoms else dtype)
 
-    def batch_rows(self, rows: Source, n_rows: int) -> int:
-        """The size of a minibatch, among that many of the rows."""
-        width, entries = self._space(rows)
+    def batch_rows(self, width: int, row_entries: int, n_rows: int) -> int:
+        """The size of a minibatch, among that many rows of the data."""
+        width, entries = self.objective.space(width, row_entries)
         work = self.objective.codebook.row_work(self.n_atoms, entries)
         mixes = self.objective.mixes_atoms
         return self.batch_size or tuning.batch_size(n_rows, self.n_atoms, width, work, mixes)
@@ -132,7 +131,7 @@ class Problem(Spec):
 
     def schedule(self, rows: Source, n_blocks: int) -> Schedule:
         """Of the passes over all rows."""
-        n_batches = rows.shape[0] // self.batch_rows(rows, rows.shape[0])
+        n_batches = rows.shape[0] // self.batch_rows(rows.shape[1], rows.row_entries, rows.shape[0])
         possible = min(n_blocks // tuning.BLOCKS_A_SHARD, n_batches)
         return shards(n_blocks, min(max(possible, 1), self._most_shards(rows)))
 

@@ -48,13 +48,7 @@ class SchemeSpec(Problem):
         specs = [spec.for_rows(rows) for spec in specs]
         self.require_rows(rows.shape[0])
         demand, largest = Demand.together([spec.demand(rows) for spec in specs]), specs[-1]
-
-        def order(n_blocks: int) -> Sequence[int]:
-            schedule = largest.schedule(rows, n_blocks)
-            steps = range(schedule.steps_a_round) if schedule.steps_a_round > 1 else ()
-            return [index for step in steps for index in schedule.batch(step).blocks]
-
-        return [Route(largest.stages.name, demand, partial(_fit, specs), order)]
+        return [Route(largest.stages.name, demand, partial(_fit, specs))]
 
     def learn(self, earlier: Result, rows: Source, weights: Source | None, run: Run) -> Result:
         return learn_from_batch(SchemeLearner, self, earlier, rows, weights, run)

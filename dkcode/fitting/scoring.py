@@ -12,8 +12,8 @@ from dkcode.fitting.problem import Problem, Problems, Solution
 from dkcode.fitting.step import State, stopped_falling
 from dkcode.maths.statistics import Score, totals_of
 from dkcode.matrices import Block, squared_lengths
-from dkcode.runtime import Blocks, Run, Sample, Weighted
-from dkcode.runtime.sample import sampled_blocks
+from dkcode.runtime import Blocks, Drawn, Observer, Run, Sample, Weighted
+from dkcode.runtime.drawing import sampled_blocks
 
 
 def score(problems: Problems, states: list[State], blocks: Blocks, run: Run) -> list[Solution]:
@@ -40,11 +40,10 @@ class BestSoFar:
         self.finished: list[list[Solution]] = []
         self._sample_totals: np.ndarray | float = 0.0
 
-    def note_sample(self, sample: Sample) -> None:
+    def note_sample(self, sample: Drawn) -> None:
         """Where no scoring pass may follow, the sample must tell the loss of the mean."""
         if self._problem.max_time or self._problem.stages.share < 1:
-            few = sample.thinned(tuning.BASELINE_ROWS, self._run)
-            self._sample_totals = few.apply(mean_totals, self._run)
+            self._sample_totals = sample.visit(_first_totals, self._run.stage("baseline"))
 
     def fits(self) -> list[Solution]:
         each = zip(*self.finished, strict=True)
@@ -98,6 +97,10 @@ def mean_totals(sample: Weighted) -> np.ndarray:
     """`Score.totals` for a weight of one."""
     totals = totals_of(*sample, squared_lengths(sample.rows))
     return totals / totals[0]
+
+
+def _first_totals(sample: Sample, run: Run, observe: Observer) -> np.ndarray:
+    return mean_totals(sample.thinned(tuning.BASELINE_ROWS).held)
 
 
 def _scorer(problem: Problem, blocks: Blocks, atoms: np.ndarray) -> Callable[[Block], Score]:

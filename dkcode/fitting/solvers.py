@@ -55,7 +55,6 @@ def stages_of(solver: Any, max_iter: Any, objective: Objective) -> Stages:
     return Stages(
         name=name,
         share=min(budget or 1, 1),
-        samples_on_workers=name == "minibatch",
         trainer=KMeansTrainer if is_kmeans else Trainer,
         train=None if budget == 0 else train,
         rounds_to_search=tuning.KMEANS_ROUNDS_TO_SEARCH if is_kmeans else tuning.ROUNDS_TO_SEARCH,

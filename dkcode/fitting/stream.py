@@ -25,7 +25,7 @@ from dkcode.maths.statistics import Anchor, Points, Statistics
 from dkcode.matrices import Block, dense, stack
 from dkcode.models.base import Model
 from dkcode.runtime import Blocks, Demand, Run, Several, Weighted
-from dkcode.runtime.sample import chances_for, drawn
+from dkcode.runtime.drawing import chances_for, drawn
 
 # A weight under this is forgotten, before it can underflow.
 _LEAST_WEIGHT = 1e-100

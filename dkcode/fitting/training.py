@@ -17,7 +17,7 @@ from dkcode.maths.objectives import Objective
 from dkcode.maths.seeding import SEEDINGS
 from dkcode.maths.statistics import Anchor
 from dkcode.matrices import dense, squared_lengths, unit_rows
-from dkcode.runtime import Run, Sample, Weighted
+from dkcode.runtime import Run, Sample, Weighted, ignore
 
 
 class Search(NamedTuple):
@@ -34,7 +34,7 @@ class Trainer:
     sample: Sample
     run: Run
     #: Sees each state that could serve as the model.
-    observe: Callable[[State], None] = lambda state: None
+    observe: Callable[[State], None] = ignore
     #: In a stream, it stands for earlier rows beside those of the sample.
     anchor: Anchor | None = None
 
@@ -42,8 +42,8 @@ class Trainer:
         """Pick rows of the sample as atoms, from `effort` times as many rows as usual."""
         n_atoms, run = self.problem.n_atoms, self.run
         n_rows = effort * tuning.seeding_rows(n_atoms, self._row_work, self.sample.entries)
-        pick = partial(_seeds, method, self._as_seen_by_seeding, n_atoms, run.next_seed())
-        rows = self.sample.thinned(n_rows, run).apply(pick, run)
+        part, rng = self.sample.thinned(n_rows).held, np.random.default_rng(run.next_seed())
+        rows = dense(part.rows[SEEDINGS[method](*self._as_seen_by_seeding(part), n_atoms, rng)])
         return self.objective.operators.adopt(rows).astype(rows.dtype)
 
     def train_thoroughly(self, atoms: np.ndarray) -> Trained:
@@ -63,9 +63,9 @@ class Trainer:
 
     def train_on_minibatches(self, atoms: np.ndarray) -> Trained:
         """Take only minibatches, within the budget of passes."""
-        least = len(self.sample) // tuning.MOST_STEPS_ON_WORKERS
+        least = len(self.sample) // tuning.MOST_MINIBATCHES
         size = self.problem.batch_size or max(self._batch_rows, least)
-        n_rows, budget = self.sample.drawn_from.n_weighted, self.problem.stages.pass_budget
+        n_rows, budget = self.sample.origin.n_weighted, self.problem.stages.pass_budget
         state, n_encoded = self._minibatches(atoms, size, (budget or inf) * n_rows)
         return Trained(state, n_encoded / n_rows)
 
@@ -79,7 +79,8 @@ class Trainer:
 
     def settle(self, key: str, part: Sample, atoms: np.ndarray, tol: float, most: int) -> State:
         """Take at most `most` full rounds on a part of the sample. `key` names them."""
-        blocks, run = part.blocks(self._n_blocks(part), self.run), self.run.part(key)
+        run = self.run.part(key)
+        blocks = part.for_steps(1, max(self._n_blocks(part), 1), self._row_work, run)
         kind, settled = self._settling(tol)
         rule = kind(self.objective, shards(len(blocks), 1), most, tuning.WORST_ROWS, settled)
         (state,) = step.alternate([rule], [atoms], step.reader(blocks, run, self.anchor), run)
@@ -103,7 +104,7 @@ class Trainer:
             a_round = affordable // n_rounds
         n_groups = tuning.blocks_a_batch(size * self._row_work, self._block_work)
         n_groups = min(n_groups, n_rows // n_batches)
-        blocks = self.sample.blocks(n_batches * n_groups, run, n_groups)
+        blocks = self.sample.for_steps(n_batches, n_groups, self._row_work, run)
         momentum, n_steps = self.objective.codebook.momentum, n_rounds * a_round
         schedule = moving_average(n_batches, n_groups, a_round, n_rounds, run.next_seed(), momentum)
         escape = self._escape(n_steps, n_rows / n_batches)
@@ -138,7 +139,7 @@ class Trainer:
     def _search_rows(self) -> Sample:
         """The part of the sample on which moves are judged."""
         n_rows = tuning.search_rows(self.problem.n_atoms, self._row_work)
-        return self.sample.thinned(n_rows, self.run)
+        return self.sample.thinned(n_rows)
 
     @cached_property
     def _row_work(self) -> int:
@@ -150,7 +151,8 @@ class Trainer:
 
     @property
     def _batch_rows(self) -> int:
-        return self.problem.batch_rows(self.sample.drawn_from.source, len(self.sample))
+        origin = self.sample.origin
+        return self.problem.batch_rows(origin.width, origin.row_entries, len(self.sample))
 
     def _n_blocks(self, part: Sample) -> int:
         return min(len(part) * self._row_work // self._block_work, tuning.SAMPLE_BLOCKS)
@@ -197,7 +199,7 @@ class Trainer:
 def seed(trainer: Trainer) -> list[np.ndarray]:
     """Return the first atoms of each start."""
     problem, run = trainer.problem, trainer.run.stage("seed")
-    if (given := problem.given_atoms(trainer.sample.drawn_from.source.dtype)) is not None:
+    if (given := problem.given_atoms(trainer.sample.held.rows.dtype)) is not None:
         return [given] * problem.n_init
     effort = 1 if problem.stages.train else tuning.UNTRAINED_SEEDING_EFFORT
     draw = partial(replace(trainer, run=run).seed, str(problem.init), effort)
@@ -211,9 +213,3 @@ def train(trainer: Trainer, seeds: list[np.ndarray]) -> list[Trained]:
         return [Trained(State.at(atoms)) for atoms in seeds]
     each = [replace(trainer, run=run.part(f"start {number}")) for number in range(len(seeds))]
     return [each[0].best_of(list(map(method, each, seeds)))]
-
-
-def _seeds(
-    method: str, view: Callable[[Weighted], Weighted], n_atoms: int, entropy: int, part: Weighted
-) -> np.ndarray:
-    return dense(part.rows[SEEDINGS[method](*view(part), n_atoms, np.random.default_rng(entropy))])

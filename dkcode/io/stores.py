@@ -13,7 +13,7 @@ import zarr
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from fsspec.config import apply_config
 from zarr.errors import BaseZarrError
-from zarr.storage import FsspecStore, LocalStore, MemoryStore, StorePath, ZipStore
+from zarr.storage import FsspecStore, LocalStore, MemoryStore, ObjectStore, StorePath, ZipStore
 
 from dkcode import places, tuning
 from dkcode.io import lost_chunks
@@ -105,6 +105,10 @@ def local_path(array: zarr.Array) -> Path | None:
     """Where the array lies in the file system, if it does."""
     store = inner_store(array)
     return Path(store.path) if isinstance(store, ZipStore) else local_folder(array)
+
+
+def is_remote(array: zarr.Array) -> bool:
+    return isinstance(inner_store(array), FsspecStore | ObjectStore) and not local_path(array)
 
 
 def place_of(array: zarr.Array) -> str:

@@ -13,7 +13,7 @@ from dkcode.matrices import Block, Rows, dense
 from dkcode.models.applying import blocks_to_measure
 from dkcode.models.base import Model
 from dkcode.runtime import Blocks, Run, shuffled
-from dkcode.runtime.sample import drawn
+from dkcode.runtime.drawing import drawn
 
 
 def sample_of(estimator: Any, X: Any, n_rows: int) -> Rows:

@@ -1,6 +1,7 @@
 """Rows as blocks, and passes over them: one task reads each block and works on it."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
@@ -15,10 +16,12 @@ from dkcode.io.sources.from_dask import has_shuffle
 from dkcode.io.watch import Watch, unguarded
 from dkcode.matrices import Block, Rows, stack, standard
 from dkcode.runtime import tree
-from dkcode.runtime.executor import Calls, Executor, Kept, Monitor, lazy_array
+from dkcode.runtime.cluster import ClusterExecutor
+from dkcode.runtime.executor import Executor, Kept
+from dkcode.runtime.graphs import Calls, Monitor, lazy_array
 from dkcode.runtime.plan import Demand, Plan, even_edges, make_plan
 from dkcode.runtime.run import Run
-from dkcode.runtime.tasks import BlockJob
+from dkcode.runtime.tasks import BlockJob, as_tuple
 
 #: Anything that adds with +. Tuples join, so a 1-tuple for each block lists them in order.
 Summary = TypeVar("Summary")
@@ -45,6 +48,8 @@ class Blocks:
     n_weighted: int
     #: A sample's rows were checked when they were drawn, and its rounds are not passes.
     is_sample: bool = False
+    #: What the workers hold for `reads`.
+    _kept: Sequence[Kept] = ()
     _checked: set[int] = field(default_factory=set, init=False)
 
     @classmethod
@@ -63,11 +68,8 @@ class Blocks:
         plan = make_plan(rows, weights, demand, run.executor.budget())
         return cls.cut(rows, weights, plan, run.executor, prepare)
 
-    def opened(self, run: Run, order: Sequence[int] = ()) -> Self:
-        """Add up the weights, and keep the blocks in memory if the plan says so.
-
-        Where a step reads only some blocks, give the `order` of their use, to spread each step's.
-        """
+    def opened(self, run: Run) -> Self:
+        """Add up the weights, and keep the blocks in memory if the plan says so."""
         blocks = self
         if self.weights:
             run.progress.begin("weights", len(self))
@@ -77,10 +79,10 @@ class Blocks:
             blocks = replace(self, total_weight=float(total), n_weighted=int(count))
         if not (self.plan.keep or has_shuffle(self.reads[0].graph)):
             return blocks
-        rows, weights = self.reads
-        rows = self._persisted(rows, run, order)
-        weights = self._persisted(weights, run, order) if self.weights else weights
-        return replace(blocks, reads=(rows, weights))
+        run.progress.begin("reading", len(self), self.n_rows)
+        rows, kept = self._persisted(self.reads[0], run)
+        weights, also = self._persisted(self.reads[1], run) if self.weights else (self.reads[1], [])
+        return replace(blocks, reads=(rows, weights), _kept=kept + also)
 
     def recut(self, n_blocks: int, run: Run) -> "Blocks":
         """The same rows in even blocks. The job's demand must allow for their size."""
@@ -137,7 +139,7 @@ class Blocks:
         """Give a result for each row; lazily, unless they are in memory. `meta` is one for none."""
         if self.source.lazy:
             return self.lazily(function, run.progress.title.replace(".", "-"), meta)
-        job = partial(_as_tuple, self._job(function, checks=True, is_map=True))
+        job = partial(as_tuple, self._job(function, checks=True, is_map=True))
         return stack(self._add_up(job, self.reads, self._begin(run, None), run))
 
     def lazily(self, function: OfBlock, name: str, meta: Rows, sizes: Sequence = ()) -> da.Array:
@@ -147,12 +149,28 @@ class Blocks:
         sizes = sizes or np.diff(self.plan.edges).tolist()
         return lazy_array(calls, name, sizes, meta, self.watches, self.plan.max_tasks)
 
-    def keep(self, function: OfBlock, run: Run, which: Which = None) -> list[Kept]:
+    def keep(self, function: OfBlock, run: Run) -> list[Kept]:
         """Apply `function` to each block, and leave the results where tasks run."""
+        calls = self._counted_calls(function, run, None)
+        return self.executor.keep(calls, run.monitor(), in_turn=not self._kept)
+
+    def keep_sums(self, summarise: OfBlock, run: Run, which: Which) -> list[Kept]:
+        """As `reduce`, but leave the sums in parts on a cluster's workers."""
+        assert isinstance(self.executor, ClusterExecutor)
+        calls = self._counted_calls(summarise, run, which)
+        kept = self.executor.keep_sums(calls, self.plan, run.monitor())
+        self._checked.update(range(len(self)) if which is None else which)
+        return kept
+
+    def _counted_calls(self, function: OfBlock, run: Run, which: Which) -> Calls:
         which = self._begin(run, which)
         job = self._job(function, checks=not self._checked.issuperset(which))
         run.journal.rows_read += self.rows_in(which)
-        return self.executor.keep(self._calls(job, self.reads, which), run.monitor())
+        return self._calls(job, self.reads, which)
+
+    def arguments(self) -> Sequence[Sequence[Any]]:
+        """Of each block's job: its first row's number, and nodes for its rows and their weights."""
+        return self._calls(None, self.reads, range(len(self))).arguments
 
     def _begin(self, run: Run, which: Which) -> Sequence[int]:
         run.clock.check()
@@ -167,28 +185,26 @@ class Blocks:
         return BlockJob.on(self.source, function, self.prepare, checks=checks, is_map=is_map)
 
     def _calls(self, job: Any, inputs: Sequence[Reads], which: Sequence[int]) -> Calls:
-        arguments = [[self.plan.edges[i], *(reads.nodes[i] for reads in inputs)] for i in which]
+        arguments = [[self.plan.edges[i], *[reads.nodes[i] for reads in inputs]] for i in which]
         upstream = {key: node for reads in inputs for key, node in reads.graph.items()}
         return Calls(job, arguments, upstream)
 
     def _add_up(self, job: Any, inputs: Sequence[Reads], which: Sequence[int], run: Run) -> Any:
-        """The sum so far is checkpointed after each subtree."""
+        """The sum so far is checkpointed after each stretch of blocks."""
         done, record = run.part("pass").resume(tree.PartialSum())
         run.progress.advance(min(done.n_blocks, len(which)))
-        parts = list(tree.subtrees(which, done.n_blocks, self.executor.n_threads()))
-        subtrees = (self._calls(job, inputs, blocks) for _, blocks in parts)
-        sums = self.executor.add_up(subtrees, run.monitor(), self.plan.reads_ahead)
-        for (size, blocks), summary in zip(parts, sums, strict=True):
-            run.journal.rows_read += self.rows_in(blocks)
-            record(done := done.plus(size, summary))
+        if left := which[done.n_blocks :]:
+            calls = self._calls(job, inputs, left)._replace(first=done.n_blocks)
+            with closing(self.executor.add_up(calls, self.plan, run.monitor())) as stretches:
+                for stretch in stretches:
+                    run.journal.rows_read += self.rows_in(which[done.n_blocks : stretch.n_blocks])
+                    record(done := tree.joined(done, stretch))
         return done.total()
 
-    def _persisted(self, reads: Reads, run: Run, order: Sequence[int]) -> Reads:
-        run.progress.begin("reading", len(self), self.n_rows)
-        indices = order or range(len(self))
-        calls = Calls(standard, [(reads.nodes[index], None) for index in indices], reads.graph)
-        kept = self.executor.keep(calls, run.stage("read").monitor(), in_turn=bool(order))
-        return Reads([kept[place] for place in np.argsort(indices)], {})
+    def _persisted(self, reads: Reads, run: Run) -> tuple[Reads, list[Kept]]:
+        calls = Calls(standard, [(node, None) for node in reads.nodes], reads.graph)
+        nodes, kept = self.executor.keep_blocks(calls, run.stage("read").monitor())
+        return Reads(nodes, {}), kept
 
 
 def _reads(source: Source | None, plan: Plan) -> Reads:
@@ -200,10 +216,6 @@ def _reads(source: Source | None, plan: Plan) -> Reads:
 
 def _each(functions: Sequence[OfBlock], block: Block) -> tree.Several:
     return tree.Several(tuple(function(block) for function in functions))
-
-
-def _as_tuple(job: Callable[..., Summary], *arguments: Any) -> tuple[Summary]:
-    return (job(*arguments),)
 
 
 def _listed(start: int, weights: np.ndarray) -> tuple[np.ndarray]:

@@ -1,65 +1,29 @@
-"""Turn calls of a function into task graphs, and run them on this process's threads."""
+"""Run calls of a function on this process's threads."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from inspect import isfunction
-from typing import Any, NamedTuple
+import threading
+from collections.abc import Callable, Generator, Hashable, Sequence
+from copy import copy
+from typing import Any
 
 import dask
-import dask.array as da
 import dask.threaded
 import psutil
 from dask.callbacks import Callback
-from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
-from dask.optimization import cull
+from dask.local import get_sync
 from dask.system import CPU_COUNT
-from dask.task_spec import DataNode, Task, TaskRef
+from dask.task_spec import DataNode
 
-from dkcode import tuning
-from dkcode.io.keys import Graph, unique_name
-from dkcode.io.watch import Watch, guarding
-from dkcode.runtime import tree
+from dkcode import threads, tuning
+from dkcode.backends.cpu.blas import one_blas_thread
+from dkcode.matrices import slices
+from dkcode.runtime import tasks, tree
 from dkcode.runtime.budget import Budget, configured_limit, machine_memory
-from dkcode.runtime.progress import Progress
-from dkcode.runtime.tasks import call, reading_ahead
+from dkcode.runtime.graphs import Calls, Monitor, Work, runs_of, sums_of, work_of
+from dkcode.runtime.plan import Plan
 
 #: A result that stays where tasks run. It can be an argument of later calls.
 Kept = Any
-#: Annotates a lazy result with how many of its tasks fit in the budget at once.
-MAX_TASKS = "dkcode_max_tasks"
-
-
-class Calls(NamedTuple):
-    """A function, and the arguments of each call: values, or nodes that `upstream` completes."""
-
-    function: Callable[..., Any]
-    arguments: Sequence[Sequence[Any]]
-    upstream: Graph | None = None
-
-
-class Monitor(NamedTuple):
-    """Names a stage's tasks and follows them. `poll` is called often, and may raise to end them."""
-
-    progress: Progress
-    stage: str
-    poll: Callable[[], None]
-    advances: bool
-
-    def new_name(self, stage: str = "") -> str:
-        return unique_name(f"{self.progress.title}-{stage or self.stage}".replace(" ", "-"))
-
-
-class Work(NamedTuple):
-    """A graph, and the keys to compute. Each `counted` key stands for `blocks_each` blocks."""
-
-    graph: Graph
-    keys: list[Hashable]
-    counted: Sequence[Hashable]
-    monitor: Monitor
-    blocks_each: float = 1
-
-    def advance(self, n_tasks: int) -> None:
-        if self.monitor.advances:
-            self.monitor.progress.advance(n_tasks * self.blocks_each)
+Stretches = Generator[tree.PartialSum, None, None]
 
 
 class Executor:
@@ -68,102 +32,101 @@ class Executor:
     shares_memory = True
     dashboard_link: str | None = None
 
-    def __init__(self, get: Any = dask.threaded.get, threads: int | None = None) -> None:
-        self._get, self._threads = get, threads or dask.config.get("num_workers", None) or CPU_COUNT
+    def __init__(self, get: Any = dask.threaded.get, n_threads: int | None = None) -> None:
+        self._get = get
+        #: Of this process, and how many of them may each hold a block.
+        self.own_threads = self._max_tasks = n_threads or (1 if get is get_sync else _configured())
 
     def budget(self) -> Budget:
         limit, free = configured_limit() or machine_memory(), psutil.virtual_memory().available
-        return Budget(limit, threads=self._threads, free=free)
+        return Budget(limit, threads=self._max_tasks, free=free)
 
     def n_threads(self) -> int:
-        return self._threads
+        return self._max_tasks
 
     def limited(self, max_tasks: int) -> "Executor":
         """Run no more tasks at once in the client than its memory holds."""
-        return Executor(self._get, min(self._threads, max_tasks))
+        other = copy(self)
+        other._max_tasks = min(self._max_tasks, max_tasks)
+        return other
+
+    def for_steps(
+        self, cut: Hashable, blocks: Sequence[Any], n_groups: int, work: int
+    ) -> "Executor":
+        """For many steps of this much work on a sample here. `blocks` has each one's arguments."""
+        return self.here()
+
+    def here(self) -> "Executor":
+        """For rows that lie in this process."""
+        return Executor(n_threads=self.own_threads)
 
     def fetch(self, calls: Calls, monitor: Monitor) -> list[Any]:
         """Return the result of each call."""
-        return self.run(work_of(calls, monitor))
+        if (values := self._values_without_graph(calls)) is None:
+            return self.run(work_of(calls, monitor))
+        function = _followed(calls.function, monitor)
+
+        def call(nodes: Sequence[Any]) -> Any:
+            return function(*tasks.read(nodes, values))
+
+        with one_blas_thread(), threads.using(self.own_threads):
+            return threads.each(call, calls.arguments, self._max_tasks)
 
     def keep(self, calls: Calls, monitor: Monitor, in_turn: bool = False) -> list[Kept]:
         """Leave the results where they are made. `in_turn` deals them out to the workers."""
         return [DataNode(None, value) for value in self.fetch(calls, monitor)]
 
-    def add_up(self, subtrees: Iterable[Calls], monitor: Monitor, read_ahead: bool) -> Iterator:
-        """Yield the sum of each subtree's results."""
-        for calls in subtrees:
-            if len(calls.arguments) == 1 and not calls.upstream:
-                # Small fits take hundreds of steps that are each cheaper than building a graph.
-                read = [a() if isinstance(a, Task | DataNode) else a for a in calls.arguments[0]]
-                total = call(calls.function, *read)
-                monitor.progress.advance()
-                yield total
-            else:  # results need not travel, so the last sum is cheaper here than in a task
-                yield tree.add_all(*self.run(self._sum(calls, monitor, read_ahead, tree.FAN_IN)))
+    def keep_blocks(self, calls: Calls, monitor: Monitor) -> tuple[list[Any], list[Kept]]:
+        """For later passes. Return a node for each result, and what must be held meanwhile."""
+        return self.keep(calls, monitor), []
+
+    def add_up(self, calls: Calls, plan: Plan, monitor: Monitor) -> Stretches:
+        """Yield the sums of the calls' results, one stretch after another."""
+        values, most = self._values_without_graph(calls), self._max_tasks
+        for stretch in slices(len(calls.arguments), tuning.BLOCKS_A_THREAD * most):
+            part = calls.part(stretch)
+            if values is None:  # its tasks are short, as only their ends are seen
+                runs = list(runs_of(part, most, tree.FAN_IN))
+                yield tree.joined(*self.run(sums_of(part, runs, plan.reads_ahead, monitor)))
+                continue
+            job, reads = _followed(calls.function, monitor), part.arguments
+            with threads.using(self.own_threads):
+                total = tasks.add_up(job, reads, values, part.first, plan.reads_ahead, most)
+            yield total
 
     def run(self, work: Work) -> list[Any]:
-        counted = set(work.counted)
-
         def report(key: Hashable, *_: object) -> None:
-            if key in counted:
-                work.advance(1)
+            if key in work.counted:
+                work.monitor.advance(work.counted[key])
                 work.monitor.poll()
 
         # Passed in, not made active: active callbacks are shared by all threads.
         callbacks = [*Callback.active, (None, None, None, report, None)]
-        found = self._get(work.graph, work.keys, num_workers=self._threads, callbacks=callbacks)
+        found = self._get(work.graph, work.keys, num_workers=self._max_tasks, callbacks=callbacks)
         return list(found)
 
     def release(self) -> None:
         """Results in this process go with their last reference."""
 
-    def _sum(self, calls: Calls, monitor: Monitor, read_ahead: bool, n_tops: int) -> Work:
-        """The calls, and tasks that add their results until at most `n_tops` sums are left."""
-        least = tuning.TASKS_TO_READ_AHEAD * tree.FAN_IN * self.n_threads()
-        work = work_of(calls, monitor, read_ahead and len(calls.arguments) >= least)
-        level = work.keys
-        while len(level) > n_tops:
-            name, groups = monitor.new_name("add"), tree.in_groups(level)
-            level = [(name, index) for index in range(len(groups))]
-            for key, group in zip(level, groups, strict=True):
-                work.graph[key] = Task(key, tree.add_all, *map(TaskRef, group))
-        return work._replace(keys=level, blocks_each=len(calls.arguments) / len(work.keys))
+    def _values_without_graph(self, calls: Calls) -> dict[Hashable, Any] | None:
+        """Calls that wait for nothing are a plain map, unless dask's diagnostics are watching."""
+        is_plain = self._get in (dask.threaded.get, get_sync) and not Callback.active
+        return calls.values() if is_plain else None
 
 
-def lazy_array(
-    calls: Calls, name: str, sizes: Sequence[int], meta: Any, watches: Sequence[Watch], most: int
-) -> da.Array:
-    """Each call gives a chunk, of as many rows as its size. `most` of them may run at once."""
-    model, name, zeros = unique_name(f"{name}-model"), unique_name(name), (0,) * (meta.ndim - 1)
-    keys: list[Hashable] = [(name, index, *zeros) for index in range(len(sizes))]
-    graph = _graph(calls, keys, model, watches)
-    layer = MaterializedLayer(graph, annotations={MAX_TASKS: most})
-    chunks = (tuple(sizes), *((size,) for size in meta.shape[1:]))
-    return da.Array(HighLevelGraph({name: layer}, {name: set()}), name, chunks, meta=meta)
+def _configured() -> int:
+    pool = dask.config.get("pool", None)
+    return dask.config.get("num_workers", None) or getattr(pool, "_max_workers", CPU_COUNT)
 
 
-def work_of(calls: Calls, monitor: Monitor, reads_ahead: bool = False) -> Work:
-    """A task for each call; or for each group of them, to read one while it works on another."""
-    if reads_ahead:
-        calls = calls._replace(arguments=tree.in_groups(calls.arguments))
-    name = monitor.new_name()
-    keys: list[Hashable] = [(name, index) for index in range(len(calls.arguments))]
-    graph = _graph(calls, keys, monitor.new_name("model"), (), reads_ahead)
-    return Work(graph, keys, keys, monitor)
+def _followed(function: Callable[..., Any], monitor: Monitor) -> Callable[..., Any]:
+    """Only the calling thread draws: in a notebook, another's output may go to another cell."""
+    caller = threading.get_ident()
 
+    def followed(*arguments: Any) -> Any:
+        result = function(*arguments)
+        monitor.advance(1, draws=threading.get_ident() == caller)
+        monitor.poll()
+        return result
 
-def _graph(
-    calls: Calls, keys: list[Hashable], model: str, watches: Sequence[Watch], grouped: bool = False
-) -> Graph:
-    function: Any = calls.function
-    graph: Graph = {}
-    # Any other callable may hold the model. As one node it is sent once, and outlives a worker.
-    if watches or not isfunction(function):
-        graph[model], function = guarding(model, function, watches), TaskRef(model)
-    for key, arguments in zip(keys, calls.arguments, strict=True):
-        if grouped:
-            graph[key] = reading_ahead(key, function, arguments)
-        else:
-            graph[key] = Task(key, call, function, *arguments)
-    return cull(calls.upstream | graph, list(graph))[0] if calls.upstream else graph
+    return followed

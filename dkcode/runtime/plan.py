@@ -52,7 +52,9 @@ class Plan:
     sample_rows: int
     keep: bool  # whether blocks stay in memory between passes
     max_tasks: int  # that may run at once in the client
-    reads_ahead: bool = False  # whether a task has room to read a block while it works on another
+    reads_ahead: int = 0  # the blocks that each thread has on their way while it works on another
+    blocks_a_task: int = 1  # at most, on a cluster
+    summary_bytes: int = 0
     least_sample: int = 0  # rows
     least_limit: int = 0  # with which each process that runs tasks can follow this plan
 
@@ -109,7 +111,8 @@ def make_plan(
     held = sample_bytes + _WAITING_SUMMARIES * demand.summary_bytes
     if budget.workers:
         room = sum(usable(limit) - threads * need for limit, threads in budget.workers)
-        keep = demand.rereads and data_bytes <= tuning.KEPT_SHARE * room - sample_bytes
+        room -= len(budget.workers) * sample_bytes  # any of them may come to hold it
+        keep = demand.rereads and data_bytes <= tuning.KEPT_SHARE * room
         held += max(threads for _, threads in budget.workers) * need
         held += demand.kept_bytes // len(budget.workers)
     else:
@@ -118,15 +121,25 @@ def make_plan(
         spare -= data_bytes if keep else 0
         allowance = spare // budget.threads
         held += need + demand.client_bytes + sample_bytes
+    room_ahead = 0 if keep else max(allowance // need - 1, 0)
     return Plan(
         edges,
         sample_rows,
         keep=keep,
         max_tasks=max(spare // need, 1),
-        reads_ahead=allowance >= 2 * need and not (keep or rows.resident),
+        reads_ahead=min(_wanted_ahead(rows, edges, budget), room_ahead),
+        blocks_a_task=max(tuning.TASK_BYTES // (_tallest(edges) * row_bytes), 1),
+        summary_bytes=demand.summary_bytes,
         least_sample=least_sample,
         least_limit=limit_for(held),
     )
+
+
+def _wanted_ahead(rows: Source, edges: Sequence[int], budget: Budget) -> int:
+    if rows.is_remote:
+        return tuning.REMOTE_READS_AHEAD
+    n_threads = sum(count for _, count in budget.workers) or budget.threads
+    return 1 if len(edges) > tuning.BLOCKS_TO_READ_AHEAD * n_threads and not rows.resident else 0
 
 
 def _wanted_rows(demand: Demand, n_rows: int, row_bytes: int) -> int:
@@ -158,10 +171,13 @@ def _share_out(
     waiting = _WAITING_SUMMARIES * demand.summary_bytes
     least_sample = demand.least_sample * sample_row_bytes
     in_client = demand.client_bytes + (0 if budget.workers else waiting + least_task)
-    # Shuffling copies the sample.
-    require_room("this process", budget.client, in_client + 2 * least_sample)
     room, parts = usable(budget.client), tuning.SAMPLE_MEMORY_PARTS
-    sample = min(demand.wanted_sample * sample_row_bytes, room // parts, (room - in_client) // 2)
+    sample = demand.wanted_sample * sample_row_bytes
+    # Shuffling copies the sample. On a cluster, the client sees only a few of its rows.
+    if not budget.workers:
+        in_client += 2 * least_sample
+        sample = min(sample, room // parts, (room - in_client) // 2 + least_sample)
+    require_room("this process", budget.client, in_client)
     kept = demand.kept_bytes // max(len(budget.workers), 1)
     for limit, threads in budget.workers:
         in_worker = waiting + threads * least_task

@@ -29,13 +29,21 @@ class Progress:
 
     def begin(self, stage: str, n_blocks: int, n_rows: int = 0) -> None:
         self.stage, self._total, self._n_rows = stage, max(n_blocks, 1), n_rows
-        self._done, self._began = 0.0, time.monotonic()
+        self._done = 0.0
+        self._began: float | None = time.monotonic()
 
-    def advance(self, n_blocks: float = 1) -> None:
+    def advance(self, n_blocks: float = 1, draws: bool = True) -> None:
         self._done += n_blocks
-        if self._display and (now := time.monotonic()) >= self._draws_at:
+        if draws and self._display and (now := time.monotonic()) >= self._draws_at:
             self._draws_at = now + tuning.REDRAW_SECONDS
             self._display.draw(self)
+
+    def show(self, stage: str, share: float) -> None:
+        """For work that is done elsewhere, and reports now and then."""
+        if stage:
+            self.begin(stage, 1)
+            self._began = None
+            self.advance(share)
 
     def log(self, text: str) -> None:
         """Write a lasting line above the bar."""
@@ -47,7 +55,7 @@ class Progress:
 
     @property
     def details(self) -> str:
-        seconds, facts = time.monotonic() - self._began, [self.note]
+        seconds, facts = self._began and time.monotonic() - self._began, [self.note]
         if self.share and seconds:
             if self._n_rows:
                 facts.append(f"{tqdm.format_sizeof(self.share * self._n_rows / seconds)} rows/s")

@@ -6,14 +6,16 @@ are paths, such as "start 0/refine/pass". A new entry replaces those inside it a
 
 import time
 from collections.abc import Callable, Iterable
+from copy import copy
 from math import inf
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from dkcode import tuning
+from dkcode import threads, tuning
 from dkcode.runtime.cluster import active_executor
-from dkcode.runtime.executor import Monitor
+from dkcode.runtime.executor import Executor
+from dkcode.runtime.graphs import Monitor
 from dkcode.runtime.progress import Progress
 
 
@@ -34,6 +36,7 @@ class Journal:
         self.entries, self._changed, self.is_kept = entries or {}, changed, changed is not None
         self.rows_read = 0
         self._entered: set[str] = set()
+        self._has_recorded = False
 
     def enter(self, key: str) -> Entry | None:
         if key in self._entered:
@@ -48,11 +51,45 @@ class Journal:
         kept = self.entries.keys() if key.rpartition("/")[2] == "pass" else self._entered
         earlier = {name: own for name, own in self.entries.items() if name in kept}
         self.entries = earlier | {key: entry}  # at once, so that a signal finds the entries whole
+        self._has_recorded = True
         self._changed()
+
+    # A stage that runs in another process has a journal of its own.
+
+    def ahead(self) -> "Journal":
+        """The entries of the stages that have not begun, in portable form."""
+        other = Journal({key: own for key, own in self.entries.items() if key not in self._entered})
+        other.rows_read = self.rows_read
+        return other
+
+    def anew(self, changed: Callable[[], None]) -> "Journal":
+        """The same entries, for stages that begin again."""
+        other = Journal(self.entries, changed)
+        other.rows_read = self.rows_read
+        return other
+
+    def portable(self) -> "Journal":
+        other = copy(self)
+        other._changed = None
+        return other
+
+    def adopt(self, other: "Journal", has_ended: bool) -> None:
+        """Take what has become of the entries that were `ahead`."""
+        if not self._changed:
+            return
+        earlier = {key: own for key, own in self.entries.items() if key in self._entered}
+        self._entered |= other._entered if has_ended else set()
+        if other._has_recorded:
+            self.entries = earlier | other.entries
+            self._changed()
 
 
 State = TypeVar("State")
 Observer = Callable[[State], None]
+
+
+def ignore(state: object) -> None:
+    """The observer of what nobody follows."""
 
 
 class OutOfTime(Exception):
@@ -99,11 +136,19 @@ class Clock:
 class Run:
     """Passed to all that reads rows. Its stages are copies that differ in `key` and `name`.
 
-    As a context manager, it closes its progress bar and frees what it left on the workers.
+    As a context manager, it lends this process's threads to the code within. Then it closes its
+    progress bar, and frees what it left on the workers.
     """
 
-    def __init__(self, title: str, journal: Journal | None = None, is_silent: bool = False) -> None:
-        self.executor, self.clock, self.journal = active_executor(), Clock(), journal or Journal()
+    def __init__(
+        self,
+        title: str,
+        journal: Journal | None = None,
+        is_silent: bool = False,
+        executor: Executor | None = None,
+    ) -> None:
+        self.executor = executor or active_executor()
+        self.clock, self.journal = Clock(), journal or Journal()
         self.progress = Progress(title, self.executor.dashboard_link, is_silent)
         #: The stage's place in a checkpoint, and what the progress bar and the dashboard call it.
         self.key, self.name = "", "pass"
@@ -113,6 +158,10 @@ class Run:
 
     def stage(self, name: str) -> Self:
         return self._with(key=self.part(name).key, name=name)
+
+    def named(self, name: str) -> Self:
+        """The same stage, shown under another name."""
+        return self._with(name=name)
 
     def part(self, key: str) -> Self:
         """A stage that is shown under this one's name."""
@@ -158,7 +207,7 @@ class Run:
     def resume(self, first: Any) -> tuple[Any, Observer]:
         """Return the state from which this stage starts, and what records a later one."""
         if not self.journal.is_kept:
-            return first, lambda state: None
+            return first, ignore
         if entry := self.journal.enter(self.key):
             first, self.journal.rows_read, self.rng.bit_generator.state = entry
         return first, self._record
@@ -190,9 +239,12 @@ class Run:
         return Monitor(self.progress, self.name, self.clock.check, advances)
 
     def __enter__(self) -> Self:
+        self._threads = threads.using(self.executor.own_threads)
+        self._threads.__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._threads.__exit__()
         self.executor.release()
         self.progress.close()
 

@@ -1,24 +1,25 @@
-"""A shuffled sample of the rows, drawn in one pass and held by the client or by the workers."""
+"""A shuffled sample of the rows, held by this process or by one of a cluster's workers."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
-from itertools import pairwise
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
-from dask.task_spec import Task
+from dask.sizeof import sizeof
 
 from dkcode import tuning
-from dkcode.io.checks import NothingToFit
-from dkcode.io.sources import Reads, Source, in_memory, shaped
-from dkcode.matrices import Block, Rows, dense, entries_a_row, stack
-from dkcode.runtime.blocks import Blocks, OnWorkers, same
-from dkcode.runtime.executor import Executor, Kept
+from dkcode.io.sources import in_memory
+from dkcode.matrices import Block, Rows, entries_a_row
+from dkcode.runtime import visits
+from dkcode.runtime.blocks import Blocks, OnWorkers
+from dkcode.runtime.executor import Kept
 from dkcode.runtime.plan import Plan, even_edges
-from dkcode.runtime.run import Run
+from dkcode.runtime.run import Observer, Run, ignore
 
 Result = TypeVar("Result")
+RowsOfRows = Callable[[np.ndarray], np.ndarray]
 
 
 class Weighted(NamedTuple):
@@ -37,213 +38,127 @@ class Weighted(NamedTuple):
         return type(self)(rows[kept], weights[kept] / chances[kept])
 
 
-class Sample:
-    """Rows in random order, in this process. It is whole if it has every row that has weight."""
+class Origin(NamedTuple):
+    """What work on a sample knows of all the rows, and of their plan."""
 
-    def __init__(self, held: Any, drawn_from: Blocks, is_whole: bool, run: Run) -> None:
-        self._held, self.drawn_from, self.is_whole = held, drawn_from, is_whole
-        self.shape, self.entries, self.total_weight = self.apply(_facts, run)
+    width: int
+    row_entries: int
+    n_weighted: int
+    max_tasks: int
+
+    @classmethod
+    def of(cls, blocks: Blocks) -> Self:
+        rows = blocks.source
+        return cls(rows.shape[1], rows.row_entries, blocks.n_weighted, blocks.plan.max_tasks)
+
+
+class Drawn(ABC):
+    """A sample, wherever it lies. It is whole if it has every row that has weight."""
+
+    shape: tuple[int, int]
+    is_whole: bool
 
     def __len__(self) -> int:
         return self.shape[0]
 
-    def apply(self, function: Callable[[Weighted], Result], run: Run) -> Result:
-        """Call `function` where the rows are."""
-        return function(self._held)
-
-    def map_then_apply(
-        self, each: Callable[[Block], Any], n_blocks: int, then: Callable[..., Result], run: Run
+    @abstractmethod
+    def visit(
+        self,
+        stage: Callable[["Sample", Run, Observer], Result],
+        run: Run,
+        observe: Observer = ignore,
     ) -> Result:
-        """Call `each` on even blocks, and `then` on its results and the rows, where those are."""
-        return then(self.blocks(n_blocks, run).reduce(lambda b: (each(b),), run), self._held)
+        """Run a stage where the rows are. It, its states and its result must be portable."""
 
-    def fetched(self, run: Run) -> Weighted:
-        return self.apply(same, run)
+    @abstractmethod
+    def mapped(self, function: RowsOfRows, width: int, run: Run) -> "Drawn":
+        """Apply a function of dense rows."""
 
-    def thinned(self, n_rows: int, run: Run) -> Self:
+    def fetched(self, n_rows: int, run: Run) -> Weighted:
+        """About this many of its rows, in this process."""
+        return self.visit(partial(_thinned, n_rows), run)
+
+
+@dataclass(frozen=True, eq=False)
+class Sample(Drawn):
+    """Rows in random order, in this process."""
+
+    held: Weighted
+    origin: Origin
+    is_whole: bool
+    #: The sizes to which it was thinned, which tell it from other parts of the same sample.
+    lineage: tuple[int, ...] = ()
+
+    @property
+    def shape(self) -> tuple[int, int]:  # type: ignore[override]
+        return self.held.rows.shape
+
+    @property
+    def entries(self) -> int:
+        return entries_a_row(self.held.rows)
+
+    @cached_property
+    def total_weight(self) -> float:
+        return float(self.held.weights.sum())
+
+    def __sizeof__(self) -> int:
+        return sizeof(tuple(self.held))
+
+    def visit(self, stage: Callable[..., Result], run: Run, observe: Observer = ignore) -> Result:
+        return stage(self, run, observe)
+
+    def thinned(self, n_rows: int) -> Self:
         if n_rows >= len(self):
             return self
-        return self._changed(partial(Weighted.thinned, n_rows=n_rows), run)
+        return replace(self, held=self.held.thinned(n_rows), lineage=(*self.lineage, n_rows))
 
-    def mapped(self, function: Callable[[np.ndarray], np.ndarray], width: int, run: Run) -> Self:
-        """Apply a function of dense rows."""
-        rows = np.empty((len(self), width), self._held.rows.dtype)
+    def mapped(self, function: RowsOfRows, width: int, run: Run) -> Self:
+        rows = np.empty((len(self), width), self.held.rows.dtype)
 
         def fill(block: Block) -> int:
             rows[block.start : block.start + len(block.rows)] = function(block.rows)
             return 0
 
         self.blocks(rows.size // tuning.FEATURE_BLOCK_NUMBERS, run).reduce(fill, run)
-        return self._changed(lambda held: Weighted(rows, held.weights), run)
+        return replace(self, held=Weighted(rows, self.held.weights))
 
-    def blocks(self, n_blocks: int, run: Run, n_groups: int = 1) -> Blocks:
-        """Cut it evenly. Block i is in group i mod `n_groups`, which one worker has."""
-        edges = even_edges(len(self), n_blocks)
-        rows, weights, executor = self._sources(edges, n_groups, run)
-        plan = Plan(edges, sample_rows=0, keep=False, max_tasks=self.drawn_from.plan.max_tasks)
-        blocks = Blocks.cut(rows, weights, plan, executor)
+    def blocks(self, n_blocks: int, run: Run) -> Blocks:
+        """Cut it evenly."""
+        plan = Plan(even_edges(len(self), n_blocks), 0, keep=False, max_tasks=self.origin.max_tasks)
+        rows, weights = map(in_memory, self.held)
+        blocks = Blocks.cut(rows, weights, plan, run.executor.here())
         return replace(blocks, total_weight=self.total_weight, is_sample=True)
 
-    def _changed(self, change: Callable[[Weighted], Weighted], run: Run) -> Self:
-        return type(self)(change(self._held), self.drawn_from, self.is_whole, run)
+    def for_steps(self, n_batches: int, n_groups: int, row_work: int, run: Run) -> Blocks:
+        """Block i is in group i mod `n_groups`. Each step must read one of each group, in order."""
+        blocks = self.blocks(n_batches * n_groups, run)
+        cut: Hashable = self.lineage, n_batches, n_groups
+        work, n_groups = len(self) * row_work // n_batches, min(n_groups, len(blocks))
+        executor = run.executor.for_steps(cut, blocks.arguments(), n_groups, work)
+        return replace(blocks, executor=executor.limited(self.origin.max_tasks))
 
-    def _sources(self, edges: list[int], n_groups: int, run: Run) -> tuple[Any, Any, Executor]:
-        return in_memory(self._held.rows), in_memory(self._held.weights), Executor()
 
-
-class SampleOnWorkers(Sample):
+@dataclass(frozen=True, eq=False)
+class SampleOnWorker(Drawn):
     """The same rows in the same order, so a fit gives the same bits."""
 
-    def apply(self, function: Callable[[Weighted], Result], run: Run) -> Result:
-        workers = OnWorkers(self.drawn_from.executor, run)
-        return workers.fetch(run.name, function, [(self._held,)])[0]
+    #: A `Sample`. If its worker dies, dask draws it again.
+    kept: Kept
+    shape: tuple[int, int]
+    is_whole: bool
 
-    def map_then_apply(
-        self, each: Callable[[Block], Any], n_blocks: int, then: Callable[..., Result], run: Run
-    ) -> Result:
-        return self.apply(partial(_map_then_apply, each, n_blocks, then), run)
+    def visit(self, stage: Callable[..., Result], run: Run, observe: Observer = ignore) -> Result:
+        return visits.visit(self.kept, stage, run, observe)
 
-    def mapped(self, function: Callable[[np.ndarray], np.ndarray], width: int, run: Run) -> Self:
-        n_parts = len(self) * width // tuning.FEATURE_BLOCK_NUMBERS
-        return self._changed(partial(_map_in_parts, function, n_parts), run)
-
-    def _changed(self, change: Callable[[Weighted], Weighted], run: Run) -> Self:
-        (held,) = OnWorkers(self.drawn_from.executor, run).keep("sample", change, [(self._held,)])
-        return type(self)(held, self.drawn_from, self.is_whole, run)
-
-    def _sources(self, edges: list[int], n_groups: int, run: Run) -> tuple[Any, Any, Executor]:
-        workers, source = OnWorkers(self.drawn_from.executor, run), self.drawn_from.source
-        cut = partial(_group, edges, n_groups)
-        groups = workers.keep("cut", cut, [(group, self._held) for group in range(n_groups)])
-        groups = workers.keep("deal", same, zip(groups), in_turn=True)
-        entries = self.entries if source.is_sparse else None
-        rows = _InGroups(groups, 0, shaped(self.shape, source.dtype), entries)
-        return rows, _InGroups(groups, 1, shaped(self.shape[:1], float), None), workers.executor
+    def mapped(self, function: RowsOfRows, width: int, run: Run) -> Self:
+        call = partial(visits.with_own_threads, partial(_mapped, function, width))
+        (kept,) = OnWorkers(run.executor, run).keep(run.name, call, [(self.kept,)])
+        return replace(self, kept=kept, shape=(len(self), width))
 
 
-class _InGroups(Source):
-    """The rows (field 0) or the weights (field 1) of blocks that the workers keep in groups."""
-
-    def __init__(self, groups: list[Kept], field: int, array: Any, entries: int | None) -> None:
-        super().__init__(array, entries)
-        self._groups, self._field = groups, field
-
-    def reads(self, edges: Sequence[int]) -> Reads:
-        places = (divmod(index, len(self._groups)) for index in range(len(edges) - 1))
-        return Reads([Task(None, _pick, self._groups[i], at, self._field) for at, i in places], {})
+def _thinned(n_rows: int, sample: Sample, *_: Any) -> Weighted:
+    return sample.thinned(n_rows).held
 
 
-def draw_sample(blocks: Blocks, run: Run, share: float = 1.0, on_workers: bool = False) -> Sample:
-    """Draw about `plan.sample_rows` rows from a share of the blocks, heavy rows more often."""
-    run, wanted, which = run.stage("sample"), blocks.plan.sample_rows, sampled_blocks(blocks, share)
-    share = blocks.rows_in(which) / blocks.n_rows
-    seeds = run.rng.integers(2**63, size=2).tolist()
-    draw = partial(_draw, chances_for(wanted / share, blocks), seeds[0])
-    is_whole = share == 1 and wanted >= blocks.n_weighted
-    # A checkpoint holds the rows if the client had them, and otherwise only that they were drawn.
-    saved, record = run.resume(None)
-    if saved is None and (run.executor.shares_memory or not on_workers):
-        record(saved := shuffled(seeds[1], list(blocks.reduce(draw, run, which))))
-    if saved:
-        return Sample(saved, blocks, is_whole, run)
-    pieces = blocks.keep(draw, run if saved is None else run.aside(), which)
-    shuffle = partial(_shuffled_pieces, seeds[1])
-    (kept,) = OnWorkers(blocks.executor, run).keep("shuffle", shuffle, [tuple(pieces)])
-    sample = SampleOnWorkers(kept, blocks, is_whole, run)
-    if saved is None:
-        record(())
-    return sample
-
-
-def sampled_blocks(blocks: Blocks, share: float) -> Sequence[int]:
-    """The blocks from which a sample is drawn: that share, or more if it needs more rows."""
-    return blocks.spread(max(share, min(blocks.plan.least_sample / blocks.n_weighted, 1)))
-
-
-def chances_for(wanted: float, blocks: Blocks) -> Callable[[Block], np.ndarray]:
-    """Half of a row's chance follows its weight and half is even, so no few rows take it all."""
-    even = 1.0 if wanted >= blocks.n_weighted else wanted / blocks.n_weighted / 2
-    return partial(_chances, even, wanted / blocks.total_weight / 2)
-
-
-def drawn(block: Block, chances: np.ndarray, seed: int) -> Weighted:
-    """Pick each row with its chance."""
-    chances = np.minimum(chances, 1) * (block.weights > 0)
-    chosen = uniform_numbers(block.start, len(chances), seed) < chances
-    rows = block.rows if chosen.all() else block.rows[chosen]
-    return Weighted(rows, block.weights[chosen] / chances[chosen])
-
-
-def uniform_numbers(start: int, n_rows: int, seed: int) -> np.ndarray:
-    """A uniform number for each row, the same however the rows are cut into blocks."""
-    return np.random.Generator(np.random.PCG64(seed).advance(start)).random(n_rows)
-
-
-def shuffled(seed: int, pieces: list[Weighted]) -> Weighted:
-    """Join the pieces in random order. The list is emptied on the way, to free them."""
-    n_rows, rng = sum(len(weights) for _, weights in pieces), np.random.default_rng(seed)
-    if not n_rows:
-        raise NothingToFit("There is nothing to fit: the rows are all zero, or have no weight.")
-    width, dtype = pieces[0].rows.shape[1], pieces[0].rows.dtype
-    is_small = n_rows * dtype.itemsize * width <= tuning.MERGED_SAMPLE_BYTES
-    if is_small or not isinstance(pieces[0].rows, np.ndarray):
-        rows, weights = map(stack, zip(*pieces, strict=True))
-        pieces.clear()
-        if is_small:
-            rows, weights = _merge_equal(rows, weights)
-        order = np.argsort(rng.permutation(len(weights)))
-        return Weighted(rows[order], weights[order])
-    # Dense pieces go straight to their places, which saves a copy.
-    rows, weights = np.empty((n_rows, width), dtype), np.empty(n_rows)
-    places = rng.permutation(n_rows)
-    while pieces:
-        piece_rows, piece_weights = pieces.pop()
-        here, places = places[: len(piece_rows)], places[len(piece_rows) :]
-        rows[here], weights[here] = piece_rows, piece_weights
-    return Weighted(rows, weights)
-
-
-def _chances(even: float, per_weight: float, block: Block) -> np.ndarray:
-    return even + per_weight * block.weights
-
-
-def _draw(chances: Callable[[Block], np.ndarray], seed: int, block: Block) -> tuple[Weighted]:
-    return (drawn(block, chances(block), seed),)
-
-
-def _shuffled_pieces(seed: int, *pieces: tuple[Weighted]) -> Weighted:
-    return shuffled(seed, [piece for (piece,) in pieces])
-
-
-def _merge_equal(rows: Rows, weights: np.ndarray) -> tuple[Rows, np.ndarray]:
-    # Sorted by value, the rows come in an order that no change of units alters.
-    values = dense(rows)
-    order = np.lexsort(values.T)
-    first = np.flatnonzero(np.append(True, np.diff(values[order], axis=0).any(axis=1)))
-    return rows[order[first]], np.add.reduceat(weights[order], first)
-
-
-def _facts(held: Weighted) -> tuple[tuple[int, int], int, float]:
-    return held.rows.shape, entries_a_row(held.rows), float(held.weights.sum())
-
-
-def _map_in_parts(function: Callable[..., np.ndarray], n_parts: int, held: Weighted) -> Weighted:
-    edges = even_edges(len(held.weights), n_parts)
-    parts = [function(held.rows[start:stop]) for start, stop in pairwise(edges)]
-    return Weighted(np.concatenate(parts, dtype=held.rows.dtype), held.weights)
-
-
-def _map_then_apply(
-    each: Callable[[Block], Any], n_blocks: int, function: Callable[..., Result], held: Weighted
-) -> Result:
-    spans = pairwise(even_edges(len(held.weights), n_blocks))
-    return function([each(Block(held.rows[a:b], held.weights[a:b], a)) for a, b in spans], held)
-
-
-def _group(edges: list[int], n_groups: int, group: int, held: Weighted) -> list[tuple[Rows, Any]]:
-    spans = list(pairwise(edges))[group::n_groups]
-    return [(held.rows[start:stop], held.weights[start:stop]) for start, stop in spans]
-
-
-def _pick(group: list[tuple[Rows, Any]], place: int, field: int) -> Rows:
-    return group[place][field]
+def _mapped(function: RowsOfRows, width: int, run: Run, sample: Sample) -> Sample:
+    return sample.mapped(function, width, run)

@@ -1,19 +1,24 @@
 """What runs inside a task: a read becomes a checked block, and the job is applied to it."""
 
-from collections.abc import Callable, Hashable, Sequence
+import threading
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
-from dask.task_spec import DataNode, Task, TaskRef
+from dask.task_spec import DataNode, Task
 
+from dkcode import threads
 from dkcode.backends.cpu.blas import one_blas_thread
 from dkcode.io.checks import blanked, check_rows, spread_gaps
 from dkcode.io.sources import Source
 from dkcode.matrices import Block, Rows, standard
-from dkcode.runtime.tree import add_all
+from dkcode.runtime.tree import Collector, PartialSum
+
+Values = Mapping[Hashable, Any]
 
 # glibc returns freed memory to the system until it has seen one large array freed. Without
 # this one, every task would spend a tenth of its time having its scratch arrays zeroed anew.
@@ -59,25 +64,73 @@ def call(function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
 
 
-def reading_ahead(key: Hashable, job: Any, arguments: Sequence[Sequence[Any]]) -> Task:
-    """One task that adds up several blocks, and reads each while it works on the one before."""
-    reads = [Task(None, _together, *nodes) for nodes in arguments]
-    needed = list(frozenset().union(*(read.dependencies for read in reads)))
-    return Task(key, partial(_in_turn, needed), job, DataNode(None, reads), *map(TaskRef, needed))
+def as_tuple(function: Callable[..., Any], *arguments: Any) -> tuple[Any]:
+    return (function(*arguments),)
 
 
-def _together(*values: Any) -> tuple[Any, ...]:
-    return values
+def read(nodes: Sequence[Any], values: Values) -> list[Any]:
+    """The arguments of a call, given the results that its nodes need."""
+    return [node(values) if isinstance(node, Task | DataNode) else node for node in nodes]
 
 
-def _in_turn(keys: list[Hashable], job: Callable[..., Any], reads: list[Task], *values: Any) -> Any:
-    inputs, total = dict(zip(keys, values, strict=True)), None
-    with ThreadPoolExecutor(1) as reader:
-        coming = reader.submit(reads[0], inputs)
-        for following in [*reads[1:], None]:
-            arguments = coming.result()
-            if following:
-                coming = reader.submit(following, inputs)
-            summary = call(job, *arguments)
-            total = summary if total is None else add_all(total, summary)
-    return total
+@one_blas_thread()
+def add_up(
+    job: Callable[..., Any],
+    reads: Sequence[Sequence[Any]],
+    values: Values,
+    first: int,
+    reads_ahead: int = 0,
+    most: int | None = None,
+) -> PartialSum:
+    """Add up consecutive blocks, `most` at once. Each thread reads that many ahead."""
+    if len(reads) == 1:
+        return PartialSum.of(first, job(*read(reads[0], values)))
+    collector, n_threads = Collector(), min(threads.available(), most or len(reads))
+    with _reading(reads, values, reads_ahead * n_threads) as take:
+
+        def summarise(index: int) -> None:
+            collector.add(first + index, job(*take(index)))
+
+        threads.each(summarise, range(len(reads)), most)
+    return collector.result()
+
+
+def add_up_in_task(run: tuple[Any, ...], job: Callable[..., Any], *needed: Any) -> PartialSum:
+    reads, first, reads_ahead, keys = run
+    values = dict(zip(keys, needed, strict=True))
+    return add_up(partial(_unless_cancelled, job), reads, values, first, reads_ahead)
+
+
+def _unless_cancelled(job: Callable[..., Any], *arguments: Any) -> Any:
+    """dask cannot stop a task that has begun, and this one may have many blocks to go."""
+    from distributed import Reschedule, get_worker
+
+    with suppress(ValueError):  # this is no worker
+        worker = get_worker()
+        if worker.state.tasks[worker.get_current_task()].state == "cancelled":
+            raise Reschedule  # so that it starts anew if it is wanted again
+    return job(*arguments)
+
+
+@contextmanager
+def _reading(
+    reads: Sequence[Sequence[Any]], values: Values, n_ahead: int
+) -> Iterator[Callable[[int], list[Any]]]:
+    """Give a function that returns a call's arguments, and starts the reads of the next ones."""
+    if not n_ahead:
+        yield lambda index: read(reads[index], values)
+        return
+    readers, lock = ThreadPoolExecutor(n_ahead + threads.available()), threading.Lock()
+    begun: list[Any] = []
+
+    def take(index: int) -> list[Any]:
+        with lock:
+            for nodes in reads[len(begun) : index + n_ahead + 1]:
+                begun.append(readers.submit(read, nodes, values))
+            own, begun[index] = begun[index], None
+        return own.result()
+
+    try:
+        yield take
+    finally:
+        readers.shutdown(wait=False, cancel_futures=True)

@@ -1,15 +1,15 @@
-"""The fixed tree along which summaries add up, computed one subtree at a time.
+"""The fixed tree along which summaries add up.
 
-Any size of subtree gives the same bits, so the size can follow the number of workers.
+Any run of blocks can be added up by itself, and the runs then joined in any grouping, with the same
+bits. So the runs can follow the number of workers.
 """
 
-from collections.abc import Iterator, Sequence
+import threading
 from dataclasses import dataclass
 from functools import reduce
 from operator import add
 from typing import Any, NamedTuple, Self
 
-from dkcode import tuning
 from dkcode.backends.cpu.blas import one_blas_thread
 
 #: The summaries that one node adds. It shapes the tree, and so the bits of every sum.
@@ -27,41 +27,69 @@ class Several:
 
 
 class PartialSum(NamedTuple):
-    """For each unfinished level, the highest first: its nodes' size, their count and their sum."""
+    """Consecutive blocks of a pass, added up as far as the tree allows without the others."""
 
+    #: The blocks of the pass up to its end.
     n_blocks: int = 0
+    #: From left to right, siblings that have been added: their size, their count and their sum.
     levels: tuple[tuple[int, int, Any], ...] = ()
 
-    def plus(self, size: int, summary: Any) -> Self:
-        """Add the next subtree, which has room for `size` blocks."""
-        levels, n_blocks, count = list(self.levels), self.n_blocks + size, 1
-        while levels and levels[-1][0] == size:
-            _, count, earlier = levels.pop()
-            count, summary = count + 1, add_all(earlier, summary)
-            if count < FAN_IN:
-                break
-            size, count = size * FAN_IN, 1
-        return type(self)(n_blocks, (*levels, (size, count, summary)))
+    @classmethod
+    def of(cls, place: int, summary: Any) -> Self:
+        return cls(place + 1, ((1, 1, summary),))
 
+    def then(self, later: Self) -> Self:
+        """Join the blocks that follow."""
+        levels, end = list(self.levels), self.n_blocks
+        for size, count, summary in later.levels:
+            end += size * count
+            while count == 1 and levels and _are_first_siblings(*levels[-1][:2], size, end):
+                _, count, earlier = levels.pop()
+                count, summary = count + 1, earlier + summary
+                if count == FAN_IN:
+                    size, count = size * FAN_IN, 1
+            levels.append((size, count, summary))
+        return type(self)(end, tuple(levels))
+
+    @one_blas_thread()
     def total(self) -> Any:
+        """Of a whole pass."""
         sums = [summary for _, _, summary in reversed(self.levels)]
-        return reduce(lambda later, earlier: add_all(earlier, later), sums)
+        return reduce(lambda later, earlier: earlier + later, sums)
 
 
-def subtrees(which: Sequence[int], done: int, threads: int) -> Iterator[tuple[int, Sequence[int]]]:
-    """Yield the size and the blocks of each subtree after the first `done` blocks."""
-    while done < len(which):
-        size = 1
-        while size < tuning.BLOCKS_A_THREAD * threads and done % (size * FAN_IN) == 0:
-            size *= FAN_IN
-        yield size, which[done : done + size]
-        done += size
+def _are_first_siblings(size: int, count: int, next_size: int, end: int) -> bool:
+    return size == next_size and (end - size * (count + 1)) % (size * FAN_IN) == 0
 
 
-def in_groups(nodes: Sequence[Any]) -> list[Sequence[Any]]:
-    return [nodes[first : first + FAN_IN] for first in range(0, len(nodes), FAN_IN)]
+@one_blas_thread()
+def joined(*parts: PartialSum) -> PartialSum:
+    return reduce(PartialSum.then, parts)
 
 
-def add_all(*summaries: Any) -> Any:
-    with one_blas_thread():
-        return reduce(add, summaries)
+class Collector:
+    """Takes summaries from several threads, each of which adds up what it can."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._by_first: dict[int, PartialSum] = {}
+        self._firsts_by_end: dict[int, int] = {}
+
+    def add(self, first: int, summary: Any) -> None:
+        part = PartialSum.of(first, summary)
+        while True:
+            with self._lock:
+                if first in self._firsts_by_end:
+                    first = self._firsts_by_end.pop(first)
+                    pair = self._by_first.pop(first), part
+                elif part.n_blocks in self._by_first:
+                    pair = part, self._by_first.pop(part.n_blocks)
+                    del self._firsts_by_end[pair[1].n_blocks]
+                else:
+                    self._by_first[first], self._firsts_by_end[part.n_blocks] = part, first
+                    return
+            part = PartialSum.then(*pair)
+
+    def result(self) -> PartialSum:
+        (whole,) = self._by_first.values()
+        return whole

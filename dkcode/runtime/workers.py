@@ -29,14 +29,19 @@ class Workers:
         """Describe the workers, once there is one."""
         while not (workers := self._client.scheduler_info(n_workers=-1)["workers"]):
             # A task, unlike plain waiting, makes an adaptive cluster grow.
-            self.gather([self._client.submit(int, pure=False)], self.threads)
+            self.wait([self._client.submit(int, pure=False)], self.threads)
         self.threads()
         return workers
 
-    def gather(self, futures: list[Any], poll: Callable[[], object]) -> list[Any]:
+    def wait(self, futures: list[Any], poll: Callable[[], object]) -> None:
+        """Return when all have finished, and raise if one has failed."""
+        self._wait(futures, poll)
+        if failed := [future for future in futures if future.status in ("error", "cancelled")]:
+            self.gather(failed[:1])
+
+    def gather(self, futures: list[Any]) -> list[Any]:
         from distributed import KilledWorker
 
-        self._wait(futures, poll)
         try:
             return list(self._client.gather(futures))
         except KilledWorker as error:  # not retried: after Client.retry, a future can wait for ever

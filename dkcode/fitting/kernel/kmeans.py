@@ -25,7 +25,7 @@ from dkcode.maths.numbering import order_by_rows
 from dkcode.maths.stand_ins import group_means
 from dkcode.matrices import Block
 from dkcode.models.kernel import KernelCentres
-from dkcode.runtime import Blocks, Demand, Run, Sample, Weighted
+from dkcode.runtime import Blocks, Demand, Drawn, Run, Weighted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,7 +155,7 @@ def _demand_in_span(problems: list[Problem], settings: KernelSettings, rows: Sou
 
 def _in_span(
     problems: list[Problem], settings: KernelSettings, drawn: KernelSample, run: Run
-) -> tuple[list[Problem], Features, Sample]:
+) -> tuple[list[Problem], Features, Drawn]:
     """Choose landmarks. Return the problems in their span, their features, and the sample's."""
     features, for_sample = settings.features(drawn, run)
     init, plain = problems[-1].init, problems[-1].objective
@@ -172,7 +172,7 @@ def _first_labels(
     """Label all rows, by given centres or by those that are trained on the sample in a span."""
     if isinstance(init := problems[-1].init, str):
         problems, features, sample = _in_span(problems, settings, drawn, run)
-        trained = pipeline.starts_of(problems, sample, run, lambda state: None)
+        trained = pipeline.starts_of(problems, sample, run)
         starts = [Centres.of_atoms(features, first.state.atoms) for first, *_ in trained]
     else:
         starts = [Centres.at_rows(drawn.kernel, init)]

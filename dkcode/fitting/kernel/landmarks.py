@@ -13,16 +13,27 @@ from dkcode.maths.kernels import Features, Kernel, Precomputed, calibrated, choo
 from dkcode.maths.statistics import WorstRows
 from dkcode.matrices import Block
 from dkcode.models.kernel import feature_bytes
-from dkcode.runtime import Blocks, Demand, Run, Sample, Weighted, uniform_numbers
+from dkcode.runtime import (
+    Blocks,
+    Demand,
+    Drawn,
+    Observer,
+    Origin,
+    Run,
+    Sample,
+    Weighted,
+    uniform_numbers,
+)
 
-Draw = Callable[[Blocks, Run], Sample]
+Draw = Callable[[Blocks, Run], Drawn]
 
 
 class KernelSample(NamedTuple):
     """A sample, and the kernel as calibrated on it."""
 
     kernel: Kernel
-    sample: Sample
+    sample: Drawn
+    drawn_from: Blocks
     #: For a stored Gram matrix, the numbers of the sample's rows, and of the columns that it kept.
     numbers: np.ndarray | None
     #: The part of the sample from which most landmarks come.
@@ -68,16 +79,15 @@ class KernelSettings:
         )
 
     def draw(self, blocks: Blocks, run: Run, draw: Draw, may_shift: bool) -> KernelSample:
+        sample: Drawn
         if self.is_stored:
             sample, numbers = self._square(blocks, run)
-            seen = sample
+            n_rows = len(sample)
         else:
             sample, numbers = draw(blocks, run), None
             n_rows = max(tuning.CALIBRATION_NUMBERS // sample.shape[1], tuning.CANDIDATES)
-            seen = sample.thinned(n_rows, run)
-        kernel = calibrated(self.kernel, *seen.fetched(run), self.gamma, may_shift)
-        common = sample.thinned(self.n_candidates, run).fetched(run)
-        return KernelSample(kernel, sample, numbers, common)
+        kernel = calibrated(self.kernel, *sample.fetched(n_rows, run), self.gamma, may_shift)
+        return KernelSample(kernel, sample, blocks, numbers, sample.fetched(self.n_candidates, run))
 
     def features(self, drawn: KernelSample, run: Run) -> tuple[Features, Features]:
         """Return the features of the source's rows, and the same for the sample's rows."""
@@ -94,17 +104,18 @@ class KernelSettings:
         if sample.is_whole and len(common.weights) == len(sample):
             return common
         few = choose_landmarks(drawn.kernel, *common, tuning.FIRST_LANDMARKS, run.rng)
+        blocks, draw = drawn.drawn_from, partial(_draw_by_error, few, run.next_seed())
         # A sample from only some blocks means that there is no time for a pass.
-        blocks = sample.drawn_from
         if sample.is_whole or run.journal.rows_read < blocks.n_rows:
-            blocks = sample.blocks(len(sample) // tuning.RARE_SEARCH_BLOCK_ROWS, run)
-        rare = blocks.reduce(partial(_draw_by_error, few, run.next_seed()), run)
+            rare = sample.visit(partial(_reduce, draw), run)
+        else:
+            rare = blocks.reduce(draw, run)
         if not len(rare.rows):
             return common
         # In priority sampling, a row stands for its own error or for the lowest priority drawn.
         errors, lowest = few.outside(rare.rows, 0), rare.errors[-1]
         stands_for = np.maximum(rare.weights, lowest / np.where(errors > 0, errors, np.inf))
-        scale = sample.drawn_from.total_weight / common.weights.sum()
+        scale = blocks.total_weight / common.weights.sum()
         return np.vstack([common.rows, rare.rows]), np.append(scale * common.weights, stands_for)
 
     def _square(self, blocks: Blocks, run: Run) -> tuple[Sample, np.ndarray | None]:
@@ -121,7 +132,7 @@ class KernelSettings:
             rows[places] = part
         weights = weights * np.maximum(bar / np.maximum(shares, 1e-300), 1)
         is_whole = len(numbers) == blocks.n_weighted
-        return Sample(Weighted(rows, weights[numbers]), blocks, is_whole, run), numbers
+        return Sample(Weighted(rows, weights[numbers]), Origin.of(blocks), is_whole), numbers
 
 
 def stored_diagonal(kernel: Kernel, blocks: Blocks, run: Run) -> np.ndarray:
@@ -136,6 +147,10 @@ def _draw_by_error(features: Features, seed: int, block: Block) -> WorstRows:
     errors = features.outside(block.rows, block.start)
     priorities = block.weights * errors / (1 - uniform_numbers(block.start, len(errors), seed))
     return WorstRows.among(block.rows, block.weights, priorities, tuning.RARE_ROWS)
+
+
+def _reduce(draw: Callable[[Block], WorstRows], sample: Sample, run: Run, _: Observer) -> WorstRows:
+    return sample.blocks(len(sample) // tuning.RARE_SEARCH_BLOCK_ROWS, run).reduce(draw, run)
 
 
 def _square_part(numbers: np.ndarray, block: Block) -> tuple[tuple[np.ndarray, np.ndarray]]:

@@ -146,6 +146,7 @@ def _open_as(kind: str, place: str, reading: Reading) -> Opened:
     with causes.explained(place, kind):
         opened = _FORMATS[kind][0](place, reading)
     opened.source.files = opened.source.files or [place]
+    opened.source.is_remote = places.is_url(place)
     if kind != "zarr" or places.is_url(place):
         opened.source.root = place
     return opened

@@ -251,6 +251,7 @@ class _CsrSource(StoredSource):
         if file is None:
             self._parts: list[Any] = [stores.open_store(part) for part in parts]
             self.zarr_arrays = self._parts[-1:]  # one shows whether the store is there
+            self.is_remote = stores.is_remote(self._parts[0])
         else:
             self._parts = [hdf5.StoredDataset(file, part) for part in parts]
             self.files = [path for part in self._parts for path in part.files]

@@ -71,6 +71,7 @@ def _open_variable(data: Any, reading: Reading) -> Opened:
     # The variable opens its file again on a worker.
     source = ChunkedSource(data.variable, name, axes, n_sample_axes, chunks, packing)
     source.zarr_arrays = arrays
+    source.is_remote = places.is_url(name) or any(map(stores.is_remote, arrays))
     source.files = [*stores.files_of(arrays), *files_behind(data.variable)]
     return Opened(source, layout, used)
 

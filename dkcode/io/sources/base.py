@@ -28,6 +28,8 @@ class Source(ABC):
     lazy = True
     #: Whether the rows can be used where they lie, in the client's memory.
     resident = False
+    #: Whether each read waits for a server.
+    is_remote = False
     #: The passes over the rows that opening it took.
     passes_spent = 0
     #: The files or folders that hold it, as far as they are known.

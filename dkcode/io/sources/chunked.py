@@ -110,6 +110,7 @@ class ZarrSource(ChunkedSource):
         self._is_regular = has_regular_chunks(array)
         super().__init__(array, name, axes, n_sample_axes, largest_chunk(array), packing)
         self.files, self.zarr_arrays = stores.files_of([array]), [array]
+        self.is_remote = stores.is_remote(array)
 
     @property
     def boundaries(self) -> Sequence[int]:

@@ -26,6 +26,7 @@ class _Derived(Source):
         self.first_row, self.skips_missing = base.first_row, base.skips_missing
         self.files, self.root, self.watches = base.files, base.root, base.watches
         self.is_from_place, self.options = base.is_from_place, base.options
+        self.is_remote = base.is_remote
 
     @property
     def least_rows(self) -> int:
@@ -97,6 +98,7 @@ class Joined(StoredSource):
     def __init__(self, parts: Sequence[StoredSource], name: str) -> None:
         self._parts = parts
         self.files = [file for part in parts for file in part.files]
+        self.is_remote = any(part.is_remote for part in parts)
         self._starts = [0, *accumulate(part.shape[0] for part in parts)]
         dtype = np.result_type(*{part.array.dtype for part in parts})
         super().__init__(name, (self._starts[-1], *parts[0].shape[1:]), dtype)

@@ -31,6 +31,10 @@ class DaskSource(Source):
         array = stores.with_opened_stores(array)
         self._stores = list(stores.arrays_behind(array.dask))
         self.files = stores.files_of(self._stores)
+        sources = stores.arrays_behind(array.dask, Source)  # of a lazy result
+        self.is_remote = any(map(stores.is_remote, self._stores)) or any(
+            source.is_remote for source in sources
+        )
         for store in self._stores:
             stores.require_complete(store)
         if np.isnan(array.shape).any():

@@ -1,0 +1,122 @@
+"""Share work among this process's threads, for some microseconds a thread.
+
+A step of a minibatch takes less time than a task graph, or a few futures, would cost. Code may use
+as many threads as its caller has given it: one, unless it runs within `using`.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from contextvars import copy_context
+from functools import partial
+from itertools import pairwise
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from dkcode import tuning
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class _Allowance(threading.local):
+    count = 1
+
+
+_allowance = _Allowance()
+
+
+def available() -> int:
+    return _allowance.count
+
+
+class using:
+    """Let the code within use this many threads, its own included."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+
+    def __enter__(self) -> None:
+        self._before, _allowance.count = _allowance.count, self._count
+        _pool.grow_to(self._count - 1)
+
+    def __exit__(self, *_: object) -> None:
+        _allowance.count = self._before
+
+
+def each(
+    function: Callable[[Item], Result], items: Sequence[Item], most: int | None = None
+) -> list[Result]:
+    """Map in order, `most` items at once. Threads to spare go to the items' own work."""
+    count = min(_allowance.count, len(items), most or len(items))
+    if count < 2:
+        return [function(item) for item in items]
+    job = _Job(function, items, _allowance.count // count)
+    for _ in range(count - 1):
+        _pool.invitations.put(partial(copy_context().run, job.take_items, BaseException))
+    job.take_items(Exception)  # an interruption does not wait for the other threads
+    return job.results()
+
+
+def parts(length: int, work: int) -> list[slice]:
+    """Cut items for the threads that their work is worth. No result may depend on these cuts."""
+    return even_slices(length, min(_allowance.count, tuning.threads_worth_waking(work)))
+
+
+def even_slices(length: int, count: int) -> list[slice]:
+    """That many, or as nearly as leaves none empty; and at least one."""
+    if (count := min(count, length)) < 2:
+        return [slice(0, length)]
+    return [slice(*ends) for ends in pairwise([length * i // count for i in range(count + 1)])]
+
+
+class _Job:
+    """Its caller takes items too, so it ends even if every thread of the pool is busy."""
+
+    def __init__(self, function: Callable[[Any], Any], items: Sequence[Any], allowed: int) -> None:
+        self._function, self._allowed = function, allowed
+        self._untaken, self._results = enumerate(items), [None] * len(items)
+        self._errors: dict[int, BaseException] = {}
+        self._ended: SimpleQueue[None] = SimpleQueue()
+
+    def take_items(self, caught: type[BaseException]) -> None:
+        before, _allowance.count = _allowance.count, self._allowed
+        try:
+            for index, item in self._untaken:
+                try:
+                    if index < min(self._errors, default=index + 1):
+                        self._results[index] = self._function(item)
+                except caught as error:
+                    self._errors[index] = error
+                self._ended.put(None)
+        finally:
+            _allowance.count = before
+            for _ in self._untaken:  # after an interruption, leave nothing for the others
+                pass
+
+    def results(self) -> list[Any]:
+        for _ in self._results:
+            self._ended.get()
+        if self._errors:
+            raise self._errors[min(self._errors)]  # as one thread would
+        return self._results
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.invitations: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._size = 0
+
+    def grow_to(self, size: int) -> None:
+        while self._size < size:
+            self._size += 1
+            threading.Thread(target=self._serve, name="dkcode", daemon=True).start()
+
+    def _serve(self) -> None:
+        while True:
+            self.invitations.get()()
+
+
+_pool = _Pool()
+if hasattr(os, "register_at_fork"):  # a child has none of its parent's threads
+    os.register_at_fork(after_in_child=partial(_Pool.__init__, _pool))
