@@ -20,8 +20,11 @@ import numba
 import numpy as np
 
 from dkcode import threads
+from dkcode.backends.cpu import parts
 
 _SAMPLES_A_SECOND = 4000
+#: To wake one Python thread, as measured on 16 cores; and to post a compiled loop, as on two.
+_WAKING_SECONDS, _LOOP_SECONDS = 30e-6, 15e-6
 
 
 class Chain(NamedTuple):
@@ -40,9 +43,16 @@ class Chain(NamedTuple):
 
 def chain_of(work, n_threads):
     """The work must read its rows from memory, as zarr's own threads are not followed."""
-    totals, saved, each, a_waking = Counter(), [0.0], threads.each, _seconds_to_wake()
+    totals, saved, each = Counter(), [0.0], threads.each
 
-    def in_turn(function, items, most=None):
+    def loop_in_turn(loop, cuts, arguments):
+        n_parts, length, grain = cuts
+        shares, before = threads.even_slices(-(-length // grain), n_parts), looks[1]
+        ranges = [(part.start * grain, min(part.stop * grain, length)) for part in shares]
+        in_turn(lambda ends: loop(*ends, *arguments), ranges, is_compiled=True)
+        looks[1] = before  # the real loop calls its parts without the GIL
+
+    def in_turn(function, items, most=None, is_compiled=False):
         count = min(threads.available(), len(items), most or len(items))
         if count < 2:
             return each(function, items)
@@ -55,16 +65,17 @@ def chain_of(work, n_threads):
                 heapq.heapreplace(ends, ends[0] + time.perf_counter() - begun - saved.pop())
         seconds = time.perf_counter() - start
         saved[-1] += seconds - max(ends)
-        totals["waking"] += a_waking * (count - 1)
+        totals["waking"] += _LOOP_SECONDS if is_compiled else _WAKING_SECONDS * (count - 1)
         if len(saved) == 1:
             totals["within"] += seconds
             totals["pieces"] += max(ends)
-            totals["gil"] += (looks - looks_before)[1] / _SAMPLES_A_SECOND
+            totals["gil"] += 0 if is_compiled else (looks - looks_before)[1] / _SAMPLES_A_SECOND
         return results
 
     with (
         _looking_at_the_gil() as looks,
         mock.patch.object(threads, "each", in_turn),
+        mock.patch.object(parts, "share", loop_in_turn),
         dask.config.set(num_workers=n_threads),
     ):
         start = time.perf_counter()
@@ -72,20 +83,6 @@ def chain_of(work, n_threads):
         seconds = time.perf_counter() - start
     pieces = totals["pieces"] * (1 - totals["gil"] / (totals["within"] or 1))
     return Chain(seconds, seconds - totals["within"], pieces, totals["gil"], totals["waking"])
-
-
-def _seconds_to_wake():
-    """The CPU time, of both threads, that it takes to hand over a piece."""
-    nap, n_calls = [2e-4] * 2, 200
-
-    def cpu_seconds(count):
-        with threads.using(count):
-            start = time.process_time()
-            for _ in range(n_calls):
-                threads.each(time.sleep, nap)
-            return (time.process_time() - start) / n_calls
-
-    return max(cpu_seconds(2) - cpu_seconds(1), 0)
 
 
 @contextmanager

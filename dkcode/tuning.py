@@ -12,12 +12,15 @@ TASK_WORK = 2**27  # takes a few milliseconds, and so dwarfs the cost of a task
 # Blocks to keep the threads evenly busy; and those of a fit that reads only some of them.
 WANTED_BLOCKS, WANTED_BLOCKS_IF_PARTIAL = 32, 256
 BLOCK_TO_SUMMARY = 8  # in size, at least; or adding summaries would take the time
+SUMMARY_WORK = 1024  # or in work, for each byte of the summary
+EVEN_BLOCKS = 64  # up to about this many, a last wave of blocks would leave most threads idle
 RESULTS_TO_ROWS = 8  # where results are this much larger, it is cheap to read a chunk again
 TASKS_IN_CLIENT = 4  # its threads share one allowance, so a block leaves room for this many
 SAMPLE_MEMORY_PARTS = 5  # a sample takes one of these, as it is copied and blocks need room
 KEPT_SHARE = 0.8  # of the free memory, as kept blocks are never spread quite evenly
 INTERPRETER_BYTES = 450_000_000  # the most that Python and the libraries take without any row
 ARRAY_SHARE = 0.6  # beyond this share of their limit, dask's workers spill to disk
+LEAST_COMPILED_SUM = 2**15  # entries; NumPy adds fewer in less time than a compiled call takes
 TILE_NUMBERS = 2**19  # in a tile's rows and codes, which should stay in cache
 DENSE_TILE_NUMBERS = 2**18  # limits the sparse rows that are made dense to measure their errors
 # Products with codes are faster in sparse form above this K, up to this share of non-zeros
@@ -140,7 +143,7 @@ def batch_size_within(most_rows: int, n_atoms: int, least_an_atom: int) -> int:
 
 def blocks_a_batch(batch_work: int, block_work: int) -> int:
     """A light batch is not worth a graph. Otherwise, even numbers keep pairs of threads busy."""
-    return 1 if batch_work < TASK_WORK // 2 else 2 * min(max(batch_work // (4 * block_work), 1), 16)
+    return 1 if batch_work < TASK_WORK // 2 else 2 * min(max(batch_work // (8 * block_work), 1), 16)
 
 
 # --- Passes over all rows
@@ -260,8 +263,9 @@ PRUNING_LEAST_INSIDE = 0.6  # with less of the atoms' squares in the subspace, f
 PRUNING_MOST_LEFT = 1 / 4  # measuring more of the atoms singly is slower than the full product
 
 # --- Seeding, and moves out of local optima
-SEEDING_TABLE_SPEED_UP = 4  # of one product for all distances, over the same work in thin ones
-SEEDING_TABLE_ROWS = 1500  # limits the memory for all those distances
+SEEDING_TABLE_ROWS = 1500  # limits the memory for all the products among the rows
+SEEDING_PRODUCTS = 2**19  # with the candidates that are drawn at once, so that they stay in cache
+SEEDING_GROWTH = 4  # candidates are drawn for one in this many seeds so far, so few are outdated
 SPLIT_ROUNDS = 4  # of 2-means, enough to tell what splitting a cluster would gain
 MOVE_NOISE = 0.2  # log-normal, on gains and costs, so that random moves differ but stay likely
 MERGE_MOST_GAINED = 0.1  # share of its weight that a cluster can take in and barely move
@@ -315,6 +319,11 @@ def atom_sweeps(work_each: int) -> int:
     return min(max(2**16 // work_each, ATOM_SWEEPS), 32)
 
 
+def atom_groups(n_atoms: int, width: int) -> int:
+    """A sweep takes the pull between groups from fast products, each of which must be worth it."""
+    return min(max(n_atoms * n_atoms * width // 2**20, 1), 8, n_atoms)
+
+
 def stand_in_rows(n_atoms: int, width: int) -> int:
     """New atoms overfit few stand-ins. Wide ones are costly, and need only have the moments."""
     return min(max(32 * n_atoms, 1024), max(2**20 // width, 4 * n_atoms))
@@ -327,11 +336,17 @@ TASK_BYTES = 2**30
 SHORTEST_TASKS_A_THREAD = 32  # no task has less of a thread's blocks: they then end within 3%
 KEPT_GROUPS_A_THREAD = 4  # so that the blocks of a worker that dies go to several others
 LIGHT_GRAPH_BYTES = 2**22  # the scheduler passes on this much in about the time of a round trip
+REUSED_ARRAY_BYTES = 2**23  # covers a step's scratch arrays, which malloc should not give back
 BLOCKS_TO_READ_AHEAD = 16  # for each thread; fewer are in the disk's cache, or soon read
 REMOTE_READS_AHEAD = 4  # for each thread, as a server's answer can take as long as a few blocks
 WORK_A_CALL = 2**26  # of a step, for each thread that helps with it: more than a direct call costs
 STEPS_WITHOUT_LOST_HELPER = 100  # before it is tried again, as each failed call is logged
 HELPER_SECONDS = 10.0  # for which a worker keeps its part of a sample when no step asks for it
+# The least work in a part of a compiled loop. A thread takes a few, so that all end alike.
+PART_WORK, PARTS_A_THREAD = 2**20, 4
+ENTRY_WORK = 32  # of reading or writing an entry that is not in the nearest caches
+SPARSE_EFFORT = 8  # of a multiply-add in a sparse product
+STANDBY_LOOKS = 4000  # for a part, in a few milliseconds, which outlast the gaps within a step
 
 
 def visit_seconds(overhead: float) -> float:

@@ -7,8 +7,8 @@ import numpy as np
 from scipy.sparse import csr_array, issparse
 
 from dkcode import tuning
-from dkcode.backends.cpu.products import transposed_product
-from dkcode.backends.cpu.splitting import halve
+from dkcode.backends.cpu.products import Correlator, transposed_product
+from dkcode.backends.cpu.splitting import by_cluster, halve
 from dkcode.maths.kernels import membership
 from dkcode.maths.statistics import WorstRows
 from dkcode.matrices import Rows, dense, for_entries, slices, with_entries
@@ -30,15 +30,17 @@ def propose_splits(
 
     The first cut passes through the atom, and faces the cluster's farthest row.
     """
-    order = np.lexsort((-errors, labels))
-    starts = np.searchsorted(labels[order], np.arange(len(atoms) + 1))
-    is_used, normals = np.diff(starts) > 0, np.zeros(atoms.shape, rows.dtype)
-    normals[is_used] = dense(rows[order[starts[:-1][is_used]]]) - atoms[is_used]
+    clusters = by_cluster(labels, errors, len(atoms))
     if issparse(rows):
+        normals = dense(rows[clusters[2]]) - atoms
         counts, halves = _halve_sparse(rows, weights, labels, atoms.astype(float), normals)
     else:
-        like_rows, n_rounds = atoms.astype(rows.dtype), tuning.SPLIT_ROUNDS
-        counts, halves = halve(rows, weights, order, starts, like_rows, normals, n_rounds)
+        out, n_rounds = (
+            (np.empty((len(atoms), 2)), np.empty((len(atoms), 2, rows.shape[1]))),
+            tuning.SPLIT_ROUNDS,
+        )
+        work, like_rows = tuning.ENTRY_WORK * rows.size, atoms.astype(rows.dtype, copy=False)
+        counts, halves = halve(len(atoms), work, out, rows, weights, clusters, like_rows, n_rounds)
     gaps = halves[:, 0] - halves[:, 1]
     gains = _ward_factor(counts[:, 0], counts[:, 1]) * np.einsum("ij,ij->i", gaps, gaps)
     return Proposals(gains, atoms + halves[:, 1], atoms + halves[:, 0])
@@ -127,10 +129,11 @@ def _merges_with_nearest(atoms: np.ndarray, counts: np.ndarray) -> tuple[np.ndar
 def _distance_tiles(points: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     """Yield the squared distances among points, a few rows of the matrix at a time."""
     centred = points - points[:1].astype(np.float64)
-    norms = np.einsum("ij,ij->i", centred, centred)
+    norms, correlate = np.einsum("ij,ij->i", centred, centred), Correlator(centred, sparse=False)
     size = -(-tuning.DISTANCE_TILE_ENTRIES // max(len(points), 1))
     for part in slices(len(points), size):
-        yield part.start, np.maximum(norms[part, None] + norms - 2 * centred[part] @ centred.T, 0)
+        products = correlate(centred[part])[0]
+        yield part.start, np.maximum(norms[part, None] + norms - 2 * products, 0)
 
 
 def _halve_sparse(

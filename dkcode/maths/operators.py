@@ -9,6 +9,7 @@ import numpy as np
 from dkcode import tuning
 from dkcode.backends.cpu.atom_updates import project_atoms, sweep_atoms
 from dkcode.backends.cpu.encoders.active_set import bounded_codes
+from dkcode.backends.cpu.sums import combination
 from dkcode.maths.statistics import Statistics
 from dkcode.matrices import unit_rows
 
@@ -28,7 +29,7 @@ class OperatorClass(ABC):
         """Return allowed atoms, in any float type, whose loss on these statistics is no higher."""
         usage = np.where(statistics.usage > 0, statistics.usage, np.inf)[:, None]
         if statistics.code_gram.ndim == 1:
-            return self.project(atoms + statistics.residuals / usage)
+            return self.project(combination(1.0, atoms, 1 / usage[:, 0], statistics.residuals))
         # Atoms that share rows move in turn: moving all and then projecting can raise the loss.
         moved, shift = atoms.astype(np.float64), np.zeros(atoms.shape)
         for k in list(range(len(atoms))) * tuning.ATOM_SWEEPS:

@@ -7,7 +7,8 @@ from numpy.random import Generator
 from scipy.sparse import issparse
 
 from dkcode import tuning
-from dkcode.backends.cpu.products import product
+from dkcode.backends.cpu.products import Correlator, product
+from dkcode.backends.cpu.seeds import choose_seeds
 from dkcode.matrices import Rows, dense, recentred, squared_lengths
 
 
@@ -22,41 +23,41 @@ def greedy_kmeans_plusplus(
 ) -> np.ndarray:
     """Draw a few rows in proportion to their error, keep the one that helps most, and repeat.
 
-    The method is Arthur and Vassilvitskii's (2007).
+    The method is Arthur and Vassilvitskii's (2007). Rows are drawn for several seeds at once, so
+    that one large product serves them all. A row is then passed over by as much as its error has
+    fallen since, which gives it the chance that it would have had.
     """
-    n_candidates = tuning.seeding_candidates(n_atoms, n_atoms * rows.size)
-    distances_from = _distances_among(rows, n_atoms * n_candidates)
-    chosen = np.empty(n_atoms, np.intp)
-    errors, chances = np.full(len(weights), np.inf), weights
-    for atom in range(n_atoms):
-        running = np.cumsum(chances if chances.any() else weights)
-        draws = rng.random(n_candidates if atom else 1) * running[-1]
-        candidates = np.searchsorted(running[:-1], draws, side="right")
-        after = distances_from(candidates)
-        np.minimum(after, errors, out=after)
-        best = np.argmin(after @ weights)
-        chosen[atom] = candidates[best]
-        errors = np.maximum(after[best], 0)
-        errors[chosen[atom]] = 0
+    group_size = tuning.seeding_candidates(n_atoms, n_atoms * rows.size)
+    rows, _ = recentred(rows, dense(rows[:1])[0].astype(np.float64))
+    lengths, products_of = squared_lengths(rows), _products_among(rows, n_atoms * group_size)
+    room = max(tuning.SEEDING_PRODUCTS, rows.size) // (group_size * len(weights))
+    chosen, errors = list[int](), np.full(len(weights), np.inf)
+    while n_left := n_atoms - len(chosen):
         chances = weights * errors
-    return chosen
+        is_plain = not (chosen and chances.any())
+        n_groups = (
+            1 if is_plain else max(min(len(chosen) // tuning.SEEDING_GROWTH, room, n_left), 1)
+        )
+        size, running = group_size if chosen else 1, np.cumsum(weights if is_plain else chances)
+        draws = rng.random(n_groups * size) * running[-1]
+        candidates = np.searchsorted(running[:-1], draws, side="right")
+        bars = errors[candidates] * rng.random(len(draws)) if n_groups > 1 else np.zeros(len(draws))
+        bars[:size] = -1  # the first group is up to date
+        known = lengths, weights, errors
+        new, errors = choose_seeds(candidates, bars, *products_of(candidates), known, size, n_left)
+        chosen += new.tolist()
+    return np.array(chosen)
 
 
 SEEDINGS = {"k-means++": greedy_kmeans_plusplus, "random": random_rows}
 
 
-def _distances_among(rows: Rows, n_wanted: int) -> Callable[[np.ndarray], np.ndarray]:
-    """Return a function from row numbers to those rows' squared distances to every row."""
-    rows, _ = recentred(rows, dense(rows[:1])[0].astype(np.float64))
-    lengths = squared_lengths(rows)
+def _products_among(rows: Rows, n_wanted: int) -> Callable[[np.ndarray], tuple]:
+    """From row numbers to a matrix with those rows' products with every row, and their places."""
     if issparse(rows):
-        return lambda few: lengths[few, None] + lengths - 2 * product(rows, dense(rows[few]).T).T
-    # With two more columns, one product gives squared distances.
-    points = np.column_stack([lengths, np.ones(len(rows)), rows])
-
-    def distances(few: np.ndarray) -> np.ndarray:
-        return np.hstack([points[few, 1::-1], -2 * points[few, 2:]]) @ points.T
-
-    if len(rows) <= min(tuning.SEEDING_TABLE_SPEED_UP * n_wanted, tuning.SEEDING_TABLE_ROWS):
-        return distances(np.arange(len(rows))).__getitem__
-    return distances
+        return lambda few: (product(rows, dense(rows[few]).T).T.copy(), np.arange(len(few)))
+    correlate = Correlator(rows, sparse=False)
+    if len(rows) <= min(n_wanted, tuning.SEEDING_TABLE_ROWS):
+        table = correlate(rows)[0]
+        return lambda few: (table, few)
+    return lambda few: (correlate(rows[few])[0], np.arange(len(few)))

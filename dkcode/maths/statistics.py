@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from dkcode.backends.cpu.sums import combination
 from dkcode.matrices import Rows, dense
 
 
@@ -83,7 +84,16 @@ class Statistics:
         return self.loss / self.weight
 
     def __add__(self, other: Self) -> Self:
-        return type(self)(*map(add, vars(self).values(), vars(other).values()))
+        return self._combined(1.0, other, 1.0, self.worst + other.worst)
+
+    def _combined(self, own_factor: float, other: Self, factor: float, worst: WorstRows) -> Self:
+        theirs = vars(other)
+        sums = {
+            name: combination(own_factor, own, factor, theirs[name])
+            for name, own in vars(self).items()
+            if name != "worst"
+        }
+        return type(self)(worst=worst, **sums)
 
     def scaled(self, factor: float) -> Self:
         """As if every weight were multiplied by `factor`. The worst rows are left out."""
@@ -92,7 +102,7 @@ class Statistics:
 
     def blended(self, new: Self, rate: float) -> Self:
         """Return (1 − rate)·self + rate·new, with the new worst rows."""
-        return replace(self.scaled(1 - rate) + new.scaled(rate), worst=new.worst)
+        return self._combined(1 - rate, new, rate, new.worst)
 
     def of_atoms(self, chosen: np.ndarray) -> Self:
         """Leave out the atoms that are not `chosen`, which no code may use."""
@@ -107,7 +117,11 @@ class Statistics:
 
     def after(self, shift: np.ndarray) -> Self:
         """Restate the residuals for moved atoms. The loss stays as it was measured."""
-        return type(self)(**vars(self) | {"residuals": self.residuals - self.absorbed(shift)})
+        if self.code_gram.ndim == 1:
+            residuals = combination(1.0, self.residuals, -self.code_gram, shift)
+        else:
+            residuals = combination(1.0, self.residuals, -1.0, self.absorbed(shift))
+        return type(self)(**vars(self) | {"residuals": residuals})
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from math import log2
 from typing import Any, Self
 
 from dkcode import tuning
@@ -103,6 +104,8 @@ def make_plan(
     if not budget.workers:
         n_tasks = tuning.TASKS_IN_CLIENT
         target = min(target, rows_within((allowance + (n_tasks - 1) * task_need(least)) / n_tasks))
+    if rows.resident and target < n_rows <= tuning.EVEN_BLOCKS * target:
+        target = min(-(-n_rows // 2 ** round(log2(n_rows / target))), most)  # for any 2ⁿ threads
     edges = like[0] if like else _cut(rows.boundaries, n_rows, target, most)
     need = task_need(_tallest(edges))
 
@@ -148,6 +151,9 @@ def _wanted_rows(demand: Demand, n_rows: int, row_bytes: int) -> int:
     if demand.is_partial:
         return min(-(-n_rows // tuning.WANTED_BLOCKS_IF_PARTIAL), largest)
     to_dwarf_summary = tuning.BLOCK_TO_SUMMARY * demand.summary_bytes // row_bytes
+    to_dwarf_summary = min(
+        to_dwarf_summary, tuning.SUMMARY_WORK * demand.summary_bytes // demand.row_work
+    )
     worthwhile = max(tuning.TASK_WORK // demand.row_work, to_dwarf_summary)
     # Half as many blocks are enough where each would take only a few milliseconds.
     in_half_as_many = min(4 * worthwhile, -(-2 * n_rows // tuning.WANTED_BLOCKS))

@@ -1,5 +1,8 @@
 """What runs inside a task: a read becomes a checked block, and the job is applied to it."""
 
+import ctypes
+import os
+import platform
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +14,7 @@ from typing import Any, Self
 import numpy as np
 from dask.task_spec import DataNode, Task
 
-from dkcode import threads
+from dkcode import threads, tuning
 from dkcode.backends.cpu.blas import one_blas_thread
 from dkcode.io.checks import blanked, check_rows, spread_gaps
 from dkcode.io.sources import Source
@@ -22,7 +25,12 @@ Values = Mapping[Hashable, Any]
 
 # glibc returns freed memory to the system until it has seen one large array freed. Without
 # this one, every task would spend a tenth of its time having its scratch arrays zeroed anew.
-np.empty(2**23, np.uint8)
+np.empty(tuning.REUSED_ARRAY_BYTES, np.uint8)
+# dask's workers have this variable, which stops glibc from learning so.
+if "MALLOC_TRIM_THRESHOLD_" in os.environ and platform.libc_ver()[0] == "glibc":
+    _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, tuning.REUSED_ARRAY_BYTES)
+    ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 4 * tuning.REUSED_ARRAY_BYTES)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ slow, paused, cut off or dead needs no other care.
 
 import asyncio
 import time
-from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -144,26 +143,31 @@ class _Answer:
 
 
 def _listen(dask_worker: Any) -> None:
-    dask_worker.handlers.setdefault("dkcode", partial(_answer, dask_worker, {}, defaultdict(list)))
+    dask_worker.handlers.setdefault("dkcode", _Listener(dask_worker).answer)
 
 
-async def _answer(worker: Any, held: dict[Hashable, Any], timers: Any, request: _Request) -> Any:
-    """Return None to ask for the blocks, and False to refuse."""
-    cut, blocks = held.pop(request.sample, (None, None))
-    for timer in timers.pop(request.sample, ()):
-        timer.cancel()
-    if request.cut is None or worker.status.name != "running":
-        return False
-    if not (blocks := request.blocks or (blocks if cut == request.cut else None)):
-        return None
-    loop, answer = asyncio.get_running_loop(), False
-    with suppress(Exception):  # the leader will meet it too, and raise it
-        add_up = partial(_add_up, request.calls, blocks, worker.state.nthreads)
-        answer = to_serialize(await loop.run_in_executor(worker.executor, add_up))
-    held[request.sample] = request.cut, blocks
-    forget = partial(held.pop, request.sample, None)  # in case the leader dies
-    timers[request.sample].append(loop.call_later(tuning.HELPER_SECONDS, forget))
-    return answer
+class _Listener:
+    def __init__(self, worker: Any) -> None:
+        self._worker = worker
+        #: By sample: its cut, its blocks, and the timer that drops them if their leader dies.
+        self._held: dict[Hashable, tuple[Hashable, Any, Any]] = {}
+
+    async def answer(self, request: _Request) -> Any:
+        """Return None to ask for the blocks, and False to refuse."""
+        cut, blocks, timer = self._held.pop(request.sample, (None, None, None))
+        if timer:
+            timer.cancel()
+        if request.cut is None or self._worker.status.name != "running":
+            return False
+        if not (blocks := request.blocks or (blocks if cut == request.cut else None)):
+            return None
+        loop, answer = asyncio.get_running_loop(), False
+        with suppress(Exception):  # the leader will meet it too, and raise it
+            add_up = partial(_add_up, request.calls, blocks, self._worker.state.nthreads)
+            answer = to_serialize(await loop.run_in_executor(self._worker.executor, add_up))
+        timer = loop.call_later(tuning.HELPER_SECONDS, self._held.pop, request.sample, None)
+        self._held[request.sample] = request.cut, blocks, timer
+        return answer
 
 
 def _add_up(calls: Calls, blocks: Mapping[int, Any], n_threads: int) -> _Answer:

@@ -4,6 +4,7 @@ import functools
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import numba
@@ -25,13 +26,20 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     graph carries only its name and every worker finds the machine code in its own cache.
     Of dkcode it may use only `backends`, since an edit elsewhere would not renew that cache.
     """
+    code_for = machine_code(function)
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        return _compile(function, _kind(arguments))(*arguments)
+        return code_for(*arguments)(*arguments)
 
-    function.__qualname__ += "_" + _source_digest()
     return call
+
+
+def machine_code(function: Callable[..., Any], written: int = -1) -> Callable[..., Any]:
+    """Return what gives its compiled form for some arguments. It may write to the `written` one."""
+    function = FunctionType(function.__code__, function.__globals__)
+    function.__qualname__ += "_" + _source_digest()
+    return lambda *arguments: _compile(function, _kind(arguments), written)
 
 
 @functools.cache
@@ -48,18 +56,18 @@ def _kind(argument: Any) -> Any:
     return tuple([(a.dtype, a.ndim) if isinstance(a, np.ndarray) else _kind(a) for a in argument])
 
 
-def _numba_type(kind: Any) -> Any:
+def _numba_type(kind: Any, readonly: bool) -> Any:
     if isinstance(kind, type):
         return numba.from_dtype(np.dtype(kind))
     if isinstance(kind[0], np.dtype):
         # Read-only array types accept writable arrays too, which halves what is compiled.
-        return numba.types.Array(numba.from_dtype(kind[0]), kind[1], "C", readonly=True)
-    return numba.types.Tuple([_numba_type(part) for part in kind])
+        return numba.types.Array(numba.from_dtype(kind[0]), kind[1], "C", readonly=readonly)
+    return numba.types.Tuple([_numba_type(part, readonly) for part in kind])
 
 
 @functools.cache
-def _compile(function: Callable[..., Any], kinds: tuple[Any, ...]) -> Any:
-    signature = tuple(map(_numba_type, kinds))
+def _compile(function: Callable[..., Any], kinds: tuple[Any, ...], written: int) -> Any:
+    signature = tuple(_numba_type(kind, place != written) for place, kind in enumerate(kinds))
     dispatcher = helper(function)
     try:
         dispatcher.enable_caching()
@@ -71,4 +79,6 @@ def _compile(function: Callable[..., Any], kinds: tuple[Any, ...]) -> Any:
             dispatcher = helper(function)
             dispatcher.compile(signature)
     dispatcher.disable_compile()
+    (found,) = dispatcher.overloads.values()
+    dispatcher.address = found.library.get_pointer_to_function(found.fndesc.llvm_func_name)
     return dispatcher

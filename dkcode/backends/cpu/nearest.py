@@ -7,16 +7,17 @@ import numpy as np
 from scipy.sparse import issparse
 
 from dkcode import tuning
-from dkcode.backends.cpu.compiled import compiled
+from dkcode.backends.cpu.parts import count_parts, in_parts
 from dkcode.backends.cpu.products import TILE_ROWS, Csr, csr_parts, subtract_rows
 from dkcode.backends.cpu.pruning import UNDECIDED, Bounds, find_bounds, label_by_bounds
 from dkcode.backends.cpu.row_loops import add_residual, round_row, squared_distance
 from dkcode.backends.cpu.screening import LANES, ROUNDING, UNIT, Screen, make_screen, screen_panel
 from dkcode.backends.cpu.simd import GROUP_ROWS, columns_within, lowest_bit, lowest_column, prefetch
-from dkcode.matrices import Rows, recentred
+from dkcode.matrices import Rows, recentred, squared_lengths
 
 # More than a score can lose by underflow.
 _TINY = np.float32(1e-20)
+_ROWS_AHEAD = 4  # that are on their way to the cache
 
 
 class Assignment(NamedTuple):
@@ -50,16 +51,22 @@ class Matcher:
         self._lock = threading.Lock()
 
     def __call__(self, rows: Rows, weights: np.ndarray) -> Assignment:
+        n_rows, (n_atoms, width) = len(weights), self._atoms.shape
+        labels, errors = np.full(n_rows, UNDECIDED, np.int32), np.empty(n_rows)
         if issparse(rows):
-            rows, taken = recentred(rows, self._origin)
-            return Assignment(*_assign_sparse(csr_parts(rows), weights, self._atoms - taken))
-        screen, bounds = self._laid_out()
+            return _match_sparse(
+                labels, errors, *recentred(rows, self._origin), weights, self._atoms
+            )
+        (screen, bounds), work = self._laid_out(), n_rows * tuning.matching_work(n_atoms, width)
         if bounds:
-            known = label_by_bounds(rows, self._origin, screen.scale, tuple(bounds))
-        else:
-            known = np.full(len(rows), UNDECIDED, np.int32)
-        labels, errors, counts, sums = _assign(rows, weights, known, tuple(screen))
-        return Assignment(labels, errors, counts, np.ascontiguousarray(sums[:, : rows.shape[1]]))
+            label_by_bounds(n_rows, work, labels, rows, self._origin, screen.scale, tuple(bounds))
+        # Threads share out the rows, and then the atoms. One alone adds rows while it has them.
+        is_alone = count_parts(-(-n_rows // TILE_ROWS), work) < 2
+        out = labels, errors, np.zeros(n_atoms), np.empty(screen.atoms.shape)
+        _assign(n_rows, work, out, rows, weights, tuple(screen), is_alone)
+        if not is_alone:
+            _add_rows(n_atoms, tuning.ENTRY_WORK * rows.size, out, rows, weights, screen.atoms)
+        return Assignment(*out[:3], np.ascontiguousarray(out[3][:, :width]))
 
     def _laid_out(self) -> _Layout:
         with self._lock:
@@ -73,16 +80,24 @@ def assign(rows: Rows, weights: np.ndarray, atoms: np.ndarray) -> Assignment:
     return Matcher(atoms.astype(rows.dtype, copy=False))(rows, weights)
 
 
-@compiled
-def _assign(rows: np.ndarray, weights: np.ndarray, known: np.ndarray, screen: tuple) -> tuple:
-    """Label the rows that `known` leaves undecided, and return the fields of an `Assignment`.
+@in_parts(TILE_ROWS)
+def _assign(
+    first_row: int,
+    stop: int,
+    out: tuple,
+    rows: np.ndarray,
+    weights: np.ndarray,
+    screen: tuple,
+    adds: bool,
+) -> None:
+    """Label the rows that are undecided; and if it `adds`, fill the rest of an `Assignment`.
 
     Each stage is a loop of its own over a tile, so that the processor overlaps its rows.
     """
-    atoms, origin, panels, terms, scale = screen
-    n_rows, n_atoms, real, single = len(rows), len(atoms), rows.dtype.type, np.float32
-    labels, errors = known.copy(), np.empty(n_rows)
-    counts, residuals = np.zeros(n_atoms), np.zeros(atoms.shape)
+    (atoms, origin, panels, terms, scale), (labels, errors, counts, residuals) = screen, out
+    n_atoms, real, single = len(atoms), rows.dtype.type, np.float32
+    if adds:
+        residuals.fill(0)
     tile, undecided = np.zeros((TILE_ROWS, atoms.shape[1]), np.int16), np.empty(TILE_ROWS, np.uintp)
     squares, inverses = np.zeros(TILE_ROWS, rows.dtype), np.empty(TILE_ROWS, np.float32)
     scores, limits = np.empty((TILE_ROWS, terms.shape[1]), single), np.empty(TILE_ROWS, single)
@@ -90,8 +105,8 @@ def _assign(rows: np.ndarray, weights: np.ndarray, known: np.ndarray, screen: tu
     shrunk = 1 - ROUNDING * np.sqrt(rows.shape[1])
     slack = np.int32(UNIT * (np.sqrt(rows.shape[1]) + 1) + rows.shape[1])
 
-    for start in range(0, n_rows, TILE_ROWS):
-        tile_rows, size = range(max(start, 0), min(start + TILE_ROWS, n_rows)), 0
+    for start in range(first_row, stop, TILE_ROWS):
+        tile_rows, size = range(max(start, 0), min(start + TILE_ROWS, stop)), 0
         for row in tile_rows:
             undecided[size] = row
             size += labels[row] == UNDECIDED
@@ -128,39 +143,94 @@ def _assign(rows: np.ndarray, weights: np.ndarray, known: np.ndarray, screen: tu
                         if error < least or (error == least and rival < labels[row]):
                             labels[row], least = rival, error
         for row in tile_rows:
-            prefetch(rows, row + 2 * TILE_ROWS)
-            label = max(labels[row], 0)
-            counts[label] += weights[row]
-            errors[row] = add_residual(rows, row, atoms, label, weights[row], residuals)
-    return labels, errors, counts, residuals
+            if adds or size:
+                prefetch(rows, row + 2 * TILE_ROWS)
+            if adds:
+                label = max(labels[row], 0)
+                counts[label] += weights[row]
+                errors[row] = add_residual(rows, row, atoms, label, weights[row], residuals)
 
 
-@compiled
-def _assign_sparse(rows: Csr, weights: np.ndarray, atoms: np.ndarray) -> tuple:
-    """Return the fields of an `Assignment`."""
-    values, columns, starts = rows
-    n_rows, (n_atoms, width) = len(weights), atoms.shape
-    labels, errors = np.empty(n_rows, np.int32), np.empty(n_rows)
-    counts, residuals = np.zeros(n_atoms), np.zeros((n_atoms, width))
-    doubled, norms, scores = np.empty((width, n_atoms)), np.zeros(n_atoms), np.empty(n_atoms)
-    for column in range(width):
-        for atom in range(n_atoms):
+@in_parts(reads_all=True)
+def _add_rows(
+    first: int, stop: int, out: tuple, rows: np.ndarray, weights: np.ndarray, atoms: np.ndarray
+) -> None:
+    """Each atom's rows are added in their order, so the sums are those of one thread."""
+    labels, errors, counts, residuals = out
+    own, size = np.zeros(len(rows) + _ROWS_AHEAD + 1, np.uintp), 0
+    for row in range(len(rows)):
+        own[size] = row
+        size += first <= max(labels[row], 0) < stop
+    residuals[first:stop].fill(0)
+    for i in range(size):
+        prefetch(rows, own[i + _ROWS_AHEAD])
+        row = own[i]
+        label = max(labels[row], 0)
+        counts[label] += weights[row]
+        errors[row] = add_residual(rows, row, atoms, label, weights[row], residuals)
+
+
+def _match_sparse(
+    labels: np.ndarray,
+    errors: np.ndarray,
+    rows: Rows,
+    taken: np.ndarray,
+    weights: np.ndarray,
+    atoms: np.ndarray,
+) -> Assignment:
+    """`taken` has been subtracted from the rows."""
+    atoms, parts, work = atoms - taken, csr_parts(rows), tuning.ENTRY_WORK * atoms.size
+    doubled = _doubled_columns(atoms.shape[1], work, np.empty(atoms.shape[::-1]), atoms)
+    label_work, norms = tuning.SPARSE_EFFORT * rows.nnz * len(atoms), squared_lengths(atoms)
+    _label_sparse(len(labels), label_work, (labels, errors), parts, doubled, norms)
+    out = np.zeros(len(atoms)), np.empty(atoms.shape)
+    work += tuning.ENTRY_WORK * rows.nnz
+    return Assignment(
+        labels, errors, *_add_sparse(len(atoms), work, out, parts, weights, labels, atoms)
+    )
+
+
+@in_parts()
+def _doubled_columns(first: int, stop: int, doubled: np.ndarray, atoms: np.ndarray) -> None:
+    for column in range(max(first, 0), stop):
+        for atom in range(len(atoms)):
             doubled[column, atom] = 2 * atoms[atom, column]
-            norms[atom] += atoms[atom, column] ** 2
 
-    for row in range(n_rows):
+
+@in_parts()
+def _label_sparse(
+    first_row: int, stop: int, out: tuple, rows: Csr, doubled: np.ndarray, norms: np.ndarray
+) -> None:
+    (labels, errors), (values, columns, starts), scores = out, rows, np.empty(len(norms))
+    for row in range(max(first_row, 0), stop):
         first, last = starts[row], starts[row + 1]
-        for atom in range(n_atoms):
+        for atom in range(len(norms)):
             scores[atom] = norms[atom]
         subtract_rows(scores, doubled, columns[first:last], values[first:last], last - first)
         label, length = np.argmin(scores), 0.0
         for entry in range(first, last):
             length += np.float64(values[entry]) ** 2
-            residuals[label, columns[entry]] += weights[row] * values[entry]
         error = length + scores[label]
         labels[row], errors[row] = label, error if error > 1e-14 * length else 0.0  # else rounding
-        counts[label] += weights[row]
-    for atom in range(n_atoms):
-        for column in range(width):
+
+
+@in_parts(reads_all=True)
+def _add_sparse(
+    first: int,
+    stop: int,
+    out: tuple,
+    rows: Csr,
+    weights: np.ndarray,
+    labels: np.ndarray,
+    atoms: np.ndarray,
+) -> None:
+    (counts, residuals), (values, columns, starts) = out, rows
+    residuals[first:stop].fill(0)
+    for row, label in enumerate(labels):
+        if first <= label < stop:
+            counts[label] += weights[row]
+            for entry in range(starts[row], starts[row + 1]):
+                residuals[label, columns[entry]] += weights[row] * values[entry]
+    for atom in range(max(first, 0), stop):
+        for column in range(atoms.shape[1]):
             residuals[atom, column] -= counts[atom] * atoms[atom, column]
-    return labels, errors, counts, residuals

@@ -3,7 +3,9 @@
 import numpy as np
 from scipy.sparse import csr_array, issparse
 
+from dkcode import tuning
 from dkcode.backends.cpu.compiled import compiled, helper
+from dkcode.backends.cpu.parts import in_parts
 from dkcode.backends.cpu.simd import (
     GROUP_ROWS,
     MASK_BITS,
@@ -13,7 +15,7 @@ from dkcode.backends.cpu.simd import (
     nonzero_columns,
     pack_panels,
 )
-from dkcode.matrices import Rows, squared_lengths
+from dkcode.matrices import Rows, entries_a_row, squared_lengths
 
 LANES = PANEL_BYTES // 8
 #: Rows that stay in the cache while every panel passes by.
@@ -40,26 +42,29 @@ class Correlator:
         """Return XTᵀ and the rows' squared lengths."""
         if issparse(rows):
             return product(rows, self._columns), squared_lengths(rows)
-        correlations, lengths = _correlate(rows, self._panels)
-        return np.ascontiguousarray(correlations[: len(rows), : self._n_atoms]), lengths
+        out = np.empty((len(rows), self._n_atoms)), np.empty(len(rows))
+        return _correlate(len(rows), 2 * len(rows) * self._panels.size, out, rows, self._panels)
 
 
 def product(rows: Rows, matrix: np.ndarray) -> np.ndarray:
     """rows @ matrix; in float64 if the rows are sparse."""
     if not issparse(rows):
         return rows @ matrix
-    return _multiply(csr_parts(rows), np.ascontiguousarray(matrix, np.float64))
+    out, matrix = np.empty((rows.shape[0], matrix.shape[1])), np.ascontiguousarray(matrix, float)
+    return _multiply(len(out), _sparse_work(rows, out.shape[1]), out, csr_parts(rows), matrix)
 
 
 def transposed_product(rows: Rows, matrix: Rows) -> np.ndarray:
     """rowsᵀ @ matrix, dense and in float64."""
-    if issparse(rows) and issparse(matrix):
-        shape = rows.shape[1], matrix.shape[1]
-        return _multiply_both_sparse(csr_parts(rows), csr_parts(matrix), shape)
+    if issparse(rows):
+        out = np.empty((rows.shape[1], matrix.shape[1]))
+        work = _sparse_work(rows, entries_a_row(matrix))
+        if issparse(matrix):
+            return _multiply_both_sparse(len(out), work, out, csr_parts(rows), csr_parts(matrix))
+        matrix = np.ascontiguousarray(matrix)
+        return _multiply_transposed(len(out), work, out, csr_parts(rows), matrix)
     if issparse(matrix):
         return transposed_product(matrix, rows).T
-    if issparse(rows):
-        return _multiply_transposed(csr_parts(rows), np.ascontiguousarray(matrix), rows.shape[1])
     if matrix.dtype == np.float64:
         return rows.T @ matrix
     # A float32 matrix is multiplied in float32. Scaled by a power of two, the rows stay in range.
@@ -70,7 +75,8 @@ def transposed_product(rows: Rows, matrix: Rows) -> np.ndarray:
 def quadratic_forms(rows: Rows, matrix: np.ndarray) -> np.ndarray:
     """row @ matrix @ row, for each row."""
     if issparse(rows):
-        return _quadratic_forms(csr_parts(rows), matrix)
+        out, work = np.empty(rows.shape[0]), _sparse_work(rows, 4 * entries_a_row(rows))
+        return _quadratic_forms(len(out), work, out, csr_parts(rows), matrix)
     return np.einsum("ij,ij->i", rows, rows @ matrix)
 
 
@@ -81,6 +87,11 @@ def csr_parts(rows: csr_array) -> Csr:
 def compress(codes: np.ndarray) -> csr_array:
     """Make dense codes sparse, several times faster than SciPy's own conversion."""
     return csr_array(_compress(np.ascontiguousarray(codes, np.float64)), shape=codes.shape)
+
+
+def _sparse_work(rows: csr_array, n_terms: int) -> int:
+    """Where each entry multiplies that many others."""
+    return len(rows.data) * (tuning.SPARSE_EFFORT * n_terms + tuning.ENTRY_WORK)
 
 
 @helper
@@ -100,74 +111,84 @@ def subtract_rows(
             target[k] -= p * matrix[a, k]
 
 
-@compiled
-def _correlate(rows: np.ndarray, panels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    n_rows, width = rows.shape
+@in_parts(GROUP_ROWS)
+def _correlate(start: int, stop: int, out: tuple, rows: np.ndarray, panels: np.ndarray) -> None:
+    (correlations, lengths), width = out, rows.shape[1]
     zeros, tile = np.zeros(len(panels) * LANES), np.zeros((TILE_ROWS, width))
-    correlations, lengths = np.empty((n_rows + GROUP_ROWS, len(zeros))), np.empty(n_rows)
-    for start in range(0, n_rows, TILE_ROWS):
-        size = min(TILE_ROWS, n_rows - start)
+    scores = np.empty((TILE_ROWS, len(zeros)))
+    for first in range(max(start, 0), stop, TILE_ROWS):
+        size = min(TILE_ROWS, stop - first)
         for i in range(size):
-            total = 0.0
+            row, total = rows[first + i], 0.0
             for column in range(width):
-                value = np.float64(rows[start + i, column])
+                value = np.float64(row[column])
                 tile[i, column] = value
                 total += value * value
-            lengths[start + i] = total
-        scores = correlations[start:]
+            lengths[first + i] = total
+        # Whole panels of whole groups go straight to their place.
+        is_whole = len(zeros) == correlations.shape[1] and size % GROUP_ROWS == 0
+        target = correlations[first:] if is_whole else scores
         for first_atom in range(0, len(zeros), LANES):
             for i in range(0, size, GROUP_ROWS):
-                multiply_panel(tile, i, panels, zeros, first_atom, scores)
-    return correlations, lengths
+                multiply_panel(tile, i, panels, zeros, first_atom, target)
+        for i in range(0 if is_whole else size):
+            own = correlations[first + i]
+            for atom in range(len(own)):
+                own[atom] = scores[i, atom]
 
 
-@compiled
-def _multiply(rows: Csr, matrix: np.ndarray) -> np.ndarray:
+@in_parts()
+def _multiply(start: int, stop: int, result: np.ndarray, rows: Csr, matrix: np.ndarray) -> None:
     values, columns, starts = rows
-    result = np.zeros((len(starts) - 1, matrix.shape[1]))
-    for row in range(len(result)):
+    for row in range(max(start, 0), stop):
         first, last = starts[row], starts[row + 1]
+        for k in range(matrix.shape[1]):
+            result[row, k] = 0
         subtract_rows(result[row], matrix, columns[first:last], values[first:last], last - first)
         for k in range(matrix.shape[1]):
             result[row, k] = -result[row, k]
-    return result
 
 
-@compiled
-def _multiply_transposed(rows: Csr, matrix: np.ndarray, width: int) -> np.ndarray:
+@in_parts(reads_all=True)
+def _multiply_transposed(
+    start: int, stop: int, result: np.ndarray, rows: Csr, matrix: np.ndarray
+) -> None:
     values, columns, starts = rows
-    result = np.zeros((width, matrix.shape[1]))
+    result[start:stop].fill(0)
     for row in range(len(matrix)):
         for entry in range(starts[row], starts[row + 1]):
             column, value = columns[entry], np.float64(values[entry])
-            for k in range(matrix.shape[1]):
-                result[column, k] += value * matrix[row, k]
-    return result
+            if start <= column < stop:
+                for k in range(matrix.shape[1]):
+                    result[column, k] += value * matrix[row, k]
 
 
-@compiled
-def _multiply_both_sparse(rows: Csr, others: Csr, shape: tuple[int, int]) -> np.ndarray:
+@in_parts(reads_all=True)
+def _multiply_both_sparse(
+    start: int, stop: int, result: np.ndarray, rows: Csr, others: Csr
+) -> None:
     (values, columns, starts), (other_values, other_columns, other_starts) = rows, others
-    result = np.zeros(shape)
+    result[start:stop].fill(0)
     for row in range(len(starts) - 1):
         for entry in range(starts[row], starts[row + 1]):
             column, value = columns[entry], np.float64(values[entry])
-            for other in range(other_starts[row], other_starts[row + 1]):
-                result[column, other_columns[other]] += value * other_values[other]
-    return result
+            if start <= column < stop:
+                for other in range(other_starts[row], other_starts[row + 1]):
+                    result[column, other_columns[other]] += value * other_values[other]
 
 
-@compiled
-def _quadratic_forms(rows: Csr, matrix: np.ndarray) -> np.ndarray:
+@in_parts()
+def _quadratic_forms(
+    start: int, stop: int, result: np.ndarray, rows: Csr, matrix: np.ndarray
+) -> None:
     values, columns, starts = rows
-    result = np.zeros(len(starts) - 1)
-    for row in range(len(result)):
+    for row in range(max(start, 0), stop):
+        result[row] = 0
         for entry in range(starts[row], starts[row + 1]):
             total = 0.0
             for other in range(starts[row], starts[row + 1]):
                 total += matrix[columns[entry], columns[other]] * values[other]
             result[row] += values[entry] * total
-    return result
 
 
 @compiled

@@ -11,7 +11,8 @@ import numpy as np
 from scipy.linalg import qr
 
 from dkcode import tuning
-from dkcode.backends.cpu.compiled import compiled, helper
+from dkcode.backends.cpu.compiled import helper
+from dkcode.backends.cpu.parts import in_parts
 from dkcode.backends.cpu.simd import (
     GROUP_ROWS,
     PANEL_BYTES,
@@ -71,16 +72,23 @@ def _squared_distance(tile: np.ndarray, i: int, atoms: np.ndarray, atom: int) ->
     return total
 
 
-@compiled
+@in_parts(GROUP_ROWS)
 def label_by_bounds(
-    rows: np.ndarray, origin: np.ndarray, scale: float, bounds: tuple
-) -> np.ndarray:
+    first_row: int,
+    stop: int,
+    out: np.ndarray,
+    rows: np.ndarray,
+    origin: np.ndarray,
+    scale: float,
+    bounds: tuple,
+) -> None:
     """Label each row, unless the bounds leave too many atoms or rounding could mislead them."""
+    labels, rows = out[first_row:stop], rows[first_row:stop]
     offsets, atoms, directions, inside, outside, most_left = bounds
     (n_rows, width), n_atoms, lanes = rows.shape, len(atoms), directions.shape[2]
     real, size = rows.dtype.type, len(directions) * lanes
     rounding = np.finfo(rows.dtype).eps * 4 * (4 + np.sqrt(width))
-    labels, zeros = np.full(n_rows, UNDECIDED, np.int32), np.zeros(size, rows.dtype)
+    zeros = np.zeros(size, rows.dtype)
     tile, lengths = np.zeros((GROUP_ROWS, width), rows.dtype), np.empty(GROUP_ROWS)
     coordinates = np.empty((GROUP_ROWS, size), rows.dtype)
     scores = np.empty((GROUP_ROWS, len(offsets)), rows.dtype)
@@ -125,4 +133,3 @@ def label_by_bounds(
                     label, best, limit = atom, gap, real(gap + allowance)
             if second > best + noise:
                 labels[start + i] = label
-    return labels

@@ -3,32 +3,52 @@
 import numpy as np
 
 from dkcode.backends.cpu.compiled import compiled
+from dkcode.backends.cpu.parts import in_parts
 
 
 @compiled
+def by_cluster(labels: np.ndarray, errors: np.ndarray, n_atoms: int) -> tuple:
+    """Return the rows in the order of their labels, where each label starts, and its worst row."""
+    starts, worst = np.zeros(n_atoms + 1, np.intp), np.full(n_atoms, -1)
+    for row, label in enumerate(labels):
+        starts[label + 1] += 1
+        if worst[label] < 0 or errors[row] > errors[worst[label]]:
+            worst[label] = row
+    for atom in range(n_atoms):
+        starts[atom + 1] += starts[atom]
+    order, ends = np.empty(len(labels), np.intp), starts.copy()
+    for row, label in enumerate(labels):
+        order[ends[label]] = row
+        ends[label] += 1
+    return order, starts, worst
+
+
+@in_parts()
 def halve(
+    first: int,
+    stop: int,
+    out: tuple,
     rows: np.ndarray,
     weights: np.ndarray,
-    order: np.ndarray,
-    starts: np.ndarray,
+    clusters: tuple,
     atoms: np.ndarray,
-    normals: np.ndarray,
     n_rounds: int,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the weights (K, 2) on each side of the cuts, and the means (K, 2, d) of row − atom.
+) -> None:
+    """Set the weights (K, 2) on each side of the cuts, and the means (K, 2, d) of row − atom.
 
-    Cluster k is order[starts[k]:starts[k + 1]], and its first cut is at right angles to normals[k].
-    It takes all its rounds in turn, while its rows are in the cache.
+    `clusters` is from `by_cluster`. A cluster's first cut faces its worst row, and it takes all its
+    rounds in turn, while its rows are in the cache.
     """
-    (n_atoms, width), real = atoms.shape, rows.dtype.type
-    counts, halves = np.zeros((n_atoms, 2)), np.zeros((n_atoms, 2, width))
+    (counts, halves), (order, starts, worst) = out, clusters
+    width, real = atoms.shape[1], rows.dtype.type
     sums, normal = np.empty((2, width), rows.dtype), np.empty(width, rows.dtype)
-    for atom in range(n_atoms):
+    halves[first:stop].fill(0)
+    for atom in range(max(first, 0), stop):
         members, total, cut = order[starts[atom] : starts[atom + 1]], 0.0, 0.0
         for row in members:
             total += weights[row]
         for column in range(width):
-            normal[column] = normals[atom, column]
+            normal[column] = rows[worst[atom], column] - atoms[atom, column]
         for _ in range(n_rounds):
             sums.fill(0)
             counts[atom, 0] = counts[atom, 1] = 0
@@ -48,4 +68,3 @@ def halve(
                 halves[atom, 0, column], halves[atom, 1, column] = near, far
                 normal[column] = far - near
                 cut += (far - near) * (far + near) / 2
-    return counts, halves

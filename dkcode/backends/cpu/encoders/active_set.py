@@ -13,7 +13,8 @@ import numpy as np
 from scipy.linalg.lapack import dpotrf, dtrtri
 
 from dkcode import tuning
-from dkcode.backends.cpu.compiled import compiled, helper
+from dkcode.backends.cpu.compiled import helper
+from dkcode.backends.cpu.parts import in_parts
 from dkcode.backends.cpu.products import LANES, subtract_rows
 from dkcode.backends.cpu.simd import lowest_column
 
@@ -30,17 +31,20 @@ def bounded_codes(
     correlations: np.ndarray, gram: np.ndarray, lower: float, upper: float
 ) -> np.ndarray:
     """Least squares with every coefficient between `lower` ≤ 0 and `upper` ≥ 0."""
-    lower, upper = float(lower), float(upper)
-    start = _first_guess(correlations, gram, lower, upper, tuning.ACTIVE_SET_WARM_SWEEPS)
-    return _solve(correlations, gram, start, 0.0, np.inf, lower, upper)
+    bounds, (n_rows, n_atoms) = (float(lower), float(upper)), correlations.shape
+    work, n_sweeps = n_rows * tuning.encoding_work(n_atoms, 0), tuning.ACTIVE_SET_WARM_SWEEPS
+    codes = np.empty(correlations.shape)
+    _first_guess(n_rows, work, codes, correlations, gram, *bounds, n_sweeps)
+    return _solve(n_rows, work, codes, correlations, gram, True, 0.0, np.inf, *bounds)
 
 
 def l1_codes(
     correlations: np.ndarray, gram: np.ndarray, penalty: float = 0.0, radius: float = np.inf
 ) -> np.ndarray:
     """Minimise ½‖x − yT‖² + penalty·‖y‖₁ within ‖y‖₁ ≤ radius."""
-    no_start = np.empty((0, len(gram)))
-    return _solve(correlations, gram, no_start, float(penalty), float(radius), -np.inf, np.inf)
+    (n_rows, n_atoms), limits = correlations.shape, (float(penalty), float(radius), -np.inf, np.inf)
+    work, codes = n_rows * tuning.encoding_work(n_atoms, 0), np.empty(correlations.shape)
+    return _solve(n_rows, work, codes, correlations, gram, False, *limits)
 
 
 def l1_ball_encoder(gram: np.ndarray, radius: float) -> Callable[[np.ndarray], np.ndarray]:
@@ -59,13 +63,20 @@ def l1_ball_encoder(gram: np.ndarray, radius: float) -> Callable[[np.ndarray], n
     return encode
 
 
-@compiled
+@in_parts(_SWEEP_ROWS)
 def _first_guess(
-    correlations: np.ndarray, gram: np.ndarray, lower: float, upper: float, n_sweeps: int
-) -> np.ndarray:
+    first: int,
+    stop: int,
+    out: np.ndarray,
+    correlations: np.ndarray,
+    gram: np.ndarray,
+    lower: float,
+    upper: float,
+    n_sweeps: int,
+) -> None:
     """Guess the free set by coordinate descent, which vectorises across rows."""
-    n_rows, n_atoms = correlations.shape
-    codes, every = np.empty((n_rows, n_atoms)), np.arange(n_atoms)
+    codes, correlations = out[first:stop], correlations[first:stop]
+    (n_rows, n_atoms), every = correlations.shape, np.arange(len(gram))
     targets, tile = np.zeros((n_atoms, _SWEEP_ROWS)), np.empty((n_atoms, _SWEEP_ROWS))
     pull = np.empty(_SWEEP_ROWS)
     for start in range(0, n_rows, _SWEEP_ROWS):
@@ -86,7 +97,6 @@ def _first_guess(
         for i in range(size):
             for atom in range(n_atoms):
                 codes[start + i, atom] = tile[atom, i]
-    return codes
 
 
 # Rows of `work`, with an entry for each free atom. L is the Cholesky factor of their Gram matrix.
@@ -165,20 +175,25 @@ def _step(factor: np.ndarray, work: np.ndarray, size: int, penalty: float, slack
     return penalty
 
 
-@compiled
+@in_parts()
 def _solve(
+    first: int,
+    stop: int,
+    out: np.ndarray,
     correlations: np.ndarray,
     gram: np.ndarray,
-    start: np.ndarray,
+    has_guess: bool,
     least_penalty: float,
     radius: float,
     lower: float,
     upper: float,
-) -> np.ndarray:
-    """`start` holds a first guess at the codes, or has no rows."""
+) -> None:
+    """`out` may hold a first guess at the codes."""
+    codes, correlations = out[first:stop], correlations[first:stop]
     n_rows, n_atoms = correlations.shape
     stops_at_zero = least_penalty > 0 or radius < np.inf
-    codes = start.copy() if len(start) else np.zeros((n_rows, n_atoms))
+    if not has_guess:
+        codes.fill(0)
     factor, work = np.empty((n_atoms, n_atoms + LANES)), np.empty((6, n_atoms + LANES))
     free, residual = np.empty(n_atoms, np.intp), np.empty(n_atoms)
     scores = np.zeros((1, -(-n_atoms // LANES) * LANES))
@@ -197,7 +212,7 @@ def _solve(
             may_rise[atom] = scales[atom] if codes[row, atom] < upper else 0.0
             may_fall[atom] = scales[atom] if codes[row, atom] > lower else 0.0
         tolerance = _TOLERANCE * np.sqrt(magnitude)
-        if len(start):
+        if has_guess:
             count = 0
             for atom in range(n_atoms):
                 free[count], moved[count] = atom, codes[row, atom]
@@ -259,4 +274,3 @@ def _solve(
             _append(factor, work, free, size, gram, entered, pull, 1.0 if pull > 0 else -1.0)
             may_rise[entered] = may_fall[entered] = 0.0
             size += 1
-    return codes

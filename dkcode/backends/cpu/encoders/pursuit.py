@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numba.core import cgutils
 
-from dkcode.backends.cpu.compiled import compiled
+from dkcode import tuning
+from dkcode.backends.cpu.parts import in_parts
 from dkcode.backends.cpu.simd import Array, Vectors, lowest_column, padded, routine
 
 # An atom with less than this share of its squared length outside the chosen ones' span is in it.
@@ -20,8 +21,13 @@ _RESIDUAL, _OUTSIDE, _LEAST, _SCORE = range(4)
 
 def pursuit_encoder(gram: np.ndarray, n_chosen: int) -> Callable[[np.ndarray], np.ndarray]:
     """Add, `n_chosen` times, the atom that lowers the error most once all are refitted."""
-    wide = padded(gram, np.float64, _LANES)
-    return lambda correlations: _pursue(correlations, wide, min(n_chosen, len(gram)))
+    wide, work = padded(gram, np.float64, _LANES), tuning.encoding_work(len(gram), 0)
+
+    def encode(correlations: np.ndarray) -> np.ndarray:
+        n_rows, codes = len(correlations), np.empty(correlations.shape)
+        return _pursue(n_rows, n_rows * work, codes, correlations, wide, min(n_chosen, len(gram)))
+
+    return encode
 
 
 @routine()
@@ -57,10 +63,18 @@ def _extend(
         vectors.store(outside, rows[_OUTSIDE], at)
 
 
-@compiled
-def _pursue(correlations: np.ndarray, gram: np.ndarray, n_chosen: int) -> np.ndarray:
-    n_rows, n_atoms = correlations.shape
-    codes, state = np.zeros((n_rows, n_atoms)), np.zeros((4, gram.shape[1]))
+@in_parts()
+def _pursue(
+    first: int,
+    stop: int,
+    out: np.ndarray,
+    correlations: np.ndarray,
+    gram: np.ndarray,
+    n_chosen: int,
+) -> None:
+    codes, correlations = out[first:stop], correlations[first:stop]
+    (n_rows, n_atoms), state = correlations.shape, np.zeros((4, gram.shape[1]))
+    codes.fill(0)
     # Row i holds every atom's coordinate along the i-th orthonormal direction of the span.
     basis, lengths = np.empty((n_chosen, gram.shape[1])), np.empty(n_atoms)
     chosen, inverses = np.empty(n_chosen, np.uintp), np.empty(n_chosen)
@@ -89,4 +103,3 @@ def _pursue(correlations: np.ndarray, gram: np.ndarray, n_chosen: int) -> np.nda
             codes[row, chosen[j]] = value = coordinates[j] * inverses[j]
             for i in range(j):
                 coordinates[i] -= value * basis[i, chosen[j]]
-    return codes
