@@ -72,8 +72,7 @@ class _CheckedStore(WrapperStore):
 
     def _checked(self, key: str, content: Any) -> Any:
         folder = f"{self._path}/" if self._path else ""
-        # No file of metadata has a name that ends in a digit.
-        if key.startswith(folder) and key[-1].isdigit():
+        if key.startswith(folder) and is_chunk(key):
             size = None if content is None else len(content)
             self._expectation.check(key.removeprefix(folder), size)
         return content
@@ -93,6 +92,21 @@ def checked(array: zarr.Array, name: str) -> zarr.Array:
         return array
     store = _CheckedStore(array.store, array.path, expectation)
     return _CheckedArray(zarr.AsyncArray(array.metadata, StorePath(store, array.path)))
+
+
+def expectation_of(array: zarr.Array) -> Expectation | None:
+    """What `checked` gave it, for a reader that goes past its store."""
+    store = array.store_path.store
+    return store._expectation if isinstance(store, _CheckedStore) else None
+
+
+def is_zarrs_own(array: zarr.Array) -> bool:
+    """Whether it is of no user's subclass, which might read in its own way."""
+    return type(array) in (zarr.Array, _CheckedArray)
+
+
+def is_chunk(key: str) -> bool:
+    return key[-1].isdigit()  # no file of metadata has a name that ends in a digit
 
 
 def check_all(array: zarr.Array, name: str) -> None:
@@ -145,7 +159,7 @@ def _has_a_chunk(array: zarr.Array) -> bool:
     if _any_stored(array, [key_of((0,) * array.ndim)]):
         return True
     if listing := _listing(array):
-        return any(key[-1].isdigit() for key in listing)
+        return any(map(is_chunk, listing))
     return _any_stored(array, map(key_of, product(*map(range, grid))))
 
 

@@ -1,8 +1,9 @@
 """Open zarr arrays, and refuse those that would read as wrong numbers without an error."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from itertools import cycle
 from pathlib import Path
 from types import CellType, FunctionType
@@ -12,12 +13,17 @@ import dask.array as da
 import zarr
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from fsspec.config import apply_config
+from zarr.core.buffer.cpu import Buffer
 from zarr.errors import BaseZarrError
-from zarr.storage import FsspecStore, LocalStore, MemoryStore, ObjectStore, StorePath, ZipStore
+from zarr.storage import FsspecStore, LocalStore, MemoryStore, StorePath, ZipStore
 
 from dkcode import places, tuning
 from dkcode.io import lost_chunks
+from dkcode.io.direct import DirectArray
+from dkcode.io.fetching import Content, fetch, metadata_requests, quick_options, quickened
 from dkcode.io.lost_chunks import COMPLETE, inner_store, local_folder
+
+METADATA_KEPT = 16  # arrays whose parsed metadata a process keeps: a job seldom reads more
 
 #: The attribute in which `dkcode convert` keeps the names of the columns.
 FEATURE_NAMES = "feature_names"
@@ -36,35 +42,49 @@ def open_store(array: zarr.Array) -> zarr.Array:
     """
     if isinstance(array.store, LocalStore) and not array.store.root.is_absolute():
         array = zarr.open_array(array.store.root.absolute(), path=array.path, mode="r")
-    _require_finished(array)
+    elif type(array) is zarr.Array and (store := quickened(array.store)) is not array.store:
+        config = getattr(array, "config", None)  # early versions of zarr do not show it
+        array = zarr.Array(zarr.AsyncArray(array.metadata, StorePath(store, array.path), config))
+    _require_finished(array, array)
     return lost_chunks.checked(array, describe(array))
 
 
 def require_complete(array: zarr.Array) -> None:
     """Unless it came from `open_store`, and so checks its own reads, look for all its chunks."""
-    _require_finished(array)
+    _require_finished(array, array)
     lost_chunks.check_all(array, describe(array))
 
 
-def _require_finished(array: zarr.Array) -> None:
-    if array.attrs.get(COMPLETE) is False:
+def _require_finished(array: zarr.Array, as_seen: zarr.Array) -> None:
+    if as_seen.attrs.get(COMPLETE) is False:
         raise ValueError(
             f"{describe(array)} is incomplete: writing it was interrupted, or is still going on. "
             "Write it again."
         )
 
 
-def require_visible(array: zarr.Array) -> None:
-    """Check, where a task runs, that the store is there: absent chunks read as the fill value."""
-    seen = None
+def require_visible(array: zarr.Array, metadata: Iterable[Content | None] | None = None) -> None:
+    """Check, where a task runs, that the store is there: absent chunks read as the fill value.
+
+    `metadata` holds the answers to `metadata_requests`, if the caller has them already.
+    """
+    requests, seen = metadata_requests(array), None
     # Suppressed, not chained: zarr's errors do not survive the trip from a worker.
     with suppress(BaseZarrError, FileNotFoundError):
-        seen = zarr.open_array(array.store_path, zarr_format=array.metadata.zarr_format, mode="r")
+        files = zip(requests, metadata or fetch(array, requests), strict=True)
+        seen = _described_by(*((key, bytes(text)) for (key, _), text in files if text is not None))
     if seen is None:
         raise places.unseen_by_worker(describe(array))
-    _require_finished(seen)  # on an object store, its chunks are being replaced one by one
+    _require_finished(array, seen)  # on an object store, its chunks are being replaced one by one
     if (shape := seen.shape)[1:] != array.shape[1:] or shape[:1] < array.shape[:1]:
         raise ValueError(f"A worker sees {describe(array)} with shape {shape}, not {array.shape}.")
+
+
+@lru_cache(METADATA_KEPT)
+def _described_by(*files: tuple[str, bytes]) -> zarr.Array:
+    """The files are fetched for every block, but parsed only when they differ."""
+    store = MemoryStore({key: Buffer.from_bytes(text) for key, text in files}, read_only=True)
+    return zarr.open_array(store, mode="r")
 
 
 def with_opened_stores(array: da.Array) -> da.Array:
@@ -82,7 +102,7 @@ class _NamedArray:
     """Says which array a failed read was of, as a codec's error does not."""
 
     def __init__(self, array: zarr.Array) -> None:
-        self._array, self.shape, self.dtype = array, array.shape, array.dtype
+        self._array, self.shape, self.dtype = DirectArray(array), array.shape, array.dtype
 
     def __getitem__(self, index: Any) -> Any:
         try:
@@ -91,7 +111,8 @@ class _NamedArray:
             raise
         except Exception as error:  # each codec has its own kinds
             cause = str(error) or repr(error)
-        raise OSError(f"Cannot read a chunk of {describe(self._array)}; it may be damaged: {cause}")
+        name = describe(self._array.array)
+        raise OSError(f"Cannot read a chunk of {name}; it may be damaged: {cause}")
 
 
 def shares_to_confirm(arrays: list[zarr.Array]) -> Iterator[list[zarr.Array]]:
@@ -105,10 +126,6 @@ def local_path(array: zarr.Array) -> Path | None:
     """Where the array lies in the file system, if it does."""
     store = inner_store(array)
     return Path(store.path) if isinstance(store, ZipStore) else local_folder(array)
-
-
-def is_remote(array: zarr.Array) -> bool:
-    return isinstance(inner_store(array), FsspecStore | ObjectStore) and not local_path(array)
 
 
 def place_of(array: zarr.Array) -> str:
@@ -130,7 +147,8 @@ def _has_plain_url(array: zarr.Array) -> bool:
         return False
     system = getattr(store.fs, "sync_fs", store.fs)
     options = {name: v for name, v in system.storage_options.items() if name != "asynchronous"}
-    return not system.storage_args and options == apply_config(type(system), {})
+    plain = apply_config(type(system), {})
+    return not system.storage_args and options in (plain, quick_options(system, plain))
 
 
 def describe(array: zarr.Array) -> str:

@@ -45,6 +45,8 @@ class _Listing(NamedTuple):
 class Files:
     """A file or a folder, as it was when this was made."""
 
+    _is_known_folder = False
+
     def __init__(self, name: str, system: Any, path: str, is_all_listed: bool = True) -> None:
         """`system` is fsspec's, or None for a local path."""
         self.name, self.system, self.path = name, system, path
@@ -72,7 +74,8 @@ class Files:
     def _listing(self) -> _Listing | None:
         sums, is_dated, is_seen = {"settled": 0, "unfilled": 0}, True, False
         try:
-            found = _remote(self.system, self.path) if self.system else _local(self.path)
+            system, path = self.system, self.path
+            found = _remote(system, path, self._is_known_folder) if system else _local(path)
             for name, size, version in found:
                 is_seen, is_dated = True, is_dated and bool(version)
                 if which := self._sum_for(name):
@@ -85,6 +88,8 @@ class Files:
 
 class _Chunks(Files):
     """A zarr array. Appending adds chunks, and rewrites those that the last rows do not fill."""
+
+    _is_known_folder = True
 
     def __init__(self, array: zarr.Array, system: Any, path: str) -> None:
         self._n_rows, self._chunk_rows = array.shape[0], (array.shards or array.chunks)[0]
@@ -171,11 +176,15 @@ def watches_for(source: Any) -> tuple[Watch, ...]:
     return (*older, Watch(parts, seconds)) if parts else tuple(older)
 
 
-def facts_of_files(system: Any, root: str) -> dict[str, dict[str, Any]]:
+def facts_of_files(
+    system: Any, root: str, is_known_folder: bool = False
+) -> dict[str, dict[str, Any]]:
     """Describe a file, or all that a folder holds. A web server can do only the first."""
     system.invalidate_cache()
-    own = system.info(root)
-    return system.find(root, detail=True) if own["type"] == "directory" else {root: own}
+    # To learn that it is a folder takes an object store two requests.
+    if is_known_folder or (own := system.info(root))["type"] == "directory":
+        return system.find(root, detail=True)
+    return {root: own}
 
 
 def guarding(key: str, job: Callable[..., Any], watches: Sequence[Watch]) -> Task | DataNode:
@@ -257,8 +266,8 @@ def _local(root: str) -> Iterator[tuple[str, int, Any]]:
     return ((name, facts.st_size, str(facts.st_mtime_ns // 1000)) for name, facts in files)
 
 
-def _remote(system: Any, root: str) -> Iterator[tuple[str, Any, Any]]:
-    for name, facts in facts_of_files(system, root).items():
+def _remote(system: Any, root: str, is_known_folder: bool) -> Iterator[tuple[str, Any, Any]]:
+    for name, facts in facts_of_files(system, root, is_known_folder).items():
         # One fact is enough, and a listing may give fewer than a request for one file does.
         version = next((facts[key] for key in _VERSIONS if facts.get(key)), "")
         # A date of creation shows a file that was replaced, but not one that was edited.

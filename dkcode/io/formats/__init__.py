@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,14 @@ from dkcode.io.formats.folders import files_in, open_folder
 from dkcode.io.formats.frames import open_frame
 from dkcode.io.formats.graphs import packed_array_of, require_decoded
 from dkcode.io.formats.hdf5 import name_of, path_of
-from dkcode.io.formats.hierarchies import GENE_PARTS, MAPPINGS, open_hdf5, open_zarr, open_zarr_node
+from dkcode.io.formats.hierarchies import (
+    GENE_PARTS,
+    MAPPINGS,
+    S3,
+    open_hdf5,
+    open_zarr,
+    open_zarr_node,
+)
 from dkcode.io.formats.labelled import open_xarray
 from dkcode.io.formats.layout import Layout, Opened, Reading, choose_key, table_of
 from dkcode.io.formats.netcdf import open_netcdf, place_and_key
@@ -105,6 +113,9 @@ def _is_lazy(kind: type) -> bool:
 
 
 def _open_place(place: str, reading: Reading) -> Opened:
+    if place.startswith(S3) and places.has_suffix(place, (".zarr",)):
+        with suppress(FileNotFoundError):  # to ask first what it is takes up to five round trips
+            return _open_as("zarr", place, reading)
     with causes.explained(place, "data"):
         kind = _format_of(place)
         names = [] if kind else files_in(place)

@@ -19,6 +19,8 @@ from zarr.storage import FsspecStore, ZipStore
 from dkcode import places
 from dkcode.extras import require
 from dkcode.io import stores
+from dkcode.io.direct import DirectArray
+from dkcode.io.fetching import is_remote, quickened
 from dkcode.io.formats import hdf5
 from dkcode.io.formats.layout import Opened, Reading, Variable, arrange, choose_key, table_of
 from dkcode.io.sources import chunked
@@ -28,6 +30,7 @@ from dkcode.io.sources.stored import StoredSource
 
 #: AnnData's mappings of arrays, and its parts whose columns are genes.
 MAPPINGS, GENE_PARTS = ("layers", "obsm", "obsp", "varm", "varp"), ("X", "layers", "raw")
+S3 = ("s3://", "s3a://")
 
 
 def open_zarr(place: str, reading: Reading) -> Opened:
@@ -40,6 +43,9 @@ def open_zarr(place: str, reading: Reading) -> Opened:
             f"{places.shown(place)} is given with a query, which zarr cannot add to the address of "
             "each chunk. Give the store's own URL, such as s3://..., or a .zip of it."
         )
+    elif place.startswith(S3):
+        places.file_system(place)  # says which package is missing
+        store = quickened(FsspecStore.from_url(place, read_only=True))
     # Consolidated metadata may be stale, or in a form that this zarr cannot read.
     node = _from_metadata(partial(zarr.open, store, path=root, mode="r", use_consolidated=False))
     return _open_node(node, place, None, reading)
@@ -249,9 +255,10 @@ class _CsrSource(StoredSource):
         if any(part is None for part in parts):
             raise OSError(f"{name} lacks one of its arrays: data, indices and indptr")
         if file is None:
-            self._parts: list[Any] = [stores.open_store(part) for part in parts]
-            self.zarr_arrays = self._parts[-1:]  # one shows whether the store is there
-            self.is_remote = stores.is_remote(self._parts[0])
+            arrays = [stores.open_store(part) for part in parts]
+            self._parts: list[Any] = list(map(DirectArray, arrays))
+            self.zarr_arrays = arrays[-1:]  # one shows whether the store is there
+            self.is_remote = is_remote(arrays[0])
         else:
             self._parts = [hdf5.StoredDataset(file, part) for part in parts]
             self.files = [path for part in self._parts for path in part.files]

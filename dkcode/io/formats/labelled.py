@@ -10,6 +10,7 @@ import numpy as np
 from dkcode import places
 from dkcode.extras import require
 from dkcode.io import stores
+from dkcode.io.fetching import is_remote
 from dkcode.io.formats.arrays import open_dask, open_in_memory
 from dkcode.io.formats.graphs import files_behind, require_decoded
 from dkcode.io.formats.layout import Opened, Reading, arrange, choose_key
@@ -71,7 +72,7 @@ def _open_variable(data: Any, reading: Reading) -> Opened:
     # The variable opens its file again on a worker.
     source = ChunkedSource(data.variable, name, axes, n_sample_axes, chunks, packing)
     source.zarr_arrays = arrays
-    source.is_remote = places.is_url(name) or any(map(stores.is_remote, arrays))
+    source.is_remote = places.is_url(name) or any(map(is_remote, arrays))
     source.files = [*stores.files_of(arrays), *files_behind(data.variable)]
     return Opened(source, layout, used)
 

@@ -12,6 +12,8 @@ import zarr
 
 from dkcode import tuning
 from dkcode.io import stores
+from dkcode.io.direct import DirectArray, has_regular_chunks
+from dkcode.io.fetching import is_remote
 from dkcode.io.sources.packing import AS_STORED, Packing
 from dkcode.io.sources.stored import StoredSource
 from dkcode.matrices import slices
@@ -108,15 +110,15 @@ class ZarrSource(ChunkedSource):
     def __init__(self, array: zarr.Array, axes: Sequence[int], n_sample_axes: int) -> None:
         name, packing = stores.describe(array), packing_of(array)
         self._is_regular = has_regular_chunks(array)
-        super().__init__(array, name, axes, n_sample_axes, largest_chunk(array), packing)
-        self.files, self.zarr_arrays = stores.files_of([array]), [array]
-        self.is_remote = stores.is_remote(array)
+        stored = DirectArray(array, stores.require_visible)
+        super().__init__(stored, name, axes, n_sample_axes, largest_chunk(array), packing)
+        self.files, self.is_remote = stores.files_of([array]), is_remote(array)
 
     @property
     def boundaries(self) -> Sequence[int]:
         if self._is_regular:
             return super().boundaries
-        sizes = self._stored.read_chunk_sizes[self._axes[0]]
+        sizes = self._stored.array.read_chunk_sizes[self._axes[0]]
         return [0, *accumulate(size * self._stride for size in sizes[:-1])]
 
     def read(self, start: int, stop: int) -> np.ndarray:
@@ -125,7 +127,7 @@ class ZarrSource(ChunkedSource):
         return super().read(start, stop)
 
     def fault_in(self, start: int, stop: int) -> str:
-        array, lead = self._stored, self._axes[0]
+        array, lead = self._stored.array, self._axes[0]
         if self._is_regular:
             sizes = zip(array.shape, array.shards or array.chunks, strict=True)
             starts: list[Sequence[int]] = [range(0, total, size) for total, size in sizes]
@@ -146,13 +148,6 @@ def packing_of(array: Any) -> Packing:
     """Of an array of zarr or of h5py."""
     fill_value = array.metadata.fill_value if isinstance(array, zarr.Array) else array.fillvalue
     return Packing.of(array.attrs, array.dtype, fill_value)
-
-
-def has_regular_chunks(array: zarr.Array) -> bool:
-    try:
-        return bool(array.shards or array.chunks or not array.ndim)
-    except NotImplementedError:  # rectilinear chunks or shards have no one shape
-        return False
 
 
 def largest_chunk(array: Any) -> tuple[int, ...]:

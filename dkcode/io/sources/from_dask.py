@@ -12,6 +12,7 @@ from dask.task_spec import Alias, DataNode, List, Task, TaskRef
 from scipy.sparse import csr_array, hstack, issparse
 
 from dkcode.io import stores
+from dkcode.io.fetching import is_remote
 from dkcode.io.sources.base import Reads, Source, spans, unmasked
 from dkcode.matrices import Rows, stack
 
@@ -32,7 +33,7 @@ class DaskSource(Source):
         self._stores = list(stores.arrays_behind(array.dask))
         self.files = stores.files_of(self._stores)
         sources = stores.arrays_behind(array.dask, Source)  # of a lazy result
-        self.is_remote = any(map(stores.is_remote, self._stores)) or any(
+        self.is_remote = any(map(is_remote, self._stores)) or any(
             source.is_remote for source in sources
         )
         for store in self._stores:
