@@ -1,0 +1,216 @@
+"""Reading zarr stores: beside the codec alone, and from an object store that is far away."""
+
+import logging
+import multiprocessing
+import os
+import resource
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from itertools import pairwise
+from statistics import median
+from unittest import mock
+
+import numcodecs
+import numpy as np
+import zarr
+from dask.system import CPU_COUNT
+from timing import print_table, race
+from workloads import stored
+from zarr.core.sync import sync
+
+_BLOCK_ROWS, _MANY_THREADS = 2**17, 16  # 32 MB of patches
+_DELAY_SECONDS = 0.05
+_SIZES = {2**25: "32 MB", 2**20: "1 MB", 2**18: "256 kB"}
+
+
+def reading(n_rounds):
+    """The time on many threads is taken as the serial work, and an even share of the rest."""
+    rows = []
+    for chunk_bytes in (2**25, 2**18):
+        path = stored("patches", chunk_bytes)
+        n_bytes = zarr.open_array(path, mode="r").nbytes
+        readers = {"the codec alone": _codec, "dkcode": _dkcode, "zarr": _zarr}
+        timed, clocked = (
+            race({name: partial(how, reader, path) for name, reader in readers.items()}, n_rounds)
+            for how in (_on_all_cores, _on_one_thread)
+        )
+        clocks = {name: np.median(runs.results, axis=0) for name, runs in clocked.items()}
+        bounds = {n: own + (work - own) / _MANY_THREADS for n, (work, own) in clocks.items()}
+        rows += [
+            [
+                _SIZES[chunk_bytes],
+                name,
+                f"{n_bytes / median(runs.seconds) / 1e9:.2f}",
+                f"{timed['the codec alone'].times_slower_than(runs):.0%}",
+                *(f"{1000 * seconds:.1f}" for seconds in clocks[name]),
+                f"{bounds['the codec alone'] / bounds[name]:.0%}",
+            ]
+            for name, runs in timed.items()
+        ]
+    measured = [f"GB/s on {CPU_COUNT} threads", "of the codec's rate"]
+    bound = ["work, ms", "serial, ms", f"of the codec's rate on {_MANY_THREADS}, by these"]
+    print_table("Reading the patches, zstd", ["chunks", "reader", *measured, *bound], rows)
+
+
+def _edges(path):
+    n_rows = zarr.open_array(path, mode="r").shape[0]
+    return [*range(0, n_rows, _BLOCK_ROWS), n_rows]
+
+
+def _codec(path):
+    """Each reader gives a call for each block. This one has its bytes, and reuses its output."""
+    height, codec, own = zarr.open_array(path, mode="r").chunks[0], numcodecs.Zstd(), {}
+
+    def decode(chunks):
+        if (thread := threading.get_ident()) not in own:
+            own[thread] = list(np.empty((_BLOCK_ROWS // height, height, 64), np.float32))
+        for chunk, out in zip(chunks, own[thread], strict=False):
+            codec.decode(chunk, out)
+
+    return [
+        partial(decode, [(path / f"c/{row // height}/0").read_bytes() for row in range(*b, height)])
+        for b in pairwise(_edges(path))
+    ]
+
+
+def _dkcode(path):
+    """What a task runs, with its checks."""
+    import dkcode
+
+    nodes, graph = dkcode.open_data(path).source.reads(_edges(path))
+    return [partial(node, {key: own() for key, own in graph.items()}) for node in nodes]
+
+
+def _zarr(path):
+    array = zarr.open_array(path, mode="r")
+    return [partial(array.__getitem__, slice(*block)) for block in pairwise(_edges(path))]
+
+
+def _call(read):
+    read()  # and drop the rows
+
+
+def _on_all_cores(reader, path, seed, warm_up):
+    reads = reader(path)
+
+    def read_all():
+        with ThreadPoolExecutor(CPU_COUNT) as pool:
+            list(pool.map(_call, reads))
+
+    return read_all
+
+
+def _on_one_thread(reader, path, seed, warm_up):
+    return partial(_work_and_serial, reader(path) * (1 if warm_up else 3), 3)
+
+
+def _work_and_serial(reads, n_passes):
+    """The CPU seconds of a pass, and those that hold the GIL or, if more, run on zarr's thread."""
+
+    async def clock_of_loop():
+        return time.thread_time()
+
+    def clocks():
+        return np.array([time.process_time(), sync(clock_of_loop()), time.perf_counter()])
+
+    before = clocks()
+    list(map(_call, reads))
+    work, on_loop, _ = clocks() - before
+    # Apart, as looking costs work too.
+    with ThreadPoolExecutor(1) as pool:
+        before = clocks()
+        share = _share_with_gil(pool.submit(list, map(_call, reads)).done)
+        with_gil = share * (clocks() - before)[2]
+    return work / n_passes, max(with_gil, on_loop) / n_passes
+
+
+def _share_with_gil(is_done):
+    """A thread that wakes while another holds the GIL must sleep again, which Linux counts."""
+
+    def n_sleeps():
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+
+    waited = elapsed = 0
+    for pause in np.random.default_rng(0).uniform(1e-4, 3e-4, 10**6):
+        if is_done():
+            break
+        before, start = n_sleeps(), time.perf_counter()
+        time.sleep(pause)
+        # A long wait stands for all the looks that it kept from being taken.
+        seconds = time.perf_counter() - start
+        waited += seconds * (n_sleeps() - before > 1)
+        elapsed += seconds
+    return waited / elapsed
+
+
+def latency(n_rounds):
+    """The server shares the cores. Each fit opens the store anew."""
+    import s3fs
+
+    rows = []
+    with _object_store() as (near, far):
+        system = s3fs.S3FileSystem(endpoint_url=near)
+        system.mkdir("bucket")
+        for chunk_bytes in (2**25, 2**20):
+            url = f"s3://bucket/{chunk_bytes}.zarr"
+            system.put(str(stored("patches", chunk_bytes)), url, recursive=True, batch_size=4)
+            runs = race({server: partial(_fit, server, url) for server in (near, far)}, n_rounds)
+            ratios = runs[far].ratios_to(runs[near])
+            seconds = [f"{median(own.seconds):.2f}" for own in runs.values()]
+            spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+            rows.append([_SIZES[chunk_bytes], *seconds, f"{median(ratios):.2f}×", spread])
+    delayed = f"with {1000 * _DELAY_SECONDS:.0f} ms a request"
+    header = ["chunks", "seconds", delayed, "ratio", "by round"]
+    print_table("PCA of the patches, from S3 on loopback", header, rows)
+
+
+def _fit(server, url, seed, warm_up):
+    import dkcode
+
+    os.environ["AWS_ENDPOINT_URL"] = server
+    return lambda: dkcode.PCA(8).fit(url).explained_variance_
+
+
+@contextmanager
+def _object_store():
+    """Give two addresses of one store, of which the second is slow to answer."""
+    spawn = multiprocessing.get_context("spawn")
+    ours, theirs = spawn.Pipe()
+    settings = {
+        "AWS_ACCESS_KEY_ID": "testing",
+        "AWS_SECRET_ACCESS_KEY": "testing",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "NO_PROXY": "127.0.0.1",
+        "no_proxy": "127.0.0.1",
+        # Or moto keeps large objects in files.
+        "MOTO_S3_DEFAULT_KEY_BUFFER_SIZE": str(2**26),
+    }
+    with mock.patch.dict(os.environ, settings):
+        server = spawn.Process(target=_serve, args=(theirs,), daemon=True)
+        server.start()
+        theirs.close()
+        try:
+            yield ours.recv()
+        finally:
+            server.terminate()
+            server.join()
+
+
+def _serve(pipe):
+    from moto.server import create_backend_app
+    from werkzeug.serving import make_server
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    store = create_backend_app("s3")
+
+    def delayed(*request):
+        time.sleep(_DELAY_SECONDS)
+        return store(*request)
+
+    near, far = (make_server("127.0.0.1", 0, app, threaded=True) for app in (store, delayed))
+    pipe.send([f"http://127.0.0.1:{server.server_port}" for server in (near, far)])
+    threading.Thread(target=near.serve_forever, daemon=True).start()
+    far.serve_forever()
