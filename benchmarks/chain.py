@@ -22,7 +22,7 @@ import numpy as np
 from dkcode import threads
 from dkcode.backends.cpu import parts
 
-_SAMPLES_A_SECOND = 4000
+_SAMPLES_A_SECOND = 2000
 #: To wake one Python thread, as measured on 16 cores; and to post a compiled loop, as on two.
 _WAKING_SECONDS, _LOOP_SECONDS = 30e-6, 15e-6
 

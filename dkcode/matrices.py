@@ -20,6 +20,8 @@ class Block(NamedTuple):
 
 def standard(rows: Any, dtype: Any) -> Rows:
     """Bring any matrix into the form of `Rows`, copying only if need be."""
+    if type(rows) is np.ndarray and rows.dtype == dtype and rows.flags.carray:
+        return rows  # as is usual, and found far sooner
     if not issparse(rows):
         return np.require(rows, dtype, ["C", "A"])
     rows = csr_array(rows, dtype=dtype)
@@ -37,6 +39,10 @@ def stack(parts: Sequence[Rows]) -> Rows:
     if len(parts) == 1:
         return parts[0]
     return vstack(parts, format="csr") if issparse(parts[0]) else np.concatenate(parts)
+
+
+def taken(rows: Rows, numbers: np.ndarray) -> Rows:
+    return rows[numbers] if issparse(rows) else rows.take(numbers, axis=0)  # twice as fast
 
 
 def slices(length: int, size: int) -> list[slice]:

@@ -20,7 +20,8 @@ SAMPLE_MEMORY_PARTS = 5  # a sample takes one of these, as it is copied and bloc
 KEPT_SHARE = 0.8  # of the free memory, as kept blocks are never spread quite evenly
 INTERPRETER_BYTES = 450_000_000  # the most that Python and the libraries take without any row
 ARRAY_SHARE = 0.6  # beyond this share of their limit, dask's workers spill to disk
-LEAST_COMPILED_SUM = 2**15  # entries; NumPy adds fewer in less time than a compiled call takes
+LEAST_COMPILED_SUM = 2**14  # entries; NumPy adds fewer in less time than a compiled call takes
+LEAST_COMPILED_PRODUCT = 2**21  # in work; a smaller one is not worth sharing, so BLAS has it
 TILE_NUMBERS = 2**19  # in a tile's rows and codes, which should stay in cache
 DENSE_TILE_NUMBERS = 2**18  # limits the sparse rows that are made dense to measure their errors
 # Products with codes are faster in sparse form above this K, up to this share of non-zeros
@@ -133,7 +134,9 @@ def batch_size(n_rows: int, n_atoms: int, width: int, row_work: int, mixes_atoms
     least, n_tasks = (8 * n_atoms, 1) if mixes_atoms else (32 * n_atoms, 2)
     least = min(least, max(n_rows // 6, 8 * n_atoms))  # few rows still give several steps
     work = max(n_tasks * TASK_WORK, 2 * update_work(n_atoms, width, mixes_atoms))
-    return max(least, min(work // row_work, 2**14))
+    # k-means gains nothing from more than 20 steps a round, and longer ones keep more threads busy.
+    longer = 0 if mixes_atoms else min(n_rows // 20, 4 * TASK_WORK // row_work)
+    return max(least, longer, min(work // row_work, 2**14))
 
 
 def batch_size_within(most_rows: int, n_atoms: int, least_an_atom: int) -> int:
@@ -260,6 +263,7 @@ PRUNING_SPEED_UP = 5  # the bounds' two products must be this much cheaper than 
 PRUNING_LEAST_DIRECTIONS, PRUNING_MOST_DIRECTIONS = 32, 128  # fewer bound loosely, more cost time
 PRUNING_POWER_STEPS = 2  # the subspace need only be roughly the best
 PRUNING_LEAST_INSIDE = 0.6  # with less of the atoms' squares in the subspace, few are ruled out
+PRUNING_DRIFT = 0.004  # once that share has changed by this much, a new subspace pays
 PRUNING_MOST_LEFT = 1 / 4  # measuring more of the atoms singly is slower than the full product
 
 # --- Seeding, and moves out of local optima
@@ -319,9 +323,9 @@ def atom_sweeps(work_each: int) -> int:
     return min(max(2**16 // work_each, ATOM_SWEEPS), 32)
 
 
-def atom_groups(n_atoms: int, width: int) -> int:
-    """A sweep takes the pull between groups from fast products, each of which must be worth it."""
-    return min(max(n_atoms * n_atoms * width // 2**20, 1), 8, n_atoms)
+def atom_stretches(n_atoms: int, width: int) -> int:
+    """Of a sweep. Each costs a few more passes over its atoms, which its product must dwarf."""
+    return max(min(n_atoms * n_atoms * width // 2**22, n_atoms // 16, 16), 1)
 
 
 def stand_in_rows(n_atoms: int, width: int) -> int:
@@ -343,7 +347,7 @@ WORK_A_CALL = 2**26  # of a step, for each thread that helps with it: more than 
 STEPS_WITHOUT_LOST_HELPER = 100  # before it is tried again, as each failed call is logged
 HELPER_SECONDS = 10.0  # for which a worker keeps its part of a sample when no step asks for it
 # The least work in a part of a compiled loop. A thread takes a few, so that all end alike.
-PART_WORK, PARTS_A_THREAD = 2**20, 4
+PART_WORK, PARTS_A_THREAD = 2**19, 4
 ENTRY_WORK = 32  # of reading or writing an entry that is not in the nearest caches
 SPARSE_EFFORT = 8  # of a multiply-add in a sparse product
 STANDBY_LOOKS = 4000  # for a part, in a few milliseconds, which outlast the gaps within a step

@@ -7,13 +7,10 @@ from math import ceil
 import numpy as np
 
 from dkcode import tuning
-from dkcode.backends.binding import Routine
 from dkcode.fitting.step import Alternation, State, levelled_off
 from dkcode.fitting.training import Trainer
-from dkcode.maths.moves import Proposals, move_atoms, propose_outliers, propose_splits
-from dkcode.maths.objectives import matching
-from dkcode.matrices import Block
-from dkcode.runtime import Sample, Weighted
+from dkcode.maths.moves import move_atoms, propose_outliers, propose_splits
+from dkcode.runtime import Weighted
 
 
 def claim_rare_clusters(state: State) -> State:
@@ -49,7 +46,7 @@ class KMeansTrainer(Trainer):
                 return state
             sums, (share, discount) = state.statistics, planned.get(state.n_steps, (1.0, 1.0))
             part = self._search_rows.thinned(ceil(share * len(self._search_rows)))
-            splits = self._splits(part, state.atoms)
+            splits = propose_splits(*part.held, state.atoms)
             stands_out = splits.gains.max() > tuning.OUTSTANDING_SPLIT * np.median(splits.gains)
             if state.n_steps >= max(planned) and stands_out:
                 following = min((step for step in late if step > state.n_steps), default=None)
@@ -62,18 +59,11 @@ class KMeansTrainer(Trainer):
     def _move(self, state: State, n_failures: int) -> np.ndarray:
         """After a failure, the move is a random one."""
         rng = self.run.rng if n_failures else None
-        counts, splits = state.statistics.usage, self._splits(self._search_rows, state.atoms)
+        counts, splits = (
+            state.statistics.usage,
+            propose_splits(*self._search_rows.held, state.atoms),
+        )
         moved = move_atoms(state.atoms, counts, splits, discount=tuning.MOVE_DISCOUNT, rng=rng)
         if moved is state.atoms and rng:  # two atoms are too few for a merge beside a split
             return self.seed("k-means++")
         return moved
-
-    def _splits(self, part: Sample, atoms: np.ndarray) -> Proposals:
-        blocks = part.blocks(self._n_blocks(part), self.run)
-        matches = blocks.reduce(partial(_matched, matching(atoms)), self.run)
-        labels, errors = map(np.concatenate, zip(*matches, strict=True))
-        return propose_splits(*part.held, labels, errors, atoms)
-
-
-def _matched(match: Routine, block: Block) -> tuple[tuple[np.ndarray, np.ndarray]]:
-    return (match.bound(block.rows, block.weights)[:2],)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dkcode import tuning
+from dkcode.backends.cpu.sums import combination, difference
 from dkcode.fitting.schedules import Batch, Schedule
 from dkcode.maths.objectives import Objective
 from dkcode.maths.statistics import Anchor, Statistics
@@ -48,7 +49,7 @@ class State(NamedTuple):
     @property
     def shift(self) -> np.ndarray:
         """How far the atoms have moved in this round."""
-        return np.subtract(self.atoms, self.earlier_atoms, dtype=np.float64)
+        return difference(self.atoms, self.earlier_atoms)
 
 
 @dataclass(frozen=True)
@@ -114,10 +115,13 @@ class Alternation:
             total = reduce(add, memory)
         atoms = updated = self.objective.update(state.atoms, total)
         if batch.momentum and state.updated_atoms is not None:
-            move = (updated - state.updated_atoms) * (total.usage > 0)[:, None]
-            atoms = self.objective.operators.project(updated + batch.momentum * move)
+            move, momenta = (
+                difference(updated, state.updated_atoms),
+                batch.momentum * (total.usage > 0),
+            )
+            atoms = self.objective.operators.project(combination(1, updated, momenta, move))
         atoms = atoms.astype(state.atoms.dtype, copy=False)
-        shift = np.subtract(atoms, state.atoms, dtype=np.float64)
+        shift = difference(atoms, state.atoms)
         restated = tuple(part.after(shift) for part in memory)
         return state._replace(atoms=atoms, updated_atoms=updated, memory=restated)
 

@@ -18,7 +18,7 @@ def check_rows(rows: Rows, start: int) -> None:
         rows.check_format()  # compiled loops trust the column numbers
     largest, flat = _LARGEST[rows.dtype], entries(rows)
     with np.errstate(over="ignore", invalid="ignore"):
-        if flat @ flat < largest**2:  # the fastest way to look at every value
+        if np.dot(flat, flat) < largest**2:  # the fastest look at every value; @ holds the GIL
             return
     allowed = (flat >= -largest) & (flat <= largest)
     if allowed.all():

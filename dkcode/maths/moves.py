@@ -7,8 +7,9 @@ import numpy as np
 from scipy.sparse import csr_array, issparse
 
 from dkcode import tuning
+from dkcode.backends.cpu.nearest import assign
 from dkcode.backends.cpu.products import Correlator, transposed_product
-from dkcode.backends.cpu.splitting import by_cluster, halve
+from dkcode.backends.cpu.splitting import halve
 from dkcode.maths.kernels import membership
 from dkcode.maths.statistics import WorstRows
 from dkcode.matrices import Rows, dense, for_entries, slices, with_entries
@@ -23,24 +24,13 @@ class Proposals(NamedTuple):
     remainders: np.ndarray | None = None
 
 
-def propose_splits(
-    rows: Rows, weights: np.ndarray, labels: np.ndarray, errors: np.ndarray, atoms: np.ndarray
-) -> Proposals:
+def propose_splits(rows: Rows, weights: np.ndarray, atoms: np.ndarray) -> Proposals:
     """Cut every cluster in two, by a few rounds of 2-means.
 
     The first cut passes through the atom, and faces the cluster's farthest row.
     """
-    clusters = by_cluster(labels, errors, len(atoms))
-    if issparse(rows):
-        normals = dense(rows[clusters[2]]) - atoms
-        counts, halves = _halve_sparse(rows, weights, labels, atoms.astype(float), normals)
-    else:
-        out, n_rounds = (
-            (np.empty((len(atoms), 2)), np.empty((len(atoms), 2, rows.shape[1]))),
-            tuning.SPLIT_ROUNDS,
-        )
-        work, like_rows = tuning.ENTRY_WORK * rows.size, atoms.astype(rows.dtype, copy=False)
-        counts, halves = halve(len(atoms), work, out, rows, weights, clusters, like_rows, n_rounds)
+    like_rows = np.ascontiguousarray(atoms, rows.dtype)
+    counts, halves = (_halve_sparse if issparse(rows) else halve)(rows, weights, like_rows)
     gaps = halves[:, 0] - halves[:, 1]
     gains = _ward_factor(counts[:, 0], counts[:, 1]) * np.einsum("ij,ij->i", gaps, gaps)
     return Proposals(gains, atoms + halves[:, 1], atoms + halves[:, 0])
@@ -137,10 +127,13 @@ def _distance_tiles(points: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
 
 
 def _halve_sparse(
-    rows: csr_array, weights: np.ndarray, labels: np.ndarray, atoms: np.ndarray, normals: np.ndarray
+    rows: csr_array, weights: np.ndarray, atoms: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """As `halve`, with all clusters at once."""
-    normals, cuts = normals.astype(float), np.zeros(len(atoms))
+    labels, errors, _, _ = assign(rows, weights, atoms)
+    order, atoms, cuts = np.lexsort((-errors, labels)), atoms.astype(float), np.zeros(len(atoms))
+    firsts = np.searchsorted(labels[order], np.arange(len(atoms))).clip(max=len(order) - 1)
+    normals = dense(rows[order[firsts]]) - atoms
     for _ in range(tuning.SPLIT_ROUNDS):
         terms = with_entries(rows, rows.data * normals[for_entries(rows, labels), rows.indices])
         along = terms.sum(axis=1) - np.einsum("ij,ij->i", atoms, normals)[labels]

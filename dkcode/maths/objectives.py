@@ -136,7 +136,7 @@ def _score_matches(
     match: Routine, atoms: np.ndarray, with_labels: bool, with_residuals: bool, block: Block
 ) -> Score:
     labels, errors, counts, residuals = match.bound(block.rows, block.weights)
-    loss = block.weights @ errors
+    loss = np.dot(block.weights, errors)
     # The clusters' sums give those of the rows, with no other look at them.
     energy = loss + 2 * np.einsum("ij,ij", residuals, atoms) + counts @ squared_lengths(atoms)
     sums = np.einsum("i,ij->j", counts, atoms) + residuals.sum(axis=0)

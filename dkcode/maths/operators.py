@@ -49,17 +49,19 @@ class _LimitedAtoms(OperatorClass):
     _lengths: ClassVar[tuple[float, float]] = (0.0, np.inf)
 
     def project(self, atoms: np.ndarray) -> np.ndarray:
-        wide = np.ascontiguousarray(atoms, np.float64)
-        allowed = project_atoms(wide, (self._lowest_entry, *self._lengths))
+        allowed, limits = (
+            np.array(atoms, np.float64, order="C"),
+            (self._lowest_entry, *self._lengths),
+        )
+        project_atoms(len(atoms), tuning.ENTRY_WORK * atoms.size, allowed, limits)
         return allowed.astype(np.result_type(atoms, np.float32), copy=False)
 
     def update(self, atoms: np.ndarray, statistics: Statistics) -> np.ndarray:
         if statistics.code_gram.ndim == 1:
             return super().update(atoms, statistics)
         parts = (atoms, statistics.code_gram, statistics.residuals)
-        wide = (np.ascontiguousarray(part, np.float64) for part in parts)
-        n_sweeps = tuning.atom_sweeps(len(atoms) * atoms.size)
-        return sweep_atoms(*wide, (self._lowest_entry, *self._lengths), n_sweeps)
+        atoms, code_gram, residuals = (np.ascontiguousarray(part, np.float64) for part in parts)
+        return sweep_atoms(atoms, code_gram, residuals, (self._lowest_entry, *self._lengths))
 
 
 @dataclass(frozen=True)

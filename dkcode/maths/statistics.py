@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from dkcode.backends.cpu.sums import combination
+from dkcode.backends.cpu.sums import combination, times
 from dkcode.matrices import Rows, dense
 
 
@@ -29,11 +29,12 @@ class WorstRows:
         """Rows without weight never count as worst; nor, without `numbers`, those with no error."""
         # A few rows set a bar that rules out most of the others.
         step = max(isqrt(len(errors) // (16 * limit + 1)), 1)
-        few = np.sort(errors[::step] * (weights[::step] > 0))
+        few = errors[::step] * (weights[::step] > 0)
+        few.sort()
         bar = few[-limit] if 0 < limit <= len(few) else 0
-        chosen = np.flatnonzero(errors >= bar if bar or numbers is not None else errors > 0)
+        (chosen,) = (errors >= bar if bar or numbers is not None else errors > 0).nonzero()
         chosen = chosen[weights[chosen] > 0]
-        chosen = chosen[np.argsort(-errors[chosen], kind="stable")[:limit]]
+        chosen = chosen[(-errors[chosen]).argsort(kind="stable")[:limit]]
         numbers = None if numbers is None else numbers[chosen]
         return cls(dense(rows[chosen]), weights[chosen], errors[chosen], limit, numbers)
 
@@ -73,7 +74,7 @@ class Statistics:
         """For one-hot codes, given a back end's matcher."""
         _, errors, counts, residuals = match(rows, weights)
         worst = WorstRows.among(rows, weights, errors, n_worst)
-        return cls(counts, residuals, weights @ errors, counts.sum(), worst)
+        return cls(counts, residuals, np.dot(weights, errors), counts.sum(), worst)
 
     @property
     def usage(self) -> np.ndarray:
@@ -113,7 +114,7 @@ class Statistics:
         """Return YᵀY·shift: what the residuals lose when the atoms move by `shift`."""
         if self.code_gram.ndim == 1:
             return self.code_gram[:, None] * shift
-        return self.code_gram @ shift
+        return times(self.code_gram, shift.astype(np.float64, copy=False))
 
     def after(self, shift: np.ndarray) -> Self:
         """Restate the residuals for moved atoms. The loss stays as it was measured."""
@@ -153,7 +154,7 @@ class Score:
 
 def totals_of(rows: Rows, weights: np.ndarray, squares: np.ndarray) -> np.ndarray:
     """The sums of the weights, of the rows' squared lengths, and then of the rows."""
-    return np.hstack([weights.sum(), weights @ squares, weights @ rows])
+    return np.hstack([weights.sum(), np.dot(weights, squares), weights @ rows])
 
 
 @dataclass(frozen=True)

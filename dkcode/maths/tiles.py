@@ -8,6 +8,7 @@ import numpy as np
 from dkcode import tuning
 from dkcode.backends.binding import Backend
 from dkcode.backends.cpu.products import compress, quadratic_forms, transposed_product
+from dkcode.backends.cpu.sums import combination, l1_lengths, row_products, times
 from dkcode.maths.statistics import Statistics, WorstRows
 from dkcode.matrices import Rows, dense, entries_a_row, scaled, slices, squared_lengths
 
@@ -33,7 +34,7 @@ class Tile(NamedTuple):
         return compress(self.codes) if is_wide and is_sparse else self.codes
 
     def errors(self, compact_codes: Rows) -> np.ndarray:
-        errors = self.squared_lengths - 2 * np.einsum("ij,ij->i", self.codes, self.correlations)
+        errors = self.squared_lengths - 2 * row_products(self.codes, self.correlations)
         errors += quadratic_forms(compact_codes, self.gram)
         for some in cancelled(errors, self.squared_lengths, self.atoms.shape[1]):
             errors[some] = squared_lengths(dense(self.rows[some]) - self.codes[some] @ self.atoms)
@@ -46,6 +47,7 @@ class Tiler:
 
     def __init__(self, backend: Backend, codebook: Any, atoms: np.ndarray, sparse: bool) -> None:
         self._codebook, self._atoms = codebook, atoms
+        self._wide_atoms = atoms.astype(np.float64, copy=False)
         correlate = backend.correlator(atoms, False)
         self._gram = correlate(np.ascontiguousarray(atoms))[0]
         self._correlate = backend.correlator(atoms, True) if sparse else correlate
@@ -53,12 +55,13 @@ class Tiler:
     def __call__(self, rows: Rows) -> Iterator[Tile]:
         atoms, encode = self._atoms, self._codebook.encoder(self._gram)
         n_numbers = rows.shape[0] * (entries_a_row(rows) + 2 * len(atoms))
-        size = -(-rows.shape[0] // -(-n_numbers // _tile_numbers(*atoms.shape)))
+        size = -(-rows.shape[0] // max(round(n_numbers / _tile_numbers(*atoms.shape)), 1))
         for part in slices(rows.shape[0], size):
             tile = rows if size >= rows.shape[0] else rows[part]
             correlations, lengths = self._correlate(tile)
-            codes = np.asarray(encode(correlations), np.float64)
-            if codes.shape != (shape := correlations.shape) or not np.isfinite(codes.sum()):
+            codes = np.ascontiguousarray(encode(correlations), np.float64)
+            shape = correlations.shape
+            if codes.shape != shape or not np.isfinite(l1_lengths(codes).sum()):
                 raise ValueError(
                     f"{type(self._codebook).__name__} must give finite codes of shape {shape}. "
                     "dkcode.codebooks.check_codebook can tell what is wrong with it."
@@ -67,16 +70,17 @@ class Tiler:
 
     def statistics(self, rows: Rows, weights: np.ndarray, n_worst: int) -> Statistics:
         """Encode rows, and sum what the codes imply."""
-        code_gram, sums = np.zeros(self._gram.shape), np.zeros(self._atoms.shape)
+        totals: list[np.ndarray] = []
         errors, penalty = np.empty(len(weights)), 0.0
         for tile in self(rows):
             codes = tile.compact_codes()
             weighted = scaled(codes, weights[tile.part])
-            code_gram += transposed_product(weighted, codes)
-            sums += transposed_product(weighted, tile.rows)
+            own = [transposed_product(weighted, codes), transposed_product(weighted, tile.rows)]
+            totals = [combination(1, a, 1, b) for a, b in zip(totals, own, strict=False)] or own
             errors[tile.part] = tile.errors(codes)
             penalty += weights[tile.part] @ self._codebook.penalty(tile.codes)
-        sums -= code_gram @ self._atoms
+        code_gram, sums = totals
+        sums = combination(1, sums, -1, times(code_gram, self._wide_atoms))
         worst = WorstRows.among(rows, weights, errors, n_worst)
         loss = weights @ errors + 2 * penalty
         return Statistics(code_gram, sums, loss, weights.sum(), worst, penalty)

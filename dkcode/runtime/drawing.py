@@ -9,7 +9,7 @@ import numpy as np
 
 from dkcode import threads, tuning
 from dkcode.io.checks import NothingToFit
-from dkcode.matrices import Block, Rows, dense, stack
+from dkcode.matrices import Block, Rows, dense, stack, taken
 from dkcode.runtime import tree, visits
 from dkcode.runtime.blocks import Blocks, OnWorkers
 from dkcode.runtime.run import Run, ignore
@@ -53,8 +53,8 @@ def chances_for(wanted: float, blocks: Blocks) -> Callable[[Block], np.ndarray]:
 def drawn(block: Block, chances: np.ndarray, seed: int) -> Weighted:
     """Pick each row with its chance."""
     chances = np.minimum(chances, 1) * (block.weights > 0)
-    chosen = uniform_numbers(block.start, len(chances), seed) < chances
-    rows = block.rows if chosen.all() else block.rows[chosen]
+    (chosen,) = (uniform_numbers(block.start, len(chances), seed) < chances).nonzero()
+    rows = block.rows if len(chosen) == len(chances) else taken(block.rows, chosen)
     return Weighted(rows, block.weights[chosen] / chances[chosen])
 
 
@@ -85,10 +85,15 @@ def shuffled(seed: int, pieces: list[Weighted]) -> Weighted:
     def place(index: int) -> None:
         piece, pieces[index] = pieces[index], Weighted(None, weights[:0])
         here = places[ends[index] - len(piece.weights) : ends[index]]
-        rows[here], weights[here] = piece
+        _as_items(rows)[here], weights[here] = _as_items(piece.rows), piece.weights
 
     threads.each(place, range(len(pieces)))
     return Weighted(rows, weights)
+
+
+def _as_items(rows: np.ndarray) -> np.ndarray:
+    """Each row as one item, which NumPy moves faster."""
+    return np.ascontiguousarray(rows).view(f"V{rows.shape[1] * rows.itemsize}")[:, 0]
 
 
 def _chances(even: float, per_weight: float, block: Block) -> np.ndarray:

@@ -2,8 +2,13 @@
 
 import numpy as np
 
+from dkcode import tuning
 from dkcode.backends.cpu.compiled import compiled, helper
-from dkcode.backends.cpu.products import subtract_rows
+from dkcode.backends.cpu.parts import in_parts
+from dkcode.backends.cpu.products import LANES, subtract_rows
+from dkcode.backends.cpu.simd import GROUP_ROWS, multiply_panel
+from dkcode.backends.cpu.sums import times
+from dkcode.threads import even_slices
 
 #: The lowest entry, the shortest length and the longest length of an atom.
 Limits = tuple[float, float, float]
@@ -26,31 +31,66 @@ def _project(atom: np.ndarray, limits: Limits) -> None:
         atom[column] = max(atom[column], lowest_entry) * factor
 
 
-@compiled
-def project_atoms(atoms: np.ndarray, limits: Limits) -> np.ndarray:
-    allowed = atoms.copy()
-    for k in range(len(allowed)):
-        _project(allowed[k], limits)
-    return allowed
+@in_parts()
+def project_atoms(start: int, stop: int, atoms: np.ndarray, limits: Limits) -> None:
+    for k in range(start, stop):
+        _project(atoms[k], limits)
 
 
-@compiled
 def sweep_atoms(
+    atoms: np.ndarray, code_gram: np.ndarray, residuals: np.ndarray, limits: Limits
+) -> np.ndarray:
+    """Block coordinate descent: give each atom in turn its best place, with the others held.
+
+    Many atoms move in stretches, and all threads find the pull of the others on each.
+    """
+    n_sweeps = tuning.atom_sweeps(len(atoms) * atoms.size)
+    if len(stretches := even_slices(len(atoms), tuning.atom_stretches(*atoms.shape))) == 1:
+        return _sweep(atoms, code_gram, residuals, limits, n_sweeps)
+    moved, shift = atoms.copy(), np.zeros(atoms.shape)
+    for sweep in range(n_sweeps):
+        for own in stretches:
+            known = len(atoms) if sweep else own.start
+            pull = residuals[own] - times(code_gram[own, :known], shift[:known])
+            moved[own] = _sweep(moved[own], code_gram[own, own].copy(), pull, limits, 1)
+            np.subtract(moved[own], atoms[own], out=shift[own])
+    return moved
+
+
+@compiled
+def _sweep(
     atoms: np.ndarray, code_gram: np.ndarray, residuals: np.ndarray, limits: Limits, n_sweeps: int
 ) -> np.ndarray:
-    """Block coordinate descent: give each atom in turn its best place, with the others held."""
-    n_atoms, width = atoms.shape
-    moved, shift = atoms.copy(), np.zeros((n_atoms, width))
-    pull, every = np.empty(width), np.arange(n_atoms)
-    for sweep in range(n_sweeps):
-        for k in range(n_atoms):
-            if code_gram[k, k] > 0:
+    (n_atoms, width), n_panels = atoms.shape, -(-atoms.shape[1] // LANES)
+    moved, shift = atoms.copy(), np.zeros((n_panels, n_atoms, LANES))
+    # One fast product gives a group's pulls, which then follow the moves within the group.
+    gram, absorbed = np.zeros((GROUP_ROWS, n_atoms)), np.empty((GROUP_ROWS, n_panels * LANES))
+    moves, pull = np.empty((GROUP_ROWS, width)), np.empty(width)
+    zeros, every = np.zeros(n_panels * LANES), np.arange(GROUP_ROWS)
+    for _ in range(n_sweeps):
+        for first in range(0, n_atoms, GROUP_ROWS):
+            size = min(GROUP_ROWS, n_atoms - first)
+            for i in range(size):
+                for k in range(n_atoms):
+                    gram[i, k] = code_gram[max(first + i, 0), k]
+            for column in range(0, width, LANES):
+                multiply_panel(gram, 0, shift, zeros, column, absorbed)
+            for i in range(size):
+                k = max(first + i, 0)
                 for column in range(width):
-                    pull[column] = residuals[k, column]
-                subtract_rows(pull, shift, every, code_gram[k], n_atoms if sweep else k)
+                    pull[column] = residuals[k, column] - absorbed[i, column]
+                subtract_rows(pull, moves, every, gram[i, first:], i)
+                step = 1 / code_gram[k, k] if code_gram[k, k] > 0 else 0.0
                 for column in range(width):
-                    moved[k, column] += pull[column] / code_gram[k, k]
-            _project(moved[k], limits)
-            for column in range(width):
-                shift[k, column] = moved[k, column] - atoms[k, column]
+                    pull[column] = moved[k, column] + step * pull[column]
+                _project(pull, limits)
+                for column in range(width):
+                    moves[i, column], moved[k, column] = (
+                        pull[column] - moved[k, column],
+                        pull[column],
+                    )
+                for panel in range(n_panels):
+                    new, old = moved[k, panel * LANES :], atoms[k, panel * LANES :]
+                    for lane in range(min(LANES, len(new))):
+                        shift[panel, k, lane] = new[lane] - old[lane]
     return moved

@@ -51,22 +51,28 @@ class Matcher:
         self._lock = threading.Lock()
 
     def __call__(self, rows: Rows, weights: np.ndarray) -> Assignment:
-        n_rows, (n_atoms, width) = len(weights), self._atoms.shape
-        labels, errors = np.full(n_rows, UNDECIDED, np.int32), np.empty(n_rows)
         if issparse(rows):
-            return _match_sparse(
-                labels, errors, *recentred(rows, self._origin), weights, self._atoms
-            )
-        (screen, bounds), work = self._laid_out(), n_rows * tuning.matching_work(n_atoms, width)
+            return _match_sparse(*recentred(rows, self._origin), weights, self._atoms)
+        # Threads share out the rows, and then the atoms. One alone adds rows while it has them.
+        is_alone = count_parts(len(rows) // TILE_ROWS, self._work(rows)) < 2
+        out, atoms = self._label(rows, weights, is_alone), self._laid_out().screen.atoms
+        if not is_alone:
+            _add_rows(len(atoms), tuning.ENTRY_WORK * rows.size, out, rows, weights, atoms)
+        return Assignment(*out[:3], np.ascontiguousarray(out[3][:, : rows.shape[1]]))
+
+    def labels(self, rows: np.ndarray) -> np.ndarray:
+        return self._label(rows, np.empty(0), adds=False)[0]
+
+    def _label(self, rows: np.ndarray, weights: np.ndarray, adds: bool) -> tuple[np.ndarray, ...]:
+        (screen, bounds), n_rows, work = self._laid_out(), len(rows), self._work(rows)
+        labels = np.full(n_rows, UNDECIDED, np.int32)
         if bounds:
             label_by_bounds(n_rows, work, labels, rows, self._origin, screen.scale, tuple(bounds))
-        # Threads share out the rows, and then the atoms. One alone adds rows while it has them.
-        is_alone = count_parts(-(-n_rows // TILE_ROWS), work) < 2
-        out = labels, errors, np.zeros(n_atoms), np.empty(screen.atoms.shape)
-        _assign(n_rows, work, out, rows, weights, tuple(screen), is_alone)
-        if not is_alone:
-            _add_rows(n_atoms, tuning.ENTRY_WORK * rows.size, out, rows, weights, screen.atoms)
-        return Assignment(*out[:3], np.ascontiguousarray(out[3][:, :width]))
+        out = labels, np.empty(n_rows), np.zeros(len(screen.atoms)), np.empty(screen.atoms.shape)
+        return _assign(n_rows, 0 if adds else work, out, rows, weights, tuple(screen), adds)
+
+    def _work(self, rows: np.ndarray) -> int:
+        return len(rows) * tuning.matching_work(*self._atoms.shape)
 
     def _laid_out(self) -> _Layout:
         with self._lock:
@@ -171,14 +177,10 @@ def _add_rows(
 
 
 def _match_sparse(
-    labels: np.ndarray,
-    errors: np.ndarray,
-    rows: Rows,
-    taken: np.ndarray,
-    weights: np.ndarray,
-    atoms: np.ndarray,
+    rows: Rows, taken: np.ndarray, weights: np.ndarray, atoms: np.ndarray
 ) -> Assignment:
     """`taken` has been subtracted from the rows."""
+    labels, errors = np.empty(len(weights), np.int32), np.empty(len(weights))
     atoms, parts, work = atoms - taken, csr_parts(rows), tuning.ENTRY_WORK * atoms.size
     doubled = _doubled_columns(atoms.shape[1], work, np.empty(atoms.shape[::-1]), atoms)
     label_work, norms = tuning.SPARSE_EFFORT * rows.nnz * len(atoms), squared_lengths(atoms)

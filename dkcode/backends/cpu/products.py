@@ -1,10 +1,12 @@
 """Products with dense or sparse rows. All of them free the GIL."""
 
+from math import frexp
+
 import numpy as np
 from scipy.sparse import csr_array, issparse
 
 from dkcode import tuning
-from dkcode.backends.cpu.compiled import compiled, helper
+from dkcode.backends.cpu.compiled import helper
 from dkcode.backends.cpu.parts import in_parts
 from dkcode.backends.cpu.simd import (
     GROUP_ROWS,
@@ -15,6 +17,7 @@ from dkcode.backends.cpu.simd import (
     nonzero_columns,
     pack_panels,
 )
+from dkcode.backends.cpu.sums import times
 from dkcode.matrices import Rows, entries_a_row, squared_lengths
 
 LANES = PANEL_BYTES // 8
@@ -66,18 +69,19 @@ def transposed_product(rows: Rows, matrix: Rows) -> np.ndarray:
     if issparse(matrix):
         return transposed_product(matrix, rows).T
     if matrix.dtype == np.float64:
-        return rows.T @ matrix
+        return times(rows.T, matrix)
     # A float32 matrix is multiplied in float32. Scaled by a power of two, the rows stay in range.
-    scale = 2.0 ** np.frexp(np.abs(rows).max())[1]
-    return scale * ((rows / scale).astype(matrix.dtype, copy=False).T @ matrix).astype(np.float64)
+    scale = 2.0 ** frexp(max(rows.max(), -rows.min()))[1]
+    product = times(np.divide(rows.T, scale, order="C"), matrix)
+    return np.multiply(product, scale, out=product)
 
 
 def quadratic_forms(rows: Rows, matrix: np.ndarray) -> np.ndarray:
     """row @ matrix @ row, for each row."""
     if issparse(rows):
-        out, work = np.empty(rows.shape[0]), _sparse_work(rows, 4 * entries_a_row(rows))
+        out, work = np.empty(rows.shape[0]), _sparse_work(rows, 8 * entries_a_row(rows))
         return _quadratic_forms(len(out), work, out, csr_parts(rows), matrix)
-    return np.einsum("ij,ij->i", rows, rows @ matrix)
+    return np.einsum("ij,ij->i", rows, times(rows, matrix))
 
 
 def csr_parts(rows: csr_array) -> Csr:
@@ -86,7 +90,12 @@ def csr_parts(rows: csr_array) -> Csr:
 
 def compress(codes: np.ndarray) -> csr_array:
     """Make dense codes sparse, several times faster than SciPy's own conversion."""
-    return csr_array(_compress(np.ascontiguousarray(codes, np.float64)), shape=codes.shape)
+    codes, starts = np.ascontiguousarray(codes, np.float64), np.zeros(len(codes) + 1, np.int32)
+    work, nothing = tuning.SPARSE_EFFORT * codes.size, np.empty(0, np.int32)
+    _compress(len(codes), work, (np.empty(0), nothing, starts), codes, False)
+    starts.cumsum(out=starts)
+    out = np.empty(starts[-1]), np.empty(starts[-1], np.int32), starts
+    return csr_array(_compress(len(codes), work, out, codes, True), shape=codes.shape)
 
 
 def _sparse_work(rows: csr_array, n_terms: int) -> int:
@@ -191,20 +200,21 @@ def _quadratic_forms(
             result[row] += values[entry] * total
 
 
-@compiled
-def _compress(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    n_rows, n_atoms = codes.shape
-    values, columns = np.empty(codes.size + 1), np.empty(codes.size + 1, np.int32)
-    starts, count, whole = np.zeros(n_rows + 1, np.int32), 0, n_atoms - n_atoms % MASK_BITS
-    for row in range(n_rows):
-        for first in range(0, whole, MASK_BITS):
-            bits = nonzero_columns(codes, row, first)
+@in_parts()
+def _compress(start: int, stop: int, out: tuple, codes: np.ndarray, is_counted: bool) -> None:
+    """The first time, only put each row's count of entries where the next row's start will be."""
+    (values, columns, starts), n_atoms = out, codes.shape[1]
+    whole = n_atoms - n_atoms % MASK_BITS
+    for row in range(max(start, 0), stop):
+        count = starts[row] if is_counted else 0
+        for first in range(0, n_atoms, MASK_BITS):
+            bits = nonzero_columns(codes, row, first) if first < whole else 0
+            for atom in range(whole, n_atoms if first == whole else 0):
+                bits |= int(codes[row, atom] != 0) << (atom - whole)
             while bits:
                 atom, bits = first + lowest_bit(bits), bits & (bits - 1)
-                values[count], columns[count] = codes[row, atom], atom
+                if is_counted:
+                    values[count], columns[count] = codes[row, atom], atom
                 count += 1
-        for atom in range(whole, n_atoms):
-            values[count], columns[count] = codes[row, atom], atom
-            count += codes[row, atom] != 0
-        starts[row + 1] = count
-    return values[:count].copy(), columns[:count].copy(), starts
+        if not is_counted:
+            starts[row + 1] = count

@@ -8,6 +8,7 @@ is under the best distance so far need measuring. The nearest atom is never rule
 from typing import NamedTuple
 
 import numpy as np
+from numba.extending import register_jitable
 from scipy.linalg import qr
 
 from dkcode import tuning
@@ -22,10 +23,10 @@ from dkcode.backends.cpu.simd import (
     padded,
     prefetch,
 )
-from dkcode.matrices import squared_lengths
 
 #: The label of a row that is left to the full product.
 UNDECIDED = -1
+_last_subspace: dict[tuple, tuple[np.ndarray, float]] = {}
 
 
 class Bounds(NamedTuple):
@@ -48,19 +49,43 @@ def find_bounds(atoms: np.ndarray, origin: np.ndarray, scale: float) -> Bounds |
     size -= size % max(lanes, 16)  # whole panels, and alike on most processors
     if size < tuning.PRUNING_LEAST_DIRECTIONS:
         return None
-    atoms = (atoms - origin) * atoms.dtype.type(scale)
-    basis = atoms[np.arange(size) * n_atoms // size].T
-    for _ in range(tuning.PRUNING_POWER_STEPS):
-        basis = qr(atoms.T @ (atoms @ basis), mode="economic", check_finite=False)[0]
-    inside = atoms @ basis
-    if not np.vdot(inside, inside) > tuning.PRUNING_LEAST_INSIDE * np.vdot(atoms, atoms):
+    atoms = atoms - origin
+    atoms *= atoms.dtype.type(scale)
+    squares = np.einsum("ij,ij->i", atoms, atoms)
+    basis, inside, share = _subspace(atoms, size, float(squares.sum()) or 1)
+    if not share > tuning.PRUNING_LEAST_INSIDE:
         return None
-    rest = atoms - inside @ basis.T
-    outside = np.sqrt(np.einsum("ij,ij->i", rest, rest))
-    offsets = padded(squared_lengths(atoms), atoms.dtype, lanes)
+    rest = squares * (1 + _rounding(atoms)) - np.einsum("ij,ij->i", inside, inside)
+    outside = np.sqrt(np.maximum(rest, 0)).astype(atoms.dtype)  # too long only loosens a bound
+    offsets = padded(squares, atoms.dtype, lanes)
     offsets[n_atoms:] = np.inf
     directions, most_left = pack_panels(basis.T), int(tuning.PRUNING_MOST_LEFT * n_atoms)
     return Bounds(offsets, atoms, directions, pack_panels(-2 * inside), 2 * outside, most_left)
+
+
+def _subspace(atoms: np.ndarray, size: int, total: float) -> tuple[np.ndarray, np.ndarray, float]:
+    """Return a basis, the atoms' coordinates in it, and the share of their squares in those.
+
+    Labels do not depend on the basis, and atoms move little in a step, so the last one often serves.
+    """
+    kind = atoms.shape, atoms.dtype
+    if last := _last_subspace.get(kind):
+        share = np.vdot(inside := atoms @ last[0], inside) / total
+        if abs(share - last[1]) < tuning.PRUNING_DRIFT:
+            return last[0], inside, share
+    basis = atoms[np.arange(size) * len(atoms) // size].T
+    for _ in range(tuning.PRUNING_POWER_STEPS):
+        basis = qr(atoms.T @ (atoms @ basis), mode="economic", check_finite=False)[0]
+    share = np.vdot(inside := atoms @ basis, inside) / total
+    _last_subspace.clear()
+    _last_subspace[kind] = basis, share
+    return basis, inside, share
+
+
+@register_jitable
+def _rounding(rows: np.ndarray) -> float:
+    """As a share of a squared length."""
+    return np.finfo(rows.dtype).eps * 4 * (4 + np.sqrt(rows.shape[1]))
 
 
 @helper
@@ -87,7 +112,7 @@ def label_by_bounds(
     offsets, atoms, directions, inside, outside, most_left = bounds
     (n_rows, width), n_atoms, lanes = rows.shape, len(atoms), directions.shape[2]
     real, size = rows.dtype.type, len(directions) * lanes
-    rounding = np.finfo(rows.dtype).eps * 4 * (4 + np.sqrt(width))
+    rounding = _rounding(rows)
     zeros = np.zeros(size, rows.dtype)
     tile, lengths = np.zeros((GROUP_ROWS, width), rows.dtype), np.empty(GROUP_ROWS)
     coordinates = np.empty((GROUP_ROWS, size), rows.dtype)

@@ -2,29 +2,28 @@
 
 import numpy as np
 
-from dkcode.backends.cpu.compiled import compiled
+from dkcode import tuning
+from dkcode.backends.cpu.nearest import Matcher
 from dkcode.backends.cpu.parts import in_parts
 
 
-@compiled
-def by_cluster(labels: np.ndarray, errors: np.ndarray, n_atoms: int) -> tuple:
-    """Return the rows in the order of their labels, where each label starts, and its worst row."""
-    starts, worst = np.zeros(n_atoms + 1, np.intp), np.full(n_atoms, -1)
-    for row, label in enumerate(labels):
-        starts[label + 1] += 1
-        if worst[label] < 0 or errors[row] > errors[worst[label]]:
-            worst[label] = row
-    for atom in range(n_atoms):
-        starts[atom + 1] += starts[atom]
-    order, ends = np.empty(len(labels), np.intp), starts.copy()
-    for row, label in enumerate(labels):
-        order[ends[label]] = row
-        ends[label] += 1
-    return order, starts, worst
+def halve(
+    rows: np.ndarray, weights: np.ndarray, atoms: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the weights (K, 2) on each side of the cuts, and the means (K, 2, d) of row − atom."""
+    labels, n_atoms = Matcher(atoms).labels(rows), len(atoms)
+    order = np.argsort(labels.astype(np.min_scalar_type(n_atoms)), kind="stable")  # a radix sort
+    starts = np.append(0, np.bincount(labels, minlength=n_atoms).cumsum())
+    out, n_rounds = (
+        (np.empty((n_atoms, 2)), np.empty((n_atoms, 2, rows.shape[1]))),
+        tuning.SPLIT_ROUNDS,
+    )
+    work = tuning.ENTRY_WORK * rows.size
+    return _halve(n_atoms, work, out, rows, weights, (order, starts), atoms, n_rounds)
 
 
 @in_parts()
-def halve(
+def _halve(
     first: int,
     stop: int,
     out: tuple,
@@ -34,21 +33,26 @@ def halve(
     atoms: np.ndarray,
     n_rounds: int,
 ) -> None:
-    """Set the weights (K, 2) on each side of the cuts, and the means (K, 2, d) of row − atom.
+    """Cluster k is order[starts[k]:starts[k + 1]], and its first cut faces its farthest row.
 
-    `clusters` is from `by_cluster`. A cluster's first cut faces its worst row, and it takes all its
-    rounds in turn, while its rows are in the cache.
+    It takes all its rounds in turn, while its rows are in the cache.
     """
-    (counts, halves), (order, starts, worst) = out, clusters
+    (counts, halves), (order, starts) = out, clusters
     width, real = atoms.shape[1], rows.dtype.type
     sums, normal = np.empty((2, width), rows.dtype), np.empty(width, rows.dtype)
     halves[first:stop].fill(0)
     for atom in range(max(first, 0), stop):
         members, total, cut = order[starts[atom] : starts[atom + 1]], 0.0, 0.0
+        farthest, most = 0, -1.0
         for row in members:
+            square = 0.0
+            for column in range(width):
+                square += np.float64(rows[row, column] - atoms[atom, column]) ** 2
             total += weights[row]
+            if square > most:
+                farthest, most = row, square
         for column in range(width):
-            normal[column] = rows[worst[atom], column] - atoms[atom, column]
+            normal[column] = rows[farthest, column] - atoms[atom, column]
         for _ in range(n_rounds):
             sums.fill(0)
             counts[atom, 0] = counts[atom, 1] = 0

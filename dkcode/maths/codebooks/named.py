@@ -12,6 +12,7 @@ from dkcode.backends.cpu import nearest
 from dkcode.backends.cpu.encoders.active_set import bounded_codes, l1_ball_encoder, l1_codes
 from dkcode.backends.cpu.encoders.lp_ball import project_on_unit_ball
 from dkcode.backends.cpu.encoders.pursuit import pursuit_encoder
+from dkcode.backends.cpu.sums import l1_lengths
 from dkcode.maths.codebooks.base import Codebook, Encoder, PreparedCodebook, Summariser, as_float64
 from dkcode.maths.encoders import ProximalGradient, Ridge
 from dkcode.maths.statistics import Statistics
@@ -129,7 +130,7 @@ class Lasso(Codebook):
         return l1_codes(as_float64(correlations), as_float64(gram), penalty=self.alpha)
 
     def penalty(self, codes: np.ndarray) -> np.ndarray:
-        return self.alpha * np.abs(codes).sum(axis=1)
+        return self.alpha * l1_lengths(as_float64(codes))
 
 
 @dataclass(frozen=True)
