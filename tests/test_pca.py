@@ -1,14 +1,17 @@
 import tracemalloc
 
+import dask
 import dask.array as da
 import numpy as np
 import pytest
+import scipy.sparse
 import sklearn.decomposition
 from helpers import blobs, room_for_arrays
 from hypothesis import given
 from hypothesis import strategies as st
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import ConvergenceWarning
+from threadpoolctl import threadpool_limits
 
 from dkcode import PCA
 
@@ -145,3 +148,59 @@ def test_float32_products_serve_only_the_components_that_were_checked():
     assert_allclose(model.explained_variance_, expected, rtol=1e-6)
     with pytest.raises(ValueError, match="serves only its 5 components"):
         model.set_params(n_components=6).partial_fit(rows[:100])
+
+
+RANKS = np.arange(1.0, 704)
+SPECTRA = {
+    "decaying": 1 / RANKS,
+    "flat": 2 - RANKS / 703,
+    "steep": 0.6**RANKS,
+    "threes tie": 1 / np.ceil(RANKS / 3),
+    "nine tie": np.where((RANKS > 3) & (RANKS < 13), 1 / 4, 1 / RANKS),
+    "nine nearly tie": np.where((RANKS > 3) & (RANKS < 13), 1 / 4 - 1e-10 * RANKS, 1 / RANKS),
+    "all tie": 0 * RANKS + 1,
+    "rank under K": (RANKS < 8) / RANKS,
+    "rank over K": (RANKS < 27) / RANKS,
+    "no variance": 0 * RANKS,
+}
+
+
+@pytest.fixture(scope="module")
+def turn():
+    return np.linalg.qr(np.random.default_rng(0).normal(size=(703, 703))).Q
+
+
+@pytest.mark.parametrize(
+    ("name", "k"), [*((name, 20) for name in SPECTRA), ("flat", None), ("rank over K", 200)]
+)
+def test_components_of_a_large_matrix_are_exact(name, k, turn):
+    values = SPECTRA[name]
+    rows = np.sqrt(values)[:, None] * turn
+    model = PCA(k, center=False).fit(rows)
+    atoms, found = model.components_, model.singular_values_**2
+    assert_allclose(found, values[:k], rtol=0, atol=1e-13)
+    assert_allclose(atoms @ rows.T @ rows, found[:, None] * atoms, rtol=0, atol=1e-12)
+    assert_allclose(atoms @ atoms.T, np.eye(len(atoms)), rtol=0, atol=1e-11)
+
+
+def test_a_fraction_of_a_large_matrix_with_constant_columns():
+    rows = np.random.default_rng(0).normal(size=(300, 703)) / RANKS**0.5 * (RANKS % 5 != 1)
+    ours, theirs = PCA(0.8).fit(rows), sklearn.decomposition.PCA(0.8, svd_solver="full").fit(rows)
+    assert_allclose(ours.explained_variance_, theirs.explained_variance_)
+    assert_allclose(ours.components_, theirs.components_, atol=1e-9)
+
+
+@pytest.mark.parametrize(("width", "k"), [(1100, 5), (520, None), (12_000, 20)])
+def test_any_number_of_threads_gives_the_same_bits(width, k):
+    rng = np.random.default_rng(0)
+    dense = (rng.random((300, width)) < 0.02) / np.arange(1, width + 1)
+    rows, dense = scipy.sparse.csr_array(dense), dense - dense.mean(axis=0)
+    models = []
+    for n_threads in (1, 2, 5):
+        with dask.config.set(num_workers=n_threads), threadpool_limits(n_threads):
+            models.append(PCA(k, random_state=0).fit(rows))
+    values = np.linalg.eigvalsh(dense @ dense.T)
+    assert_allclose(models[0].singular_values_[:5] ** 2, values[:-6:-1])
+    for model in models[1:]:
+        assert_array_equal(model.components_, models[0].components_)
+        assert model.loss_ == models[0].loss_

@@ -1,5 +1,6 @@
 """The leading eigenpairs of a scatter matrix, also where they lie many orders of size apart."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,8 @@ from scipy.linalg.lapack import dpstrf
 
 from dkcode import tuning
 from dkcode.maths.graded import LARGE
+from dkcode.maths.lanczos import by_lanczos
+from dkcode.maths.tridiagonal import by_tridiagonal
 
 # An eigenvalue under this share of the scatter of its own columns is rounding.
 _EMPTY = 1e-15
@@ -20,8 +23,17 @@ class Eigenpairs(NamedTuple):
     rest: float
 
 
-def leading_eigenpairs(matrix: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each value is right to within the rounding of the largest."""
+def leading_eigenpairs(
+    matrix: np.ndarray, most: int, count: Callable[[np.ndarray], int] = len
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return `count` of the `most` leading ones, right to within the rounding of the largest."""
+    found = by_lanczos(matrix, most) or by_tridiagonal(matrix, most, count)
+    values, vectors = found or _by_lapack(matrix, most)
+    n_wanted = count(values)
+    return values[:n_wanted], vectors[:, :n_wanted]
+
+
+def _by_lapack(matrix: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     size = len(matrix)
     are_few = count < tuning.EIGEN_SUBSET_SHARE * size
     if are_few:

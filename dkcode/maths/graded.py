@@ -132,7 +132,14 @@ def are_graded(squares: np.ndarray) -> bool:
 def _has_one_direction(moments: Moments) -> bool:
     """Whether the columns share something that dwarfs all else, such as a time or a far row."""
     nearly_all = (1 - _DWARFED) * moments.trace
-    if moments.n_rows <= 2 or moments.scatter.diagonal().max() >= nearly_all:
+    row = moments.scatter[widest := moments.scatter.diagonal().argmax()]
+    if moments.n_rows <= 2 or row[widest] >= nearly_all:
+        return False
+    # At rank one, a row's square is its diagonal entry times the trace. That saves a long read.
+    if (
+        scipy.linalg.norm(row, check_finite=False)
+        < abs(row[widest]) ** 0.5 * (nearly_all / 2) ** 0.5
+    ):
         return False
     # Only at rank one is the Frobenius norm as large as its trace.
     return bool(scipy.linalg.norm(moments.scatter.ravel(), check_finite=False) > nearly_all)

@@ -104,10 +104,13 @@ class Moments:
     def in_float32(
         cls, rows: np.ndarray, weights: np.ndarray, probe: np.ndarray
     ) -> tuple[Self, Self]:
-        """Return C from products twice as fast, and C·P in float64, which shows its error."""
+        """Return C from products twice as fast, and C·P in float64, which shows its error.
+
+        C stays in float32 until it is added to another, which saves a copy.
+        """
         mean, values, squares = centre(rows, weights, np.empty(0, np.float32))
         with np.errstate(all="ignore"):
-            scatter = (values.T @ values).astype(np.float64)
+            scatter = values.T @ values
         n_rows, trace = int(np.count_nonzero(weights)), float(squares.sum())
         rough = cls(n_rows, weights.sum(), mean, mean, scatter, trace)
         images = scatter_times(values, np.ascontiguousarray(probe.T)).T
@@ -135,7 +138,7 @@ class Moments:
             weight,
             self.mean + share * gap,
             self.probed_mean + share * probed_gap,
-            add_outer(self.scatter + other.scatter, coupling * gap, probed_gap),
+            add_outer(np.add(self.scatter, other.scatter, dtype=float), coupling * gap, probed_gap),
             self.trace + other.trace + coupling * (gap @ gap),
         )
 

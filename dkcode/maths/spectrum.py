@@ -87,9 +87,7 @@ def trace_beyond(moments: Moments, matrix: np.ndarray) -> float:
 
 
 def _ungraded_spectrum(moments: Moments, most: int, count: Count) -> Spectrum:
-    values, vectors = leading_eigenpairs(moments.scatter, most)
-    n_wanted = count(values, moments)
-    values, vectors = values[:n_wanted], vectors[:, :n_wanted]
+    values, vectors = leading_eigenpairs(moments.scatter, most, lambda found: count(found, moments))
     # Where the rows do not vary, rounding picks the eigenvectors. Pick repeatable ones instead.
     empty = are_empty(values, vectors, np.sqrt(np.abs(moments.scatter.diagonal())))
     if empty.any():

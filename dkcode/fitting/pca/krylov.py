@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -9,20 +10,27 @@ from dkcode import tuning
 from dkcode.maths.eigen import graded_eigenpairs, leading_eigenpairs, orthonormal, without
 from dkcode.maths.graded import GradedMoments, factor_of
 from dkcode.maths.moments import Moments
+from dkcode.maths.panels import Runs, inner, times
 from dkcode.maths.spectrum import NOISE, Count, Spectrum, mean_loss, trace_beyond
 
-#: A matrix as runs of its columns. Joining them would copy the largest arrays of a fit.
-Panels = tuple[np.ndarray, ...]
+# A mix of unit columns whose squared length is under this is too near the rounding of that square.
+_SPANNED = 1e-12
 
 
 @dataclass(frozen=True)
 class Krylov:
     """If the moments have a factor, the first columns of the basis span its rows."""
 
-    basis: Panels  # orthonormal columns
-    images: Panels  # scatter · basis
+    basis: Runs  # orthonormal columns
+    images: Runs  # scatter · basis
     probe: np.ndarray  # what the next pass adds to the basis
     spectrum: Spectrum | None = None
+
+    @classmethod
+    def random(cls, width: int, n_probes: int, rng: np.random.Generator) -> Self:
+        columns = rng.standard_normal((width, n_probes))
+        is_tall = width >= 4 * n_probes  # and so they are nearly at right angles already
+        return cls((), (), _spanning(columns, 0) if is_tall else np.linalg.qr(columns).Q)
 
 
 @dataclass(frozen=True)
@@ -57,7 +65,7 @@ class KrylovStep:
 
     def _extend(self, state: Krylov, moments: Moments) -> Krylov:
         basis, images = (*state.basis, state.probe), (*state.images, moments.scatter)
-        projected = np.block([[left.T @ right for right in images] for left in basis])
+        projected = inner(basis, images)
         large = basis[0][:, : len(factor_of(moments))]
         n_large = large.shape[1]
         if isinstance(moments, GradedMoments):
@@ -73,16 +81,17 @@ class KrylovStep:
             loss, noise = mean_loss(moments, values[:count]), NOISE * values[0]
         size = count + tuning.EXTRA_PROBES
         leading = rotation[:, :size]
-        residuals = _times(images, leading) - _times(basis, projected @ leading)
-        lengths = np.linalg.norm(residuals, axis=0)
+        residuals = times(basis, -projected @ leading, onto=times(images, leading))
+        lengths = np.sqrt(np.einsum("ij,ij->j", residuals, residuals))
         # An eigenvalue lies within a residual's length of each estimate.
         accurate = lengths[:count] <= self.tol * values[:count] + noise
         vectors = _vectors(basis, large, rotation[:, :count])
         if len(projected) - n_large + size > tuning.BASIS_PROBES * size:
             best = _with_axes(n_large, rotation[:, : tuning.BASIS_PROBES // 2 * size])
-            basis, images = (_times(basis, best),), (_times(images, best),)
+            basis, images = (times(basis, best),), (times(images, best),)
         useful = lengths > noise
-        probe = _new_directions(residuals[:, useful] / lengths[useful], basis)
+        units = times([residuals], np.eye(len(lengths))[:, useful] / lengths[useful])
+        probe = _new_directions(units, basis)
         converged = (len(accurate) == count and bool(accurate.all())) or not probe.size
         losses = (*(state.spectrum.losses if state.spectrum else ()), loss)
         spectrum = Spectrum(moments, values[:count], vectors, losses, converged)
@@ -98,11 +107,11 @@ def _knows_factor(state: Krylov, moments: Moments) -> bool:
     return is_alike and len(factor_of(earlier)) == len(factor_of(moments))
 
 
-def _vectors(basis: Panels, large: np.ndarray, rotation: np.ndarray) -> np.ndarray:
+def _vectors(basis: Runs, large: np.ndarray, rotation: np.ndarray) -> np.ndarray:
     """basis · rotation, where rounding in the rest of the basis adds nothing along `large`."""
     if not (n_large := large.shape[1]):
-        return _times(basis, rotation)
-    rest = _times((basis[0][:, n_large:], *basis[1:]), rotation[n_large:])
+        return times(basis, rotation)
+    rest = times((basis[0][:, n_large:], *basis[1:]), rotation[n_large:])
     return large @ rotation[:n_large] + without(rest, large)
 
 
@@ -114,19 +123,15 @@ def _with_axes(n_axes: int, columns: np.ndarray) -> np.ndarray:
     return np.hstack([np.eye(len(columns), n_axes), rest])
 
 
-def _times(panels: Panels, matrix: np.ndarray) -> np.ndarray:
-    parts = np.split(matrix, np.cumsum([panel.shape[1] for panel in panels[:-1]], dtype=int))
-    total = panels[0] @ parts[0]
-    for panel, part in zip(panels[1:], parts[1:], strict=True):
-        total += panel @ part
-    return total
-
-
-def _new_directions(candidates: np.ndarray, basis: Panels) -> np.ndarray:
+def _new_directions(candidates: np.ndarray, basis: Runs) -> np.ndarray:
     """Orthonormalise unit columns against a basis, dropping those that it nearly spans."""
-    for _ in range(2):  # the second time removes the first's rounding
-        for panel in basis:
-            candidates = candidates - panel @ (panel.T @ candidates)
-        directions, strengths, _ = np.linalg.svd(candidates, full_matrices=False)
-        candidates = directions[:, strengths > 1e-8]
+    # The second time removes the first's rounding, and any column that was little else.
+    for least in (_SPANNED, 0.1):
+        candidates = _spanning(times(basis, -inner(basis, [candidates]), onto=candidates), least)
     return candidates
+
+
+def _spanning(columns: np.ndarray, least: float) -> np.ndarray:
+    """Return left singular vectors with squared values over `least`. Small ones are rough."""
+    squares, turn = np.linalg.eigh(inner([columns], [columns]))
+    return times([columns], turn[:, squares > least] / np.sqrt(squares[squares > least]))

@@ -1,6 +1,7 @@
 """The leading eigenvectors of the scatter matrix: from the whole of it, or by block Krylov."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -69,10 +70,10 @@ def by_krylov(
             run.report(len(state.spectrum.losses), state.spectrum.losses[-1])
 
     first = min(most, tuning.FIRST_COMPONENTS) if goal.is_fraction else most
-    probe = np.linalg.qr(run.rng.standard_normal((width, first + tuning.EXTRA_PROBES))).Q
-    read = partial(moments_of, blocks, which, run, n_large=probe.shape[1])
+    start = Krylov.random(width, first + tuning.EXTRA_PROBES, run.rng)
+    read = partial(moments_of, blocks, which, run, n_large=start.probe.shape[1])
     step = KrylovStep(read, goal.center, most, goal.n_components, goal.tol)
-    work = partial(run.iterate, step, Krylov((), (), probe), stop, [observe])
+    work = partial(run.iterate, step, start, stop, [observe])
     found: Any = run.clock.best_effort(work).spectrum
     is_capped = len(found.values) == most < min(blocks.n_rows, width)
     if is_capped and goal.n_components(found.values, found.moments) > most:
@@ -122,6 +123,7 @@ def _in_float32(goal: Goal, blocks: Blocks, run: Run) -> tuple[Spectrum, Moments
     probe = np.column_stack([np.cos(angles), np.sin(angles)])
     with np.errstate(all="ignore"):
         moments, probed = blocks.reduce(partial(_summarise_in_float32, probe), run).summaries
+        moments = replace(moments, scatter=np.asarray(moments.scatter, float))  # of one block
         errors = moments.scatter @ probe - probed.scatter
     if not np.isfinite(errors).all():
         return None

@@ -9,6 +9,7 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from dkcode import tuning
+from dkcode.backends.cpu.blas import one_blas_thread
 from dkcode.fitting.doubts import if_subspace_worse_than_mean
 from dkcode.fitting.fits import Result, Route, Spec
 from dkcode.fitting.partial_reads import share_to_read
@@ -62,6 +63,7 @@ class PCASpec(Spec):
         is_cheaper = width <= tuning.PCA_NARROW_WIDTH or tuning.is_scatter_cheaper(*costs)
         return scatter + krylov if is_cheaper else krylov
 
+    @one_blas_thread()
     def learn(self, earlier: Result, rows: Source, weights: Source | None, run: Run) -> Result:
         self.require_k_within(rows.shape[1], "columns (n_features={})")
         blocks = Blocks.planned(rows, weights, self._demand(rows, None), run).opened(run)
@@ -75,6 +77,7 @@ class PCASpec(Spec):
         # This loss is exact, unless an earlier fit read only a part of its rows.
         return replace(result, stream=moments, is_estimate=earlier.is_estimate)
 
+    @one_blas_thread()
     def _fit(
         self, specs: Sequence[Self], most: int, is_krylov: bool, blocks: Blocks, run: Run
     ) -> list[Result]:
