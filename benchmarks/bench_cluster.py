@@ -4,47 +4,24 @@ import multiprocessing
 import random
 import tempfile
 import time
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 from timing import peak_memory, print_table, seconds_of
-from workloads import load, patch_store, stored
+from workloads import load, patch_store
 
 
 @contextmanager
-def workers(count):
+def workers(count, threads=1, memory="4GB"):
     import dkcode
 
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
-        print(f"kind: local\nworkers: {count}\nthreads: 1\nmemory: 4GB", file=file, flush=True)
+        print(f"kind: local\nworkers: {count}\nthreads: {threads}\nmemory: {memory}", file=file)
+        file.flush()
         with dkcode.connect(file.name) as client:
             yield client
-
-
-def scaling(n_rounds):
-    import dkcode
-
-    path = stored("patches")
-    streamed = dkcode.DictionaryLearning(
-        128, alpha=0.15, solver="minibatch", max_iter=4.6, random_state=0
-    )
-    table, atoms = [], []
-    for name, place in (
-        ("1 worker", workers(1)),
-        ("2 workers", workers(2)),
-        ("2 threads", nullcontext()),
-    ):
-        with place:
-            dkcode.DictionaryLearning(128, alpha=0.15, solver="minibatch", max_iter=1).fit(
-                load("patches")[:30_000]
-            )
-            fit = seconds_of(partial(streamed.fit, path))
-        atoms.append(streamed.components_)
-        table.append([name, f"{fit:.2f}", np.array_equal(atoms[0], atoms[-1])])
-    header = ["on", "minibatch dictionary, K = 128, s", "same bits"]
-    print_table("Patches in zarr", header, table)
 
 
 def checkpoints(n_rounds):

@@ -1,4 +1,4 @@
-"""What dkcode costs beside its arithmetic: starting, small fits, streaming, workers and size."""
+"""What dkcode costs beside its arithmetic: starting, small fits, streaming and size."""
 
 import os
 import subprocess
@@ -12,9 +12,8 @@ from importlib import import_module
 from statistics import median
 
 import numpy as np
-from bench_cluster import workers
 from dask.system import CPU_COUNT
-from timing import print_table, race, seconds_of
+from timing import print_table, race
 from workloads import load, stored
 
 _LASSO = "MiniBatchDictionaryLearning(8, alpha=0.15)"
@@ -91,23 +90,6 @@ def streamed(n_rounds):
     ratios = [whole / (reading + computing) for whole, reading, computing in rounds]
     row = [*(f"{median(own.seconds):.2f}" for own in runs.values()), _with_range(ratios)]
     print_table("A pass over patches in zstd, K = 256", [*systems, "of their sum"], [row])
-
-
-def on_workers(n_rounds):
-    import dask
-
-    import dkcode
-
-    path, times = stored("patches"), {}
-    model = dkcode.KMeans(4096, init=load("patches")[:4096], max_iter=0)
-    with workers(2) as client:
-        for _ in range(n_rounds**2 + 1):
-            for name, scheduler in (("two workers", client), ("two threads", "threads")):
-                with dask.config.set(scheduler=scheduler):
-                    times.setdefault(name, []).append(seconds_of(partial(model.fit, path)))
-    warm = np.array(list(times.values()))[:, 1:]
-    row = [*np.median(warm, axis=1).round(2), _with_range(warm[0] / warm[1])]
-    print_table("A pass over patches in zstd, K = 4,096", [*times, "ratio"], [row])
 
 
 def growth(n_rounds):

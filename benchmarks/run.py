@@ -16,6 +16,8 @@ import bench_kmeans
 import bench_memory
 import bench_overheads
 import bench_pca
+import bench_reading
+import bench_scaling
 import bench_schemes
 import bench_sparse
 import bench_streaming
@@ -34,7 +36,6 @@ BENCHMARKS = {
     "startup": bench_overheads.startup,
     "small": bench_overheads.small,
     "streamed": bench_overheads.streamed,
-    "workers": bench_overheads.on_workers,
     "growth": bench_overheads.growth,
     "sparse": bench_sparse.sparse,
     "tiles": bench_kernels.tiles,
@@ -48,7 +49,12 @@ BENCHMARKS = {
     "order": bench_streaming.order,
     "partial-fit": bench_streaming.partial_fit,
     "long-stream": bench_streaming.long_stream,
-    "scaling": bench_cluster.scaling,
+    "threads": bench_scaling.threads,
+    "workers": bench_scaling.on_workers,
+    "many-workers": bench_scaling.many_workers,
+    "busy": bench_scaling.busy,
+    "reading": bench_reading.reading,
+    "latency": bench_reading.latency,
     "checkpoints": bench_cluster.checkpoints,
     "kills": bench_cluster.kills,
     "many-blocks": bench_cluster.many_blocks,

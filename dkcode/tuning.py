@@ -338,9 +338,8 @@ BLOCKS_A_THREAD = 64  # between two looks at a pass's sum: with fewer, threads w
 # A task on a cluster reads at most this much, as a worker that dies takes its task's work along.
 TASK_BYTES = 2**30
 SHORTEST_TASKS_A_THREAD = 32  # no task has less of a thread's blocks: they then end within 3%
-KEPT_GROUPS_A_THREAD = 4  # so that the blocks of a worker that dies go to several others
+KEPT_GROUPS_A_THREAD = 2  # each is a task in every step, but a dead worker's can be shared out
 LIGHT_GRAPH_BYTES = 2**22  # the scheduler passes on this much in about the time of a round trip
-REUSED_ARRAY_BYTES = 2**23  # covers a step's scratch arrays, which malloc should not give back
 BLOCKS_TO_READ_AHEAD = 16  # for each thread; fewer are in the disk's cache, or soon read
 REMOTE_READS_AHEAD = 4  # for each thread, as a server's answer can take as long as a few blocks
 WORK_A_CALL = 2**26  # of a step, for each thread that helps with it: more than a direct call costs

@@ -1,5 +1,6 @@
 """Turn calls of a function into task graphs."""
 
+from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from inspect import isfunction
 from itertools import groupby
@@ -14,7 +15,7 @@ from dkcode import tuning
 from dkcode.io.keys import Graph, unique_name
 from dkcode.io.watch import Watch, guarding
 from dkcode.runtime.progress import Progress
-from dkcode.runtime.tasks import add_up_in_task, call
+from dkcode.runtime.tasks import Sealed, add_up_in_task, call
 
 #: Annotates a lazy result with how many of its tasks fit in the budget at once.
 MAX_TASKS = "dkcode_max_tasks"
@@ -40,8 +41,11 @@ class Calls(NamedTuple):
         return None
 
     def needs(self, index: int) -> frozenset[Hashable]:
-        nodes = self.arguments[index]
-        return frozenset().union(*(node.dependencies for node in nodes if isinstance(node, Task)))
+        needs: frozenset[Hashable] = frozenset()
+        for node in self.arguments[index]:
+            if isinstance(node, Task):
+                needs |= node.dependencies
+        return needs
 
     def alike_within(self, which: slice) -> Iterator[slice]:
         """Cut where the needs change, or one task would wait for many results at once."""
@@ -99,6 +103,8 @@ def runs_of(calls: Calls, n_threads: int, longest: int) -> Iterator[slice]:
     """Cut calls into those of each task. The first are long, and the last even out the threads."""
     start, count = 0, len(calls.arguments)
     shortest = count // (tuning.SHORTEST_TASKS_A_THREAD * n_threads)
+    if not calls.needs(0).issubset(calls.upstream or ()):  # kept results decide where tasks run
+        shortest = count
     while start < count:
         wanted = min(max((count - start) // (2 * n_threads), shortest), longest)
         size = 1  # a power of two that divides its place, so that the task has little to return
@@ -116,21 +122,21 @@ def sums_of(
     With `inline`, each task has its own copy of the function and of plain values, and so can start
     at once on any worker.
     """
-    name, model, upstream = monitor.new_name(), monitor.new_name("model"), calls.upstream or {}
-    graph: Graph = {model: DataNode(model, calls.function)}
+    name, model = monitor.new_name(), monitor.new_name("model")
+    graph: Graph = {}
+    upstream = ChainMap({model: DataNode(model, calls.function)}, calls.upstream or {})
     counted: dict[Hashable, int] = {}
 
     def value_of(key: Hashable) -> Any:
-        node = graph.get(key) or upstream.get(key)
+        node = upstream.get(key)
         return DataNode(None, node()) if inline and isinstance(node, DataNode) else TaskRef(key)
 
     for index, run in enumerate(runs):
         key, part, needs = (name, index), calls.part(run), list(calls.needs(run.start))
-        # As data, so that dask does not look at each read.
-        reads = DataNode(None, (part.arguments, part.first, reads_ahead, needs))
+        reads = Sealed((part.arguments, part.first, reads_ahead, needs))
         graph[key] = Task(key, add_up_in_task, reads, *map(value_of, [model, *needs]))
         counted[key] = len(part.arguments)
-    return Work(cull(upstream | graph, list(counted))[0], list(counted), counted, monitor)
+    return Work(_needed(graph, upstream), list(counted), counted, monitor)
 
 
 def _task_a_call(calls: Calls, keys: list[Hashable], model: str, watches: Sequence[Watch]) -> Graph:
@@ -141,4 +147,9 @@ def _task_a_call(calls: Calls, keys: list[Hashable], model: str, watches: Sequen
         graph[model], function = guarding(model, function, watches), TaskRef(model)
     for key, arguments in zip(keys, calls.arguments, strict=True):
         graph[key] = Task(key, call, function, *arguments)
-    return cull(calls.upstream | graph, list(graph))[0] if calls.upstream else graph
+    return _needed(graph, calls.upstream or {})
+
+
+def _needed(graph: Graph, upstream: Any) -> Graph:
+    """Add what its tasks need, at a cost that does not grow with the rest of `upstream`."""
+    return cull(ChainMap(graph, upstream), list(graph))[0] if upstream else graph

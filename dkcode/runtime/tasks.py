@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import pickle
 import platform
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ from typing import Any, Self
 import numpy as np
 from dask.task_spec import DataNode, Task
 
-from dkcode import threads, tuning
+from dkcode import threads
 from dkcode.backends.cpu.blas import one_blas_thread
 from dkcode.io.checks import blanked, check_rows, spread_gaps
 from dkcode.io.sources import Source
@@ -25,12 +26,12 @@ Values = Mapping[Hashable, Any]
 
 # glibc returns freed memory to the system until it has seen one large array freed. Without
 # this one, every task would spend a tenth of its time having its scratch arrays zeroed anew.
-np.empty(tuning.REUSED_ARRAY_BYTES, np.uint8)
+np.empty(2**23, np.uint8)
 # dask's workers have this variable, which stops glibc from learning so.
 if "MALLOC_TRIM_THRESHOLD_" in os.environ and platform.libc_ver()[0] == "glibc":
     _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, tuning.REUSED_ARRAY_BYTES)
-    ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 4 * tuning.REUSED_ARRAY_BYTES)
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that it would learn
+    ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**26)
 
 
 @dataclass(frozen=True)
@@ -103,8 +104,36 @@ def add_up(
     return collector.result()
 
 
-def add_up_in_task(run: tuple[Any, ...], job: Callable[..., Any], *needed: Any) -> PartialSum:
-    reads, first, reads_ahead, keys = run
+class Sealed:
+    """Travels as bytes. The scheduler would otherwise rebuild a read for every block of a pass."""
+
+    def __init__(self, value: Any, pickled: tuple[bytes, list[Any]] | None = None) -> None:
+        self._value, self._pickled = value, pickled
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from distributed.protocol.pickle import dumps
+
+        buffers: list[Any] = []
+        head, buffers = self._pickled or (
+            dumps(self._value, buffer_callback=buffers.append),
+            buffers,
+        )
+        return Sealed, (None, (head, [np.frombuffer(own, np.uint8) for own in map(_raw, buffers)]))
+
+    def opened(self) -> Any:
+        return (
+            pickle.loads(self._pickled[0], buffers=self._pickled[1])
+            if self._pickled
+            else self._value
+        )
+
+
+def _raw(buffer: Any) -> memoryview:
+    return pickle.PickleBuffer(buffer).raw()
+
+
+def add_up_in_task(run: Sealed, job: Callable[..., Any], *needed: Any) -> PartialSum:
+    reads, first, reads_ahead, keys = run.opened()
     values = dict(zip(keys, needed, strict=True))
     return add_up(partial(_unless_cancelled, job), reads, values, first, reads_ahead)
 

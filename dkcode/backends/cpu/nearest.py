@@ -58,7 +58,7 @@ class Matcher:
         out, atoms = self._label(rows, weights, is_alone), self._laid_out().screen.atoms
         if not is_alone:
             _add_rows(len(atoms), tuning.ENTRY_WORK * rows.size, out, rows, weights, atoms)
-        return Assignment(*out[:3], np.ascontiguousarray(out[3][:, : rows.shape[1]]))
+        return Assignment._make((*out[:3], np.ascontiguousarray(out[3][:, : rows.shape[1]])))
 
     def labels(self, rows: np.ndarray) -> np.ndarray:
         return self._label(rows, np.empty(0), adds=False)[0]

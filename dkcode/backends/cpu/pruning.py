@@ -66,7 +66,7 @@ def find_bounds(atoms: np.ndarray, origin: np.ndarray, scale: float) -> Bounds |
 def _subspace(atoms: np.ndarray, size: int, total: float) -> tuple[np.ndarray, np.ndarray, float]:
     """Return a basis, the atoms' coordinates in it, and the share of their squares in those.
 
-    Labels do not depend on the basis, and atoms move little in a step, so the last one often serves.
+    Labels do not depend on the basis, and a step moves atoms little, so the last often serves.
     """
     kind = atoms.shape, atoms.dtype
     if last := _last_subspace.get(kind):

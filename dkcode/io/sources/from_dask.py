@@ -2,19 +2,19 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
-from itertools import accumulate, pairwise, starmap
+from itertools import accumulate, pairwise
 from typing import Any
 
 import dask.array as da
 import numpy as np
 import zarr
-from dask.task_spec import Alias, DataNode, List, Task, TaskRef
+from dask.task_spec import Alias, DataNode, Task, TaskRef
 from scipy.sparse import csr_array, hstack, issparse
 
 from dkcode.io import stores
 from dkcode.io.fetching import is_remote
 from dkcode.io.sources.base import Reads, Source, spans, unmasked
-from dkcode.matrices import Rows, stack
+from dkcode.matrices import Rows, slices, stack
 
 
 class DaskSource(Source):
@@ -72,14 +72,16 @@ class DaskSource(Source):
             # An output of a shuffle lies on one worker, so it must be a task of its own.
             return TaskRef(key) if has_shuffle(node.dependencies) else node
 
-        def rows_of(band: int, rows: slice) -> Task:
-            own = keys[band] if len(self.shape) > 1 else [keys[band]]
-            shape, chunks = (heights[band], *self.shape[1:]), [chunk(key, band) for key in own]
-            return Task(None, _join_columns, self.is_sparse, rows, shape, *chunks)
+        def read(block: list[tuple[int, slice]], to_confirm: list[zarr.Array]) -> Task:
+            """As few nodes as may be, as each costs the client time in every pass."""
+            bands = [keys[band] if len(self.shape) > 1 else [keys[band]] for band, _ in block]
+            cuts = [(rows, (heights[band], *self.shape[1:])) for band, rows in block]
+            chunks = [
+                chunk(key, band) for (band, _), own in zip(block, bands, strict=True) for key in own
+            ]
+            return Task(None, _join, self.is_sparse, cuts, to_confirm, *chunks)
 
-        to_confirm = stores.shares_to_confirm(self._stores)
-        bands = (List(*starmap(rows_of, block)) for block in blocks)
-        return Reads([Task(None, _join_rows, own, next(to_confirm)) for own in bands], graph)
+        return Reads(list(map(read, blocks, stores.shares_to_confirm(self._stores))), graph)
 
 
 def has_shuffle(keys: Iterable[Hashable]) -> bool:
@@ -121,7 +123,11 @@ def _join_columns(is_sparse: bool, rows: slice, shape: tuple[int, ...], *chunks:
     return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
 
-def _join_rows(bands: list[Rows], read_from: list[zarr.Array]) -> Rows:
+def _join(is_sparse: bool, cuts: list[Any], read_from: list[zarr.Array], *chunks: Any) -> Rows:
+    """For each band, `cuts` has the rows that are wanted and its shape."""
     for store in read_from:
         stores.require_visible(store)
-    return stack(bands)
+    bands = (chunks[part] for part in slices(len(chunks), len(chunks) // len(cuts)))
+    return stack(
+        [_join_columns(is_sparse, *cut, *own) for cut, own in zip(cuts, bands, strict=True)]
+    )

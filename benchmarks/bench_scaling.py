@@ -1,0 +1,187 @@
+"""More threads and more workers, and the costs from which a large cluster's time follows."""
+
+import time
+from functools import partial
+from statistics import median
+
+import dask
+import numpy as np
+from bench_cluster import workers
+from timing import print_table, seconds_of
+from workloads import CACHE, documents, load, patch_store, stored
+
+_MANY = 16
+
+
+def threads(n_rounds):
+    from chain import chain_of
+
+    table = []
+    for name, model, rows in _default_fits():
+        fit = partial(model.fit, rows())
+        fit()
+        times = _in_turns(fit, [{"num_workers": 1}, {"num_workers": 2}], 2 * n_rounds + 1)
+        chain = min((chain_of(fit, _MANY) for _ in range(n_rounds)), key=lambda own: own.length)
+        one, two = map(median, times)
+        parts = " + ".join(f"{1000 * seconds:.0f}" for seconds in chain[1:])
+        gains = f"{_ratio(*times):.2f}×", f"{two / chain.length:.1f}×"
+        table.append([name, f"{one:.2f}", f"{two:.2f}", *gains, f"{chain.length:.3f}", parts])
+    header = ["fit", "1 thread, s", "2 threads, s", "2 over 1", f"bound for {_MANY} over 2"]
+    print_table("Threads", [*header, "chain, s", "serial + pieces + GIL + waking, ms"], table)
+
+
+def on_workers(n_rounds):
+    path, table = patch_store(4 if n_rounds > 1 else 1), []
+    with workers(2, memory="10GB") as client:
+        for name, model, data in _solvers(path):
+            model.fit(data)  # compiles
+            found = set()
+
+            def fit(model=model, data=data, found=found):
+                found.add(model.fit(data).loss_)
+
+            times = _in_turns(fit, [{"scheduler": client}, {"scheduler": "threads"}], n_rounds)
+            seconds = (f"{median(own):.2f}" for own in times)
+            table.append([name, *seconds, f"{_ratio(*times):.2f}", len(found) == 1])
+    header = ["fit", "2 workers, s", "2 threads, s", "ratio", "same loss to the bit"]
+    print_table(f"Workers of one thread, on {path.name}", header, table)
+
+
+def many_workers(n_rounds):
+    """Run them on the cores that there are, and take the longest chain from their CPU clocks."""
+    from chain import chain_of
+
+    from dkcode.fitting import pipeline
+
+    path, table, spent = patch_store(4 if n_rounds > 1 else 1), [], []
+    solvers, starts_of = list(_solvers(path))[:4], pipeline.starts_of
+    on_threads = [chain_of(partial(model.fit, data), _MANY).length for _, model, data in solvers]
+    with workers(_MANY, memory="2GB") as client:
+
+        def clocks():
+            return np.array([time.process_time(), *client.run(time.process_time).values()])
+
+        def timed(*arguments):
+            before, start = clocks(), time.perf_counter()
+            found = starts_of(*arguments)
+            spent.append((time.perf_counter() - start, clocks() - before))
+            return found
+
+        pipeline.starts_of = timed
+        for (name, model, data), bound in zip(solvers, on_threads, strict=True):
+            model.fit(data)
+            spent.clear()
+            before = clocks()
+            model.fit(data)
+            training, theirs = spent[0] if spent else (0, 0)
+            central, *each = clocks() - before - theirs
+            parts = training, central, np.mean(each)
+            seconds = (f"{own:.2f}" for own in (*parts, sum(parts), bound))
+            table.append([name, *seconds, f"{sum(parts) / bound:.1f}"])
+        pipeline.starts_of = starts_of
+    header = [
+        "fit",
+        "training",
+        "client and scheduler",
+        "a worker",
+        "in all",
+        "on threads",
+        "ratio",
+    ]
+    print_table(f"Bounds for {_MANY} workers and threads on {path.name}, in seconds", header, table)
+
+
+def busy(n_rounds):
+    import dask.array as da
+
+    import dkcode
+    from dkcode import tuning
+
+    n_blocks, nap, table = 30_000, 0.12, []
+    rows = np.random.default_rng(0).random((16, 64), np.float32)
+    data = da.map_blocks(partial(_slowly, nap, rows), chunks=((16,) * n_blocks, (64,)), meta=rows)
+    size, tuning.BLOCK_BYTES = tuning.BLOCK_BYTES, 1  # so that each small chunk is a block
+    with workers(4, threads=64) as client:
+        dkcode.PCA(2).fit(data[: 16 * 512])
+        for _ in range(n_rounds):
+            scheduler = client.cluster.scheduler
+            n_tasks, cpu = scheduler.n_tasks, time.process_time()
+            seconds = seconds_of(partial(dkcode.PCA(2).fit, data))
+            cpu, n_tasks = time.process_time() - cpu, scheduler.n_tasks - n_tasks
+            share = n_blocks * nap / 256 / seconds
+            table.append([f"{seconds:.1f}", f"{share:.0%}", n_tasks, f"{cpu:.1f}"])
+    tuning.BLOCK_BYTES = size
+    header = ["seconds", "busy", "tasks", "CPU seconds of client and scheduler"]
+    print_table(f"256 worker threads on {n_blocks:,} blocks that sleep {nap} s", header, table)
+
+
+def _slowly(seconds, rows):
+    time.sleep(seconds)
+    return rows
+
+
+def _in_turns(work, settings, n_rounds):
+    times = [[] for _ in settings]
+    for _ in range(n_rounds):
+        for own, setting in zip(times, settings, strict=True):
+            with dask.config.set(setting):
+                own.append(seconds_of(work))
+    return times
+
+
+def _ratio(times, others):
+    return median(np.divide(times, others))
+
+
+def _default_fits():
+    """The first does little but products, and so shows what the cores can give."""
+    import dkcode
+
+    def wide(n_rows, width):
+        rng = np.random.default_rng(0)
+        parts = rng.random((n_rows, 40), np.float32) ** 8 @ rng.random((40, width), np.float32)
+        return parts + rng.random((n_rows, width), np.float32)
+
+    images, patches, seeded = partial(load, "images"), partial(load, "patches"), {"random_state": 0}
+    lloyd = dkcode.KMeans(1024, solver="full", init=patches()[:1024], max_iter=1)
+    yield "Control: Lloyd, patches, K = 1,024", lloyd, patches
+    for data in ("patches", "images", "embeddings"):
+        yield f"k-means, {data}", dkcode.KMeans(256, **seeded), partial(load, data)
+    yield "PCA, images", dkcode.PCA(50), images
+    yield "NMF, images", dkcode.NMF(32, **seeded), images
+    dictionary = dkcode.DictionaryLearning(256, alpha=0.15, **seeded)
+    yield "Dictionary, unit patches", dictionary, partial(load, "unit_patches")
+    exact = dkcode.KernelKMeans(16, solver="exact", **seeded)
+    yield "Exact kernel k-means, 40,000 patches", exact, lambda: patches()[:40_000].copy()
+    nystroem = dkcode.KernelKMeans(16, **seeded)
+    yield "Nyström, 200,000 patches", nystroem, lambda: patches()[:200_000].copy()
+    rows = partial(wide, 20_000, 4000)
+    yield "k-means, 20,000 × 4,000, K = 100", dkcode.KMeans(100, **seeded), rows
+    yield "PCA, the same, K = 50", dkcode.PCA(50, **seeded), rows
+    yield "NMF, the same, K = 32", dkcode.NMF(32, **seeded), rows
+    rows = partial(documents, 100_000)
+    yield "k-means, 100,000 documents, K = 32", dkcode.KMeans(32, **seeded), rows
+    yield "NMF, the same", dkcode.NMF(32, **seeded), rows
+
+
+def _solvers(path):
+    import dkcode
+
+    seeded, first = {"random_state": 0}, load("patches", "r")[:256].copy()
+    yield "Lloyd, 5 iterations", dkcode.KMeans(256, solver="full", init=first, max_iter=5), path
+    yield "Default k-means", dkcode.KMeans(256, **seeded), path
+    minibatch = {"solver": "minibatch", "max_iter": 2, **seeded}
+    yield "Minibatch k-means, two passes", dkcode.KMeans(256, **minibatch), path
+    yield "PCA", dkcode.PCA(16), path
+    path, many = stored("patches"), load("patches", "r")[:4096].copy()
+    yield "One pass at K = 4,096, 0.5 GB", dkcode.KMeans(4096, init=many, max_iter=0), path
+    yield "PCA by Krylov, 0.5 GB", dkcode.PCA(4, solver="krylov", **seeded), path
+    yield "Default k-means, 0.5 GB", dkcode.KMeans(256, **seeded), path
+    yield "Default NMF, 0.5 GB", dkcode.NMF(16, **seeded), path
+    dictionary = dkcode.DictionaryLearning(128, alpha=0.15, **minibatch | {"max_iter": 0.25})
+    yield "Minibatch dictionary, a quarter of 0.5 GB", dictionary, path
+    path = stored("unit_patches", 2**22)
+    yield "Default dictionary, 50 MB", dkcode.DictionaryLearning(256, alpha=0.15, **seeded), path
+    yield "Nyström, 50 MB", dkcode.KernelKMeans(16, **seeded), path
+    rows = dkcode.write_zarr(load("patches")[:40_000], CACHE / "exact.zarr", overwrite=True)
+    yield "Exact kernel k-means, 10 MB", dkcode.KernelKMeans(16, solver="exact", **seeded), rows
