@@ -19,6 +19,8 @@ from sklearn.metrics.pairwise import pairwise_kernels, rbf_kernel
 
 import dkcode
 from dkcode import KernelKMeans, KMeans
+from dkcode.fitting.kernel import exact as exact_module
+from dkcode.fitting.kernel import gram as gram_module
 
 ROWS = np.abs(blobs(300, 4))
 WEIGHTS = np.arange(300) % 3 * 1.0
@@ -363,9 +365,43 @@ def test_bad_input_is_named(settings, rows, message):
         KernelKMeans(2, n_landmarks=20, random_state=0, **settings).fit(rows)
 
 
+@pytest.mark.parametrize("kernel", ["rbf", "poly"])
+def test_any_number_of_threads_gives_the_same_bits(kernel, tune):
+    tune(n_bands=lambda n_rows: 2, GRAM_TILE_ROWS=48, threads_worth_waking=lambda work: 99)
+    rows, found = blobs(900, 3, dtype=np.float32), []
+    for n_threads in (1, 2, 5):
+        model = KernelKMeans(9, kernel=kernel, init=np.arange(900) % 9, random_state=0)
+        with dask.config.set(num_workers=n_threads):
+            found.append((list(model.fit(rows).history_), list(model.labels_), model.loss_))
+            model.set_params(init="random", solver="full", n_landmarks=99, max_iter=1).fit(rows)
+            found[-1] += (model.loss_,)
+    assert found[0] == found[1] == found[2]
+
+
+@pytest.mark.parametrize("are_short", [True, False])
+def test_a_cluster_is_waited_for_at_most_once_an_iteration(are_short, bands, cluster, monkeypatch):
+    bands(6)
+    monkeypatch.setattr(gram_module, "SHORT_STEP_WORK", 2**32 * are_short)
+    gather, waits, counts = cluster.gather, [], []
+    monkeypatch.setattr(cluster, "gather", lambda futures: waits.append(1) or gather(futures))
+    for max_iter in (0, 3):
+        model = KernelKMeans(5, init=LABELS, max_iter=max_iter, random_state=0).fit(ROWS)
+        counts.append(len(waits) - sum(counts))
+    assert counts[0] <= 5
+    assert counts[1] - counts[0] == (1 if are_short else 3)
+    found = list(model.history_), model.loss_
+    with dask.config.set(scheduler="threads"):
+        assert (list(model.fit(ROWS).history_), model.loss_) == found
+
+
 @pytest.mark.slow
-def test_workers_give_the_same_bits_and_the_sums_outlive_one(bands, tmp_path):
+@pytest.mark.parametrize("are_short", [True, False])
+def test_workers_give_the_same_bits_and_the_sums_outlive_one(
+    are_short, bands, tmp_path, monkeypatch
+):
     bands(4)
+    monkeypatch.setattr(gram_module, "SHORT_STEP_WORK", 2**32 * are_short)
+    monkeypatch.setattr(exact_module, "SHORT_STEPS_A_TASK", 2)
     path = store(tmp_path / "x", ROWS, chunks=(70, 4))
     exact = KernelKMeans(5, init=LABELS, max_iter=5, random_state=0, verbose=1)
     spanned = KernelKMeans(5, solver="full", n_landmarks=20, max_iter=3, random_state=0)

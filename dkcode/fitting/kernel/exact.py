@@ -3,16 +3,21 @@
 import time
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dkcode import caller, tuning
-from dkcode.fitting.kernel.gram import Gram
+from dkcode.backends.cpu.kernel_loops import cluster_means, nearest_means
+from dkcode.fitting.kernel.gram import ComputedGram, Gram
 from dkcode.fitting.kernel.landmarks import KernelSample, KernelSettings
 from dkcode.io.sources import Source
-from dkcode.maths.kernels.features import as_squared_distances
+from dkcode.maths.kernels.features import NEGLIGIBLE, as_squared_distances
+from dkcode.maths.kernels.gram_sums import strips
 from dkcode.runtime import Blocks, Demand, Kept, Run
+
+SHORT_STEPS_A_TASK = 64  # at most a few seconds, in which the client sees no progress
+_Pair = tuple[np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -25,10 +30,13 @@ class Partition:
     norms: np.ndarray  # (K,) the centres' squared lengths; infinite for an empty cluster
     objective: float
     nearest: np.ndarray  # each row's nearest centre; of tied ones, its own
-    errors: np.ndarray  # its squared distance to that centre
+    distances: np.ndarray  # squared, to that centre; rounding may make some negative
     #: The objective before each iteration, as a mean.
     history: tuple[float, ...] = ()
     converged: bool = False
+
+    def errors(self, gram: Gram) -> np.ndarray:
+        return as_squared_distances(self.distances, gram.diagonal)
 
 
 def exact_demand(start: Demand, settings: KernelSettings, n_clusters: int, rows: Source) -> Demand:
@@ -40,7 +48,9 @@ def exact_demand(start: Demand, settings: KernelSettings, n_clusters: int, rows:
         row_bytes = start.row_bytes + 16 * width
         return replace(start, row_bytes=row_bytes, client_bytes=client, kept_bytes=2 * sums)
     data, n_bands = n_rows * rows.bytes_a_row(rows.dtype.itemsize), tuning.n_bands(n_rows)
-    band = rows.read_bytes(-(-n_rows // n_bands)) + (3 * data + 5 * sums) // n_bands
+    height = -(-n_rows // n_bands)
+    band = rows.read_bytes(height) + (3 * data + 6 * sums) // n_bands
+    band += 8 * height * len(strips(height))  # each strip's sums at the rows
     return replace(
         start,
         task_bytes=start.task_bytes + band + 8 * 4096 * 2 * width,
@@ -74,25 +84,25 @@ def warn_if_long(drawn: KernelSample, blocks: Blocks) -> None:
 def fit_exactly(
     gram: Gram, labels: np.ndarray, max_iter: float, tol: float, run: Run, may_end_early: bool
 ) -> Partition:
-    total, run = gram.weights.sum(), run.part("partition")
+    run, n_reported = run.part("partition"), 0
+    rule = _Rule(gram.weights.sum(), max_iter, tol, SHORT_STEPS_A_TASK)
 
     def step(old: Partition) -> Partition:
-        labels, history = _repaired(gram, old), (*old.history, old.objective / total)
-        run.progress.begin(f"iteration {len(history)}", 1)
-        if not gram.weights[labels != old.labels].any():
-            return replace(old, labels=labels, history=history, converged=True)
-        new = _evaluate(gram, labels, gram.update(old.sums, old.labels, labels))
+        run.progress.begin(f"iteration {len(old.history) + 1}", 1)
+        if isinstance(gram, ComputedGram) and gram.suits_one_worker(old.labels, old.nearest):
+            steps = partial(rule.short_steps, old.labels, old.history)
+            new, sums = gram.on_one_worker(steps, old.sums)
+            new = replace(new, sums=sums)
+        else:
+            new = rule.step(gram, old)
         run.progress.advance()
-        has_levelled = tol > 0 and old.objective - new.objective <= tol * new.objective
-        return replace(new, history=history, converged=has_levelled)
-
-    def stop(partition: Partition) -> bool:
-        return partition.converged or len(partition.history) >= max_iter
+        return new
 
     def observe(partition: Partition) -> None:
+        nonlocal n_reported
         run.clock.offer((lambda: partition) if may_end_early else None)
-        if partition.history:
-            run.report(len(partition.history), partition.history[-1])
+        for loss in partition.history[n_reported:]:
+            run.report(n_reported := n_reported + 1, loss)
 
     def gather(partition: Partition) -> tuple[Any, ...]:
         return partition.labels, gram.gather(partition.sums), partition.history, partition.converged
@@ -102,61 +112,95 @@ def fit_exactly(
     if saved:
         first = _evaluate(gram, saved[0], gram.workers.put("sums", saved[1]))
         first = replace(first, history=saved[2], converged=saved[3])
+        n_reported = max(len(first.history) - 1, 0)
     else:
         first = _evaluate(gram, labels, gram.sweep(labels, run.part("sweep")))
-    return run.clock.best_effort(lambda: run.aside().iterate(step, first, stop, [record, observe]))
+    iterate = partial(run.aside().iterate, step, first, rule.stop, [record, observe])
+    return run.clock.best_effort(iterate)
+
+
+class _Rule(NamedTuple):
+    """How to go from one partition to the next, and when to stop."""
+
+    total_weight: float
+    max_iter: float
+    tol: float
+    steps_a_task: int
+
+    def step(self, gram: Gram, old: Partition) -> Partition:
+        labels, history = _repaired(gram, old), (*old.history, old.objective / self.total_weight)
+        if not gram.weights[labels != old.labels].any():
+            return replace(old, labels=labels, history=history, converged=True)
+        new = _evaluate(gram, labels, gram.update(old.sums, old.labels, labels))
+        has_levelled = self.tol > 0 and old.objective - new.objective <= self.tol * new.objective
+        return replace(new, history=history, converged=has_levelled)
+
+    def stop(self, partition: Partition) -> bool:
+        return partition.converged or len(partition.history) >= self.max_iter
+
+    def short_steps(
+        self, labels: np.ndarray, history: tuple[float, ...], gram: ComputedGram, sums: list[Kept]
+    ) -> tuple[Partition, list[Kept]]:
+        """No clock ends these: if the sums are lost, the task must give the same ones again."""
+        found = replace(_evaluate(gram, labels, sums), history=history)
+        for _ in range(self.steps_a_task):
+            found = self.step(gram, found)
+            if self.stop(found) or not gram.suits_one_worker(found.labels, found.nearest):
+                break
+        return replace(found, sums=[]), found.sums
 
 
 def _evaluate(gram: Gram, labels: np.ndarray, sums: list[Kept]) -> Partition:
-    calls = [(part, labels[band]) for part, band in zip(sums, gram.bands, strict=True)]
-    own = np.concatenate(gram.workers.fetch("sizes", _own_sums, calls))
-    counts = np.bincount(labels, gram.weights, gram.n_clusters)
-    inverses = 1 / np.where(counts > 0, counts, np.inf)
-    lengths = np.bincount(labels, gram.weights * inverses[labels] * own, gram.n_clusters) * inverses
-    norms = np.where(counts > 0, lengths, np.inf)
-    rounding = _rounding(gram, lengths[labels])
-    with_rounding = [(*call, rounding[band]) for call, band in zip(calls, gram.bands, strict=True)]
-    found = gram.workers.fetch("assign", partial(_nearest, norms, inverses), with_rounding)
-    nearest, scores = map(np.concatenate, zip(*found, strict=True))
-    errors = as_squared_distances(gram.diagonal + scores, gram.diagonal)
-    # Summed row by row, the rounding of one far row cannot swamp the rest.
-    to_own = gram.diagonal - 2 * own * inverses[labels] + lengths[labels]
-    objective = float(gram.weights @ as_squared_distances(to_own, gram.diagonal))
-    return Partition(labels, sums, counts, norms, objective, nearest, errors)
+    """On a cluster, only the last of these stages is waited for."""
+    calls = list(zip(sums, [labels[band] for band in gram.bands], gram.sizes, strict=True))
+    workers = gram.workers_for(2)
+    (centres,) = workers.keep("centres", _centres, [workers.keep("means", _means, calls)])
+    calls_with_centres = [(*call, centres, _rounding(gram)) for call in calls]
+    found = gram.workers_for(2 * gram.n_clusters).fetch("assign", _nearest, calls_with_centres)
+    nearest, distances, losses, (sizes, *_) = zip(*found, strict=True)
+    partition = Partition(
+        labels, sums, *sizes, sum(losses), np.concatenate(nearest), np.concatenate(distances)
+    )
+    if partition.distances.min() < 0:
+        partition.errors(gram)  # raises, unless that is rounding
+    return partition
 
 
-def _rounding(gram: Gram, norms: np.ndarray) -> np.ndarray:
-    """About the error of each row's squared distance to a centre of that squared length."""
+def _rounding(gram: Gram) -> float:
+    """About the error of a squared distance, as a share of the two squared lengths."""
     units = 0.5 if gram.kernel.origin.itemsize == 4 else 32
-    return units * np.finfo(gram.kernel.origin.dtype).eps * np.abs(gram.diagonal + norms)
+    return units * float(np.finfo(gram.kernel.origin.dtype).eps)
 
 
 def _repaired(gram: Gram, partition: Partition) -> np.ndarray:
     """Give each empty cluster one of the worst-fitted rows, which cannot raise the objective."""
-    labels = partition.nearest.copy()
+    labels = partition.nearest
     empty = np.flatnonzero(np.bincount(labels, gram.weights, gram.n_clusters) == 0)
     if len(empty):
+        labels, errors = labels.copy(), partition.errors(gram)
         # Copies of one row have one error, and must not each start a cluster.
-        counts = (gram.weights > 0) & (partition.errors > 100 * _rounding(gram, gram.diagonal))
-        errors, rows = np.unique(partition.errors * counts, return_index=True)
+        counts = (gram.weights > 0) & (errors > 200 * _rounding(gram) * np.abs(gram.diagonal))
+        errors, rows = np.unique(errors * counts, return_index=True)
         worst = rows[errors > 0][::-1][: len(empty)]
         labels[worst] = empty[: len(worst)]
     return labels
 
 
-def _own_sums(sums: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    return sums[labels, np.arange(len(labels))]
+def _means(sums: np.ndarray, labels: np.ndarray, sizes: _Pair) -> np.ndarray:
+    return cluster_means(np.ascontiguousarray(sums), labels, sizes[0])
+
+
+def _centres(*of_bands: np.ndarray) -> _Pair:
+    """Return the clusters' weights, and their centres' squared lengths."""
+    weights, means = np.array(of_bands).swapaxes(0, 1)
+    counts = weights.sum(axis=0)
+    inverses = 1 / np.where(counts > 0, counts, np.inf)
+    lengths = (weights * inverses * means).sum(axis=0) * inverses
+    return counts, np.where(counts > 0, lengths, np.inf)
 
 
 def _nearest(
-    norms: np.ndarray,
-    inverses: np.ndarray,
-    sums: np.ndarray,
-    labels: np.ndarray,
-    rounding: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray]:
-    scores = norms[:, None] - 2 * inverses[:, None] * sums
-    lowest = scores.min(axis=0)
-    moves, nearest = np.flatnonzero(lowest + rounding < _own_sums(scores, labels)), labels.copy()
-    nearest[moves] = scores[:, moves].argmin(axis=0)
-    return nearest, lowest
+    sums: np.ndarray, labels: np.ndarray, sizes: _Pair, centres: _Pair, rounding: float
+) -> tuple[np.ndarray, np.ndarray, float, _Pair]:
+    sums = np.ascontiguousarray(sums)
+    return *nearest_means(sums, labels, *sizes, *centres, rounding, NEGLIGIBLE), centres

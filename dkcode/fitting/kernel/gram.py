@@ -1,11 +1,12 @@
 """Each row's sums of Gram entries by cluster, kept on the workers in bands of rows."""
 
 from abc import ABC, abstractmethod
-from copy import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
-from operator import attrgetter
-from typing import Self
+from operator import attrgetter, getitem
+from typing import Any, Self
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -14,112 +15,202 @@ from dkcode import tuning
 from dkcode.fitting.kernel.landmarks import stored_diagonal
 from dkcode.maths.kernels import Kernel, membership, mutual_sums, sums_at
 from dkcode.matrices import Block, slices
-from dkcode.runtime import Blocks, Kept, OnWorkers, Run, same
+from dkcode.runtime import Blocks, Kept, OnWorkers, Run, same, usable, visits
+
+SWEEP_WORK_A_WAIT = 2**37  # for each thread: a second or two, which dwarfs a round trip
+SHORT_STEP_WORK = 2**32  # one thread does this in the time that a cluster takes to share it out
+PACKING_ENTRIES = 32  # laying a row out for a tile takes as long as this many of its entries
+SUM_WORK = 64  # to read or write one of the sums, which lie beyond the cache
 
 
+@dataclass(frozen=True)
 class Gram(ABC):
     """Sums are a list with one kept array of shape (K, rows) for each band."""
 
-    #: What stands for each row as a landmark, and its k(x, x).
+    kernel: Kernel
+    workers: OnWorkers
+    bands: list[slice]
+    #: What stands for each row as a landmark, its weight, and its k(x, x).
     points: np.ndarray
+    weights: np.ndarray
     diagonal: np.ndarray
-    #: Set by `for_clusters`.
+    #: The last two, kept for each band.
+    sizes: Sequence[Kept]
     n_clusters: int
 
-    def __init__(self, blocks: Blocks, kernel: Kernel, run: Run) -> None:
-        self.blocks, self.kernel, self._run = blocks, kernel, run
-        self.workers, self.weights = OnWorkers(blocks.executor, run), blocks.all_weights(run)
-        self.bands = [slice(*ends) for ends in pairwise(blocks.plan.edges)]
+    @classmethod
+    def _of(
+        cls, blocks: Blocks, kernel: Kernel, run: Run, points: Any, diagonal: Any, *more: Any
+    ) -> Self:
+        workers, weights = OnWorkers(blocks.executor, run), blocks.all_weights(run)
+        bands = [slice(*ends) for ends in pairwise(blocks.plan.edges)]
+        sizes = workers.keep("weights", _pair, [(weights[band], diagonal[band]) for band in bands])
+        return cls(kernel, workers, bands, points, weights, diagonal, sizes, 0, *more)
 
     @abstractmethod
     def sweep(self, labels: np.ndarray, run: Run) -> list[Kept]:
         """Return the sums for these labels. `run` may checkpoint a part of them."""
 
     def gather(self, sums: list[Kept]) -> list[np.ndarray]:
-        return self.workers.fetch("save", same, zip(sums))
+        return self.workers_for(0).fetch("save", same, zip(sums))
 
     def update(self, sums: list[Kept], before: np.ndarray, after: np.ndarray) -> list[Kept]:
         """Return the sums after some labels have changed."""
-        return self.sweep(after, self._run.aside())
+        return self.sweep(after, self.workers.run.aside())
 
-    def for_clusters(self, n_clusters: int) -> Self:
-        """The same rows, without reading them again."""
-        other = copy(self)
-        other.n_clusters = n_clusters
-        return other
+    def workers_for(self, n_sums: int, n_entries: int = 0) -> OnWorkers:
+        """For work on this many sums and Gram entries a row. It wakes no thread in vain."""
+        most = max(tuning.threads_worth_waking(self._work(n_sums, n_entries)), 1)
+        return OnWorkers(self.workers.executor.limited(most), self.workers.run)
 
-    def members(self, labels: np.ndarray, which: slice | np.ndarray = slice(None)) -> csr_array:
+    def members(self, labels: np.ndarray, which: slice = slice(None)) -> csr_array:
         return membership(labels[which], self.weights[which], self.n_clusters)
 
+    def _work(self, n_sums: int, n_entries: int) -> int:
+        entry_work = self.kernel.entry_work(self.points[0].size)
+        return len(self.points) * (n_sums * SUM_WORK + n_entries * entry_work)
 
+
+@dataclass(frozen=True)
 class ComputedGram(Gram):
-    def __init__(self, blocks: Blocks, kernel: Kernel, run: Run) -> None:
-        super().__init__(blocks.recut(tuning.n_bands(blocks.n_rows), run), kernel, run)
-        self._rows = self.blocks.keep(attrgetter("rows"), run)
-        calls = [(rows, 0) for rows in self._rows]
-        self.diagonal = np.concatenate(self.workers.fetch("diagonal", kernel.diagonal, calls))
-        self.points = np.concatenate(self.workers.fetch("rows", np.asarray, zip(self._rows)))
+    rows: Sequence[Kept]
+    #: The most moved rows that one task takes, and the threads that a task's tiles have room for.
+    parcel_rows: int
+    task_threads: int
+    #: The memory that the plan leaves free on each worker of a cluster; 0 without one.
+    spare_bytes: int
+
+    @classmethod
+    def of(cls, blocks: Blocks, kernel: Kernel, run: Run) -> Self:
+        blocks = blocks.recut(tuning.n_bands(blocks.n_rows), run)
+        rows = blocks.keep(attrgetter("rows"), run)
+        read = partial(_with_diagonal, kernel)
+        found = OnWorkers(blocks.executor, run).fetch("rows", read, zip(rows))
+        points, diagonal = map(np.concatenate, zip(*found, strict=True))
+        parcel_rows = max(tuning.PARCEL_BYTES // (points[0].nbytes + 32), 1)
+        task_threads, spare = max(blocks.plan.max_tasks // len(rows), 1), 0
+        if not blocks.executor.shares_memory:
+            limit, _ = min(blocks.executor.budget().workers)
+            spare = max(usable(limit) - usable(blocks.plan.least_limit), 0)
+        own = rows, parcel_rows, task_threads, spare
+        return cls._of(blocks, kernel, run, points, diagonal, *own)
 
     def sweep(self, labels: np.ndarray, run: Run) -> list[Kept]:
         """Pair each band with the next, then with the one after, and so on halfway round."""
         members = (self.members(labels, band) for band in self.bands)
-        sides = list(zip(self._rows, members, strict=True))
-        count, progress, between = len(sides), run.progress, partial(mutual_sums, self.kernel)
+        sides = list(zip(self.rows, members, strict=True))
+        count, progress = len(sides), run.progress
+        between = partial(mutual_sums, self.kernel, n_threads=self.task_threads)
         progress.begin("Gram sums", count // 2 + 1)
         saved, observe = run.resume_from_workers(lambda gap: (gap, self.gather(sums)))
         if saved:
             done, sums = saved[0], self.workers.put("sums", saved[1])
         else:
-            done, sums = 0, self.workers.keep("gram", partial(_within, self.kernel), sides)
+            done, sums = 0, self.workers.keep("gram", partial(_within, between), sides)
         progress.advance(done + 1)
-        for gap in range(done + 1, count // 2 + 1):
-            firsts = range(gap if 2 * gap == count else count)
-            calls = [(*sides[i], *sides[(i + gap) % count]) for i in firsts]
-            pairs = dict(enumerate(self.workers.keep("gram", between, calls)))
-            parts = [(sums[i], pairs.get(i), pairs.get((i - gap) % count)) for i in range(count)]
-            sums = self.workers.keep("add", _add_sides, parts)
-            self.workers.fetch("wait", len, zip(sums))  # so that results do not pile up
-            observe(gap)
-            progress.advance()
+        left = range(done + 1, count // 2 + 1)
+        for gaps in (left[part] for part in slices(len(left), self._gaps_at_once())):
+            sums = self._with_pairs(sums, between, sides, gaps)
+            if gaps[-1] < left[-1]:  # so that results do not pile up
+                self.workers_for(0).fetch("wait", len, zip(sums))
+            observe(gaps[-1])
+            progress.advance(len(gaps))
         return sums
 
     def update(self, sums: list[Kept], before: np.ndarray, after: np.ndarray) -> list[Kept]:
-        moved = np.flatnonzero((before != after) & (self.weights > 0))
+        moved = np.flatnonzero(before != after)
+        moved = moved[self.weights[moved] > 0]
         if 2 * len(moved) > len(after):
-            return self.sweep(after, self._run.aside())
-        size = max(tuning.PARCEL_BYTES // (self.points[0].nbytes + 32), 1)
-        for some in (moved[part] for part in slices(len(moved), size)):
-            change = self.members(after, some) - self.members(before, some)
-            add = partial(_add_change, self.kernel, self.points[some], change)
-            sums = self.workers.keep("moved", add, zip(self._rows, sums, strict=True))
+            return super().update(sums, before, after)
+        for some in (moved[part] for part in slices(len(moved), self.parcel_rows)):
+            labels, weights = np.array([after[some], before[some]]).T, self.weights[some, None]
+            change = membership(labels, weights * [1, -1], self.n_clusters)
+            worth = tuning.threads_worth_waking(self._step_work(len(some))) // len(sums)
+            n_threads = max(min(worth, self.task_threads), 1)
+            add = partial(sums_at, self.kernel, self.points[some], change, n_threads=n_threads)
+            workers = self.workers_for(2 * self.n_clusters, PACKING_ENTRIES + len(some))
+            sums = workers.keep("moved", add, zip(self.rows, sums, strict=True))
         return sums
 
+    def suits_one_worker(self, before: np.ndarray, after: np.ndarray) -> bool:
+        """Whether a worker has room for every band, and would end this step before the cluster."""
+        if self.spare_bytes < 2 * self.points.nbytes + len(after) * (32 * self.n_clusters + 100):
+            return False
+        return self._step_work(int(np.count_nonzero(before != after))) <= SHORT_STEP_WORK
 
+    def on_one_worker(self, work: Callable[..., Any], sums: list[Kept]) -> tuple[Any, list[Kept]]:
+        """Run `work(gram, sums)` as one task. It returns a result, and sums that stay there."""
+        absent: Any = dict.fromkeys(["workers", "points", "weights", "diagonal", "sizes", "rows"])
+        task = partial(visits.with_own_threads, partial(_gathered, replace(self, **absent), work))
+        (kept,) = self.workers.keep("steps", task, [(*self.rows, *self.sizes, *sums)])
+        sums = self.workers.keep("moved", getitem, [(kept, 1 + i) for i in range(len(sums))])
+        return self.workers.fetch("labels", getitem, [(kept, 0)])[0], sums
+
+    def _step_work(self, n_moved: int) -> int:
+        return self._work(2 * self.n_clusters, PACKING_ENTRIES + n_moved)
+
+    def _gaps_at_once(self) -> int:
+        """The sums are added in the same order, however many these are."""
+        n_rows, n_threads = len(self.points), self.workers.executor.n_threads()
+        by_work = n_threads * SWEEP_WORK_A_WAIT // self._work(0, -(-n_rows // len(self.bands)))
+        return max(min(by_work, self.spare_bytes // (16 * self.n_clusters * n_rows)), 1)
+
+    def _with_pairs(self, sums: list[Kept], between: Any, sides: list, gaps: range) -> list[Kept]:
+        count = len(sides)
+        pairs = [(i, (i + gap) % count) for gap in gaps for i in range(count)]
+        if 2 * gaps[-1] == count:  # halfway round, each pair comes twice
+            del pairs[-gaps[-1] :]
+        found = self.workers.keep("gram", between, [(*sides[i], *sides[j]) for i, j in pairs])
+        calls = [[own] for own in sums]
+        for pair, result in zip(pairs, found, strict=True):
+            for side, band in enumerate(pair):
+                calls[band] += [result, side]
+        return self.workers_for(4 * self.n_clusters).keep("add", _add_sides, calls)
+
+
+@dataclass(frozen=True)
 class StoredGram(Gram):
     """Moved rows lie in every chunk, so each change of the labels takes a pass."""
 
-    def __init__(self, blocks: Blocks, kernel: Kernel, run: Run) -> None:
-        super().__init__(blocks, kernel, run)
-        self.points = np.arange(blocks.n_rows)
-        self.diagonal = stored_diagonal(kernel, blocks, run)
+    blocks: Blocks
+
+    @classmethod
+    def of(cls, blocks: Blocks, kernel: Kernel, run: Run) -> Self:
+        diagonal = stored_diagonal(kernel, blocks, run)
+        return cls._of(blocks, kernel, run, np.arange(blocks.n_rows), diagonal, blocks)
 
     def sweep(self, labels: np.ndarray, run: Run) -> list[Kept]:
-        return self.blocks.keep(partial(_stored_sums, self.members(labels)), self._run)
+        return self.blocks.keep(partial(_stored_sums, self.members(labels)), self.workers.run)
 
 
 def _stored_sums(members: csr_array, block: Block) -> np.ndarray:
     return members.T @ block.rows.T
 
 
-def _within(kernel: Kernel, rows: np.ndarray, members: csr_array) -> np.ndarray:
-    return np.add(*mutual_sums(kernel, rows, members))
+def _pair(weights: np.ndarray, diagonal: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return weights, diagonal
 
 
-def _add_sides(sums: np.ndarray, as_first: tuple | None, as_second: tuple | None) -> np.ndarray:
-    return sums + (as_first[0] if as_first else 0) + (as_second[1] if as_second else 0)
+def _with_diagonal(kernel: Kernel, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return rows, kernel.diagonal(rows, 0)
 
 
-def _add_change(
-    kernel: Kernel, moved: np.ndarray, change: csr_array, rows: np.ndarray, sums: np.ndarray
-) -> np.ndarray:
-    return sums + sums_at(kernel, moved, change, rows)
+def _within(between: Callable[..., Any], rows: np.ndarray, members: csr_array) -> np.ndarray:
+    return np.add(*between(rows, members))
+
+
+def _add_sides(sums: np.ndarray, *more: Any) -> np.ndarray:
+    """Each pair's result is followed by which of its sides this band is."""
+    sums = sums.copy()
+    for result, side in zip(more[::2], more[1::2], strict=True):
+        sums += result[side]
+    return sums
+
+
+def _gathered(gram: ComputedGram, work: Callable[..., Any], run: Run, *kept: Any) -> tuple:
+    rows, sizes, sums = (list(kept[part]) for part in slices(len(kept), len(gram.bands)))
+    weights, diagonal = map(np.concatenate, zip(*sizes, strict=True))
+    gram = replace(gram, workers=OnWorkers(run.executor, run), rows=rows, sizes=sizes)
+    gram = replace(gram, points=np.concatenate(rows), weights=weights, diagonal=diagonal)
+    result, sums = work(gram, sums)
+    return result, *gram.gather(sums)

@@ -103,26 +103,27 @@ class KernelKMeansSpec(KernelSpec):
             starts = run.stage("starts").once(first_labels)
         else:
             starts = [self.labels.astype(np.int32)]
-        gram = (StoredGram if settings.is_stored else ComputedGram)(blocks, drawn.kernel, run)
+        gram = (StoredGram if settings.is_stored else ComputedGram).of(blocks, drawn.kernel, run)
         budget, results = self.methods.stages.pass_budget, []
         most = tuning.EXACT_ITERATIONS if budget is None else budget
         for number, (problem, labels) in enumerate(zip(problems, starts, strict=True)):
-            own, part = gram.for_clusters(problem.n_atoms), run.part(f"fit {number}")
+            own, part = replace(gram, n_clusters=problem.n_atoms), run.part(f"fit {number}")
             found = fit_exactly(own, labels, most, self.exact_tol, part, len(problems) == 1)
-            results.append(with_stream(self._exact_result(own, found, run), drawn, blocks))
+            result = self._exact_result(own, found, blocks.passes(run))
+            results.append(with_stream(result, drawn, blocks))
         return results
 
-    def _exact_result(self, gram: Gram, found: Partition, run: Run) -> Result:
+    def _exact_result(self, gram: Gram, found: Partition, n_passes: int) -> Result:
         counted = gram.weights > 0
         labels, landmarks = found.labels[counted], gram.points
         landmarks = landmarks if counted.all() else landmarks[counted]
         shares = gram.weights[counted] / found.counts[labels]
         return Result(
             KernelCentres(shares, gram.kernel, landmarks, found.norms, labels, check=self.check),
-            loss=float(np.average(found.errors, weights=gram.weights)),
+            loss=float(np.average(found.errors(gram), weights=gram.weights)),
             total_loss=found.objective,
             history=found.history,
-            n_passes=gram.blocks.passes(run),
+            n_passes=n_passes,
             converged=found.converged,
             solver="exact",
             labels=found.labels,

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from dkcode import caller, tuning
+from dkcode.backends.cpu.kernel_loops import squared_gaps
 from dkcode.maths.kernels.functions import Decaying, Gaussian, Kernel, Linear, Precomputed
 from dkcode.maths.resolution import UNRESOLVED, drowned_columns
 from dkcode.matrices import squared_lengths
@@ -21,12 +22,14 @@ def calibrated(
         kernel = replace(kernel, origin=np.zeros(1, rows.dtype))
     if not isinstance(kernel, Linear | Decaying):
         return _examined(kernel, rows)
+    rows = np.ascontiguousarray(rows)
     middle = np.median(rows[: tuning.KERNEL_SAMPLE_ROWS], axis=0).astype(np.float64)
-    gaps = squared_lengths(rows - middle)
+    gaps = squared_gaps(rows, middle)
     quantile, shares = tuning.KERNEL_BULK_SHARE, weights / weights.max()
     bulk = np.quantile(gaps, quantile, weights=shares, method="inverted_cdf")
     usual = gaps <= (tuning.KERNEL_FAR_ROW * bulk or np.inf)
-    spread = kernel.spread(rows[usual], weights[usual] / weights[usual].sum())
+    near = rows if usual.all() else rows.compress(usual, axis=0)
+    spread = kernel.spread(near, weights[usual] / weights[usual].sum())
     if kernel.has_width:
         kernel = replace(kernel, gamma=float(gamma or 1 / (spread or 1)))
     if isinstance(kernel, Gaussian) or (may_shift and type(kernel) is Linear):

@@ -2,16 +2,21 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
-from scipy.linalg import solve_triangular
+from scipy.linalg.lapack import dtrtri
 
-from dkcode import tuning
+from dkcode import threads, tuning
 from dkcode.backends.cpu.gram_tiles import CACHED_ROWS
+from dkcode.backends.cpu.kernel_loops import eliminate, solve_lower
 from dkcode.maths.kernels.calibration import SLACK, in_float64, not_a_kernel
-from dkcode.maths.kernels.functions import Kernel
+from dkcode.maths.kernels.functions import Kernel, Tiler
 from dkcode.matrices import slices, squared_lengths
 
+CANDIDATES_A_PIECE = 288  # their part of the factor stays in cache, and is worth a thread's call
+#: A squared distance under this share of k(x, x) is rounding.
+NEGLIGIBLE = 1e-13
 # By a tile's item size: a row with less than this share outside the span adds only rounding.
 _LEAST_PIVOT = {4: 2e-6, 8: 1e-10}
 
@@ -61,7 +66,7 @@ def as_squared_distances(values: np.ndarray, diagonal: np.ndarray) -> np.ndarray
     largest = values.max(where=values < np.inf, initial=0)
     if values.min() < -10 * SLACK * np.abs(diagonal).max() - 1e-6 * largest - 1e-12:
         raise not_a_kernel(f"it gives a squared distance of {values.min():.3g}")
-    return np.where(values > 1e-13 * np.abs(diagonal), values, 0)
+    return np.where(values > NEGLIGIBLE * np.abs(diagonal), values, 0)
 
 
 def choose_landmarks(
@@ -77,6 +82,15 @@ def choose_landmarks(
     floor = max(_LEAST_PIVOT[kernel.origin.itemsize], 3 * kernel.noise) * left
     weights = weights / weights.max()
     factor, chosen = np.empty((min(most, len(rows)), len(rows))), np.empty(0, np.intp)
+    pieces = slices(len(rows), CANDIDATES_A_PIECE)
+
+    def extend(tiler: Tiler, overlaps: np.ndarray, triangle: np.ndarray, part: slice) -> None:
+        known = len(overlaps)
+        unexplained = overlaps.T @ factor[:known, part]
+        np.subtract(tiler(rows[part]).T, unexplained, out=unexplained)
+        factor[known : known + len(triangle), part], squares = solve_lower(triangle, unexplained)
+        left[part] -= squares
+
     while (known := len(chosen)) < len(factor):
         chances = np.where(left > floor, weights * left, 0)
         if not chances.any():
@@ -86,28 +100,14 @@ def choose_landmarks(
         gram = exact.against(points[proposed])(rows[proposed]) - overlaps.T @ overlaps
         least = np.maximum(rng.random(len(proposed)) * left[proposed], floor[proposed])
         left[proposed] = np.minimum(left[proposed], gram.diagonal())
-        taken, triangle = _accept(gram, least, len(factor) - known)
-        if not taken:
+        taken, triangle = eliminate(gram, least, len(factor) - known)
+        if not len(taken):
             continue
-        columns = exact.against(points[proposed[taken]])(rows).T
-        unexplained = columns - overlaps[:, taken].T @ factor[:known]
-        fresh = solve_triangular(triangle, unexplained, lower=True)
-        factor[known : known + len(taken)] = fresh
-        left -= np.square(fresh).sum(axis=0)
+        new = partial(extend, exact.against(points[proposed[taken]]), overlaps[:, taken], triangle)
+        work = len(rows) * len(taken) * (4 * known + exact.entry_work(rows.shape[1]))
+        threads.each(new, pieces, max(tuning.threads_worth_waking(work), 1))
         left[proposed[taken]], chosen = 0, np.append(chosen, proposed[taken])
     if not len(chosen):  # every row is the origin of the Hilbert space
         return Features(kernel, points[:1].copy(), np.zeros((1, 1)))
-    whitening = solve_triangular(factor[: len(chosen), chosen], np.eye(len(chosen)))
+    whitening = np.triu(dtrtri(factor[: len(chosen), chosen])[0])
     return Features(kernel, points[chosen], np.ascontiguousarray(whitening))
-
-
-def _accept(gram: np.ndarray, least: np.ndarray, most: int) -> tuple[list[int], np.ndarray]:
-    """Eliminate, in turn, each proposal whose pivot exceeds `least`. Return those, factored."""
-    taken: list[int] = []
-    factor = np.zeros_like(gram)
-    for i in range(len(gram)):
-        if gram[i, i] > least[i] and len(taken) < most:
-            factor[i:, i] = gram[i:, i] / np.sqrt(gram[i, i])
-            gram[i:, i:] -= np.outer(factor[i:, i], factor[i:, i])
-            taken.append(i)
-    return taken, factor[np.ix_(taken, taken)]

@@ -9,7 +9,16 @@ from typing import ClassVar
 import numpy as np
 
 from dkcode import tuning
-from dkcode.backends.cpu.gram_tiles import gaussian_tiler, sum_of_gaps
+from dkcode.backends.cpu.gram_tiles import (
+    Runs,
+    Sums,
+    gaussian_sums,
+    gaussian_tiler,
+    sum_of_gaps,
+    tile_sums,
+)
+from dkcode.backends.cpu.kernel_loops import mean_row, squared_gaps
+from dkcode.backends.cpu.products import Csr
 from dkcode.matrices import slices, squared_lengths, unit_rows
 
 #: From rows (m, d) to a C-contiguous tile (m, n_points).
@@ -35,6 +44,18 @@ class Kernel(ABC):
     @abstractmethod
     def diagonal(self, rows: np.ndarray, start: int) -> np.ndarray:
         """Return k(x, x) in float64. `start` is the number of the first row."""
+
+    def sums(
+        self, points: np.ndarray, rows: np.ndarray, members: Csr, n_clusters: int, runs: Runs
+    ) -> Sums:
+        """Add up k(rows, points) over the members of each cluster, and over runs of points."""
+        (values, clusters, starts), tiler = members, self.against(points)
+        down, across = np.zeros((n_clusters, len(points))), np.empty((len(runs[1]) - 1, len(rows)))
+        for part in slices(len(rows), tuning.GRAM_TILE_ROWS):
+            own = values, clusters, starts[part.start :]
+            more, across[:, part] = tile_sums(tiler(rows[part]), own, n_clusters, runs)
+            down += more
+        return down, across
 
     def points(self, rows: np.ndarray) -> np.ndarray:
         """Return what stands for these rows in `against`."""
@@ -100,10 +121,13 @@ class Gaussian(Decaying):
     def against(self, points: np.ndarray) -> Tiler:
         return gaussian_tiler(points, self.origin, self.gamma)
 
+    def sums(
+        self, points: np.ndarray, rows: np.ndarray, members: Csr, n_clusters: int, runs: Runs
+    ) -> Sums:
+        return gaussian_sums(points, self.origin, self.gamma, rows, members, n_clusters, runs)
+
     def spread(self, rows: np.ndarray, shares: np.ndarray) -> float:
-        centred = np.subtract(rows, rows[0], dtype=np.float64)
-        centred -= shares @ centred
-        return shares @ squared_lengths(centred)
+        return shares @ squared_gaps(rows, mean_row(rows, shares))
 
 
 class Laplacian(Decaying):
