@@ -157,10 +157,9 @@ def _evaluate(gram: Gram, labels: np.ndarray, sums: list[Kept]) -> Partition:
     (centres,) = workers.keep("centres", _centres, [workers.keep("means", _means, calls)])
     calls_with_centres = [(*call, centres, _rounding(gram)) for call in calls]
     found = gram.workers_for(2 * gram.n_clusters).fetch("assign", _nearest, calls_with_centres)
-    nearest, distances, losses, (sizes, *_) = zip(*found, strict=True)
-    partition = Partition(
-        labels, sums, *sizes, sum(losses), np.concatenate(nearest), np.concatenate(distances)
-    )
+    nearest, distances, losses, ((counts, norms), *_) = zip(*found, strict=True)
+    by_row = np.concatenate(nearest), np.concatenate(distances)
+    partition = Partition(labels, sums, counts, norms, sum(losses), *by_row)
     if partition.distances.min() < 0:
         partition.errors(gram)  # raises, unless that is rounding
     return partition
@@ -203,4 +202,5 @@ def _nearest(
     sums: np.ndarray, labels: np.ndarray, sizes: _Pair, centres: _Pair, rounding: float
 ) -> tuple[np.ndarray, np.ndarray, float, _Pair]:
     sums = np.ascontiguousarray(sums)
-    return *nearest_means(sums, labels, *sizes, *centres, rounding, NEGLIGIBLE), centres
+    nearest, distances, loss = nearest_means(sums, labels, *sizes, *centres, rounding, NEGLIGIBLE)
+    return nearest, distances, loss, centres
