@@ -3,6 +3,7 @@
 import time
 from functools import partial
 from statistics import median
+from unittest import mock
 
 import dask
 import numpy as np
@@ -96,28 +97,37 @@ def busy(n_rounds):
 
     import dkcode
     from dkcode import tuning
+    from dkcode.io.sources import in_memory
+    from dkcode.runtime import Blocks, Demand, Run
 
     n_blocks, nap, table = 30_000, 0.12, []
     rows = np.random.default_rng(0).random((16, 64), np.float32)
     data = da.map_blocks(partial(_slowly, nap, rows), chunks=((16,) * n_blocks, (64,)), meta=rows)
-    size, tuning.BLOCK_BYTES = tuning.BLOCK_BYTES, 1  # so that each small chunk is a block
-    with workers(4, threads=64) as client:
+
+    def one_pass():
+        with Run("sleep") as run:
+            blocks = Blocks.planned(in_memory(np.zeros((n_blocks, 1))), None, Demand(1), run)
+            assert blocks.reduce(partial(_slowly, nap, 1), run) == n_blocks
+
+    works = {"A pass": one_pass, "PCA.fit of a dask array": partial(dkcode.PCA(2).fit, data)}
+    # Each row, or small chunk, is a block. Reading ahead would let a thread sleep twice at once.
+    plain = mock.patch.multiple(tuning, BLOCK_BYTES=1, BLOCKS_TO_READ_AHEAD=n_blocks)
+    with plain, workers(4, threads=64) as client:
         dkcode.PCA(2).fit(data[: 16 * 512])
-        for _ in range(n_rounds):
+        for name, work in works.items():
             scheduler = client.cluster.scheduler
             n_tasks, cpu = scheduler.n_tasks, time.process_time()
-            seconds = seconds_of(partial(dkcode.PCA(2).fit, data))
+            seconds = median(seconds_of(work) for _ in range(n_rounds))
             cpu, n_tasks = time.process_time() - cpu, scheduler.n_tasks - n_tasks
-            share = n_blocks * nap / 256 / seconds
-            table.append([f"{seconds:.1f}", f"{share:.0%}", n_tasks, f"{cpu:.1f}"])
-    tuning.BLOCK_BYTES = size
-    header = ["seconds", "busy", "tasks", "CPU seconds of client and scheduler"]
+            costs = n_tasks // n_rounds, f"{cpu / n_rounds:.1f}"
+            table.append([name, f"{seconds:.1f}", f"{n_blocks * nap / 256 / seconds:.0%}", *costs])
+    header = ["work", "seconds", "busy", "tasks", "CPU seconds of client and scheduler"]
     print_table(f"256 worker threads on {n_blocks:,} blocks that sleep {nap} s", header, table)
 
 
-def _slowly(seconds, rows):
+def _slowly(seconds, result, *_):
     time.sleep(seconds)
-    return rows
+    return result
 
 
 def _in_turns(work, settings, n_rounds):

@@ -213,6 +213,17 @@ PCA_NARROW_WIDTH = 2048  # up to here the d × d matrix is cheap, and is kept fo
 FLOAT32_WIDTH, FLOAT32_COLUMNS_A_COMPONENT, FLOAT32_ROUNDING = 256, 4, 1e-5
 # Krylov probes with this many vectors beyond K, and restarts at a basis this many probes wide.
 EXTRA_PROBES, BASIS_PROBES = 10, 6
+# From this size, with this many columns for each pair, it matches LAPACK even on a flat spectrum.
+LANCZOS_SIZE, LANCZOS_COLUMNS_A_PAIR = 700, 14
+# A restart keeps this many pairs beyond those wanted, as near rivals would slow the last ones.
+LANCZOS_SPARE = 16
+# A panel has at least this many multiply-adds, to dwarf waking a thread; and more panels than this
+# would only add calls.
+PANEL_WORK, MOST_PANELS = 2**22, 16
+# One call of LAPACK is as fast below this size, or for under this share of the eigenpairs.
+TRIDIAGONAL_SIZE, TRIDIAGONAL_SHARE = 512, 0.1
+# Reflections are applied this many at once, to this many vectors: fewer make slow products.
+REFLECTIONS, REFLECTED_VECTORS = 128, 200
 MOMENTS_OVERHEAD = 32  # centring an entry costs as much as this many columns of the product
 KRYLOV_PASSES = 100  # at most, where `max_iter` is a share of the blocks
 # For a fraction of the variance, K is not known. Krylov starts with the first of these; is costed
@@ -249,6 +260,11 @@ EXACT_ITERATIONS, LONG_FIT_SECONDS = 300, 1800
 EXACT_SWEEPS = 1.5  # its time, in Gram matrices: half of one at first, and then the moved rows
 FEATURE_OVERHEAD = 64  # the work with a kernel value, beyond computing it
 LANDMARKS_AT_ONCE = 2048  # an exact model has every row as one, but a task holds only tiles
+SWEEP_WORK_A_WAIT = 2**37  # for each thread: a second or two, which dwarfs a round trip
+SHORT_STEP_WORK = 2**32  # one thread does this in the time that a cluster takes to share it out
+PACKING_ENTRIES = 32  # laying a row out for a tile takes as long as this many of its entries
+SUM_WORK = 64  # to read or write one of the sums, which lie beyond the cache
+SHORT_STEPS_A_TASK = 64  # at most a few seconds, in which the client sees no progress
 PARCEL_BYTES = 2**23  # of moved rows: under the size at which dask warns of a large graph
 
 
@@ -308,6 +324,7 @@ FLOAT32_EXPONENTS = 0.02, 50  # below, rounding swamps what little varies; above
 DEGENERACY_ROWS = 64, 2**14  # a few rows are compared with many, so that they meet neighbours
 DEGENERATE_RANGE, DEGENERATE_OVERLAP = 1e-8, 1e-4  # shares of k(x, x) under which a fit is useless
 LANDMARK_PROPOSALS = 64  # drawn at once: more make faster products, but more are rejected
+CANDIDATES_A_PIECE = 288  # their part of the factor stays in cache, and is worth a thread's call
 GRAM_ENTRY_OVERHEAD = 32  # the fixed cost of an entry, in columns
 GRAM_TILE_ROWS = 528  # a tile of twice as many columns stays in the cache
 GRAM_TILE_MOST_WIDENING = 4  # few rows make short tiles, which may then be wider
@@ -395,6 +412,10 @@ PICTURE_BLOCKS, PICTURE_BYTES = 16, 2**26
 
 # --- Reading, writing and starting clusters
 REQUESTS_AT_ONCE = 32  # to an object store: enough to hide its latency
+REQUESTS_A_READ = 64  # in flight: a block of 1 MB chunks then waits for one round trip
+S3_CONNECTIONS = 128  # of a process. botocore's 10 would queue the requests of one block
+MAPPED_BYTES = 2**24  # malloc may reuse a smaller block, which is quicker than mapping a new one
+METADATA_KEPT = 16  # arrays whose parsed metadata a process keeps: a job seldom reads more
 REQUEST_BYTES = 2**20  # takes about as long as one more request, so a smaller read wastes time
 ROWS_WORTH_A_READ = 256  # of narrow rows, so that a tight memory limit can be met
 # Seconds to wait before each new try of a read, and for a web server that sends nothing.

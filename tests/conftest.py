@@ -1,8 +1,13 @@
+from contextlib import ExitStack
+from unittest import mock
+
 import pytest
 from helpers import local_cluster
 from hypothesis import HealthCheck, settings
 
 from dkcode import tuning
+
+_UNTUNED = dict(vars(tuning))
 
 settings.register_profile(
     "quick",
@@ -15,15 +20,36 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+def tuned(**values):
+    """A context in which names of dkcode.tuning have other values, in this process."""
+    return mock.patch.multiple(tuning, **values)
+
+
 @pytest.fixture
-def tune(monkeypatch):
-    """Change names of dkcode.tuning for one test, in this process: tune(BLOCK_BYTES=1000)."""
+def tune():
+    """The same for the rest of a test: tune(BLOCK_BYTES=1000)."""
+    with ExitStack() as stack:
+        yield lambda **values: stack.enter_context(tuned(**values))
 
-    def change(**values):
-        for name, value in values.items():
-            monkeypatch.setattr(tuning, name, value)
 
-    return change
+@pytest.fixture
+def tune_workers(two_workers):
+    """Give the workers the numbers that this process has now, as they train on the sample."""
+
+    def give(values):
+        from dkcode import tuning
+
+        vars(tuning).update(values)
+
+    def copy():
+        now = vars(tuning)
+        changed = [name for name, value in _UNTUNED.items() if now[name] is not value]
+        two_workers.run(give, {name: now[name] for name in changed})
+        given.extend(changed)
+
+    given = []
+    yield copy
+    two_workers.run(give, {name: _UNTUNED[name] for name in given})
 
 
 @pytest.fixture(autouse=True)

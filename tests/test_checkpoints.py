@@ -118,7 +118,11 @@ def test_a_fit_that_is_stopped_again_and_again(model, fit_for, tmp_path):
 @pytest.mark.parametrize("model", [MODELS[1], MODELS[9]], ids=repr)
 @pytest.mark.parametrize("n_steps", [3, 9])
 @pytest.mark.slow
-def test_from_a_cluster_to_threads_and_back(model, n_steps, fit_for, two_workers, tmp_path):
+def test_from_a_cluster_to_threads_and_back(
+    model, n_steps, fit_for, two_workers, tune, tune_workers, tmp_path
+):
+    tune_workers()
+    tune(visit_seconds=lambda overhead: 0)
     model = clone(model).set_params(random_state=0, max_iter=3)
     path = store(tmp_path / "x", ROWS, chunks=(200, 12))
     expected = clone(model).fit(path)
@@ -173,7 +177,8 @@ def test_training_on_the_sample_is_not_done_again(model, stops, fit_for, tmp_pat
 
 
 @pytest.mark.slow
-def test_minibatches_on_a_cluster_are_not_done_again(fit_for, cluster, tmp_path):
+def test_minibatches_on_a_cluster_are_not_done_again(fit_for, cluster, tune, tmp_path):
+    tune(visit_seconds=lambda overhead: 0)
     model = KMeans(5, solver="minibatch", max_iter=2, batch_size=400, random_state=0)
     path = store(tmp_path / "x", ROWS, chunks=(600, 12))
     n_steps = fit_for(-1, expected := clone(model), path, tmp_path / "whole")

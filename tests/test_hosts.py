@@ -15,11 +15,11 @@ import hosts
 import numpy as np
 import psutil
 import pytest
+from conftest import tuned
 from distributed import get_client
 from helpers import assert_same_model, in_mid_fit, mixtures, store
 
 import dkcode
-from dkcode import tuning
 
 pytestmark = pytest.mark.slow
 
@@ -79,10 +79,8 @@ def path(tmp_path_factory):
 
 def fit(name, path):
     """With small blocks, and a line in the log as soon as a stage begins."""
-    with pytest.MonkeyPatch.context() as patch, dask.config.set({"dkcode.progress": "log"}):
-        patch.setattr(tuning, "BLOCK_BYTES", 700_000)
-        for pause in ("PROGRESS_DELAY_SECONDS", "REDRAW_SECONDS", "STAGE_LINE_SECONDS"):
-            patch.setattr(tuning, pause, 0)
+    pauses = {"PROGRESS_DELAY_SECONDS": 0, "REDRAW_SECONDS": 0, "STAGE_LINE_SECONDS": 0}
+    with tuned(BLOCK_BYTES=700_000, **pauses), dask.config.set({"dkcode.progress": "log"}):
         return MODELS[name]().fit(path)
 
 

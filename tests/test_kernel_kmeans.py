@@ -19,8 +19,6 @@ from sklearn.metrics.pairwise import pairwise_kernels, rbf_kernel
 
 import dkcode
 from dkcode import KernelKMeans, KMeans
-from dkcode.fitting.kernel import exact as exact_module
-from dkcode.fitting.kernel import gram as gram_module
 
 ROWS = np.abs(blobs(300, 4))
 WEIGHTS = np.arange(300) % 3 * 1.0
@@ -379,9 +377,11 @@ def test_any_number_of_threads_gives_the_same_bits(kernel, tune):
 
 
 @pytest.mark.parametrize("are_short", [True, False])
-def test_a_cluster_is_waited_for_at_most_once_an_iteration(are_short, bands, cluster, monkeypatch):
+def test_a_cluster_is_waited_for_at_most_once_an_iteration(
+    are_short, bands, cluster, tune, monkeypatch
+):
     bands(6)
-    monkeypatch.setattr(gram_module, "SHORT_STEP_WORK", 2**32 * are_short)
+    tune(SHORT_STEP_WORK=2**32 * are_short)
     gather, waits, counts = cluster.gather, [], []
     monkeypatch.setattr(cluster, "gather", lambda futures: waits.append(1) or gather(futures))
     for max_iter in (0, 3):
@@ -396,12 +396,9 @@ def test_a_cluster_is_waited_for_at_most_once_an_iteration(are_short, bands, clu
 
 @pytest.mark.slow
 @pytest.mark.parametrize("are_short", [True, False])
-def test_workers_give_the_same_bits_and_the_sums_outlive_one(
-    are_short, bands, tmp_path, monkeypatch
-):
+def test_workers_give_the_same_bits_and_the_sums_outlive_one(are_short, bands, tmp_path, tune):
     bands(4)
-    monkeypatch.setattr(gram_module, "SHORT_STEP_WORK", 2**32 * are_short)
-    monkeypatch.setattr(exact_module, "SHORT_STEPS_A_TASK", 2)
+    tune(SHORT_STEP_WORK=2**32 * are_short, SHORT_STEPS_A_TASK=2)
     path = store(tmp_path / "x", ROWS, chunks=(70, 4))
     exact = KernelKMeans(5, init=LABELS, max_iter=5, random_state=0, verbose=1)
     spanned = KernelKMeans(5, solver="full", n_landmarks=20, max_iter=3, random_state=0)

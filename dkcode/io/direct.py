@@ -14,12 +14,11 @@ import numpy as np
 import zarr
 from zarr.codecs import BytesCodec, ShardingCodec
 
+from dkcode import tuning
 from dkcode.io import lost_chunks, shards
 from dkcode.io.decoders import Decoder, decoder_for
 from dkcode.io.fetching import Content, Request, fetch, is_remote, metadata_requests
 from dkcode.matrices import slices
-
-MAPPED_BYTES = 2**24  # malloc may reuse a smaller block, which is quicker than mapping a new one
 
 
 class _Encoding(NamedTuple):
@@ -113,7 +112,7 @@ class DirectArray:
 def _empty(shape: list[int], dtype: np.dtype) -> np.ndarray:
     """NumPy holds the GIL while it gives a large array's pages back, and mmap does not."""
     n_bytes = prod(shape) * dtype.itemsize
-    if n_bytes >= MAPPED_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+    if n_bytes >= tuning.MAPPED_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):  # there are no huge pages, or NumPy will say that memory is short
             pages = mmap.mmap(-1, n_bytes, mmap.MAP_PRIVATE)
             pages.madvise(mmap.MADV_HUGEPAGE)

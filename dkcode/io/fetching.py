@@ -13,10 +13,8 @@ from zarr.core.buffer.cpu import buffer_prototype
 from zarr.core.sync import sync
 from zarr.storage import FsspecStore, LocalStore, ObjectStore
 
+from dkcode import tuning
 from dkcode.io import lost_chunks
-
-REQUESTS_A_READ = 64  # in flight: a block of 1 MB chunks then waits for one round trip
-S3_CONNECTIONS = 128  # of a process. botocore's 10 would queue the requests of one block
 
 #: A file's name within the array, and the bytes that are wanted, or None for all.
 Request = tuple[str, RangeByteRequest | SuffixByteRequest | None]
@@ -109,7 +107,7 @@ def _joined(requests: Sequence[Request]) -> tuple[list[Request], list[tuple[int,
 
 async def _all_of(array: zarr.Array, requests: Sequence[Request]) -> list[Any]:
     """They are sent in their order."""
-    turns = asyncio.Semaphore(REQUESTS_A_READ)
+    turns = asyncio.Semaphore(tuning.REQUESTS_A_READ)
 
     async def get(key: str, part: ByteRequest | None) -> Any:
         async with turns:
@@ -138,6 +136,6 @@ def quick_options(system: Any, options: dict[str, Any]) -> dict[str, Any]:
     """Add to a file system's options. Those that the user has set are kept."""
     if type(system).__module__ != "s3fs.core":
         return options
-    config = {"max_pool_connections": S3_CONNECTIONS} | (options.get("config_kwargs") or {})
+    config = {"max_pool_connections": tuning.S3_CONNECTIONS} | (options.get("config_kwargs") or {})
     # With more, s3fs asks for the size of each file before it asks for the file.
     return {"max_concurrency": 1} | options | {"config_kwargs": config}

@@ -23,8 +23,6 @@ from dkcode.io.direct import DirectArray
 from dkcode.io.fetching import Content, fetch, metadata_requests, quick_options, quickened
 from dkcode.io.lost_chunks import COMPLETE, inner_store, local_folder
 
-METADATA_KEPT = 16  # arrays whose parsed metadata a process keeps: a job seldom reads more
-
 #: The attribute in which `dkcode convert` keeps the names of the columns.
 FEATURE_NAMES = "feature_names"
 #: The files that make a folder a store.
@@ -80,7 +78,7 @@ def require_visible(array: zarr.Array, metadata: Iterable[Content | None] | None
         raise ValueError(f"A worker sees {describe(array)} with shape {shape}, not {array.shape}.")
 
 
-@lru_cache(METADATA_KEPT)
+@lru_cache(tuning.METADATA_KEPT)
 def _described_by(*files: tuple[str, bytes]) -> zarr.Array:
     """The files are fetched for every block, but parsed only when they differ."""
     store = MemoryStore({key: Buffer.from_bytes(text) for key, text in files}, read_only=True)

@@ -5,13 +5,9 @@ LAPACK first reduces the whole matrix, on one thread. This needs only products, 
 
 import numpy as np
 
+from dkcode import tuning
 from dkcode.backends.cpu.symmetric import N_VECTORS
 from dkcode.maths.panels import times_symmetric
-
-# From this size, with this many columns for each pair, it matches LAPACK even on a flat spectrum.
-LANCZOS_SIZE, LANCZOS_COLUMNS_A_PAIR = 700, 14
-# A restart keeps this many pairs beyond those wanted, as near rivals would slow the last ones.
-LANCZOS_SPARE = 16
 
 # As shares of the largest eigenvalue: a residual as short as LAPACK's, and a gap that may be none.
 _RESIDUAL, _TIE = 1e-15, 1e-11
@@ -22,9 +18,12 @@ _SLIGHT = 1e-9
 def by_lanczos(matrix: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray] | None:
     """Return values, largest first, and vectors as columns; or None where LAPACK must do it."""
     size, step = len(matrix), N_VECTORS
-    if size < max(LANCZOS_SIZE, LANCZOS_COLUMNS_A_PAIR * count):
+    if size < max(tuning.LANCZOS_SIZE, tuning.LANCZOS_COLUMNS_A_PAIR * count):
         return None
-    matrix, n_kept = np.ascontiguousarray(matrix, float), -(-(count + LANCZOS_SPARE) // step) * step
+    matrix, n_kept = (
+        np.ascontiguousarray(matrix, float),
+        -(-(count + tuning.LANCZOS_SPARE) // step) * step,
+    )
     basis, projected = np.empty((2 * n_kept, size)), np.zeros((2 * n_kept, 2 * n_kept))
     residuals, end, coupled = np.random.default_rng(0).standard_normal((step, size)), 0, 0
     for _ in range(size // step):  # any more would take longer than LAPACK

@@ -11,12 +11,8 @@ from operator import iadd
 
 import numpy as np
 
-from dkcode import threads
+from dkcode import threads, tuning
 from dkcode.backends.cpu.symmetric import symmetric_share
-
-# A panel has at least this many multiply-adds, to dwarf waking a thread; and more panels than this
-# would only add calls.
-PANEL_WORK, MOST_PANELS = 2**22, 16
 
 #: A matrix as runs of its columns. Joining them would copy the largest arrays of a fit.
 Runs = Sequence[np.ndarray]
@@ -65,9 +61,9 @@ def times_symmetric(vectors: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     return reduce(iadd, shares)
 
 
-def panels(n_rows: int, row_work: int, most: int = MOST_PANELS) -> list[slice]:
+def panels(n_rows: int, row_work: int, most: int = tuning.MOST_PANELS) -> list[slice]:
     """A power of two of them, which keeps the usual numbers of threads evenly busy."""
-    count = max(min(n_rows * row_work // PANEL_WORK, most, MOST_PANELS), 1)
+    count = max(min(n_rows * row_work // tuning.PANEL_WORK, most, tuning.MOST_PANELS), 1)
     return threads.even_slices(n_rows, 2 ** (count.bit_length() - 1))
 
 

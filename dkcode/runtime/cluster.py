@@ -60,7 +60,7 @@ class ClusterExecutor(Executor):
     def keep(self, calls: Calls, monitor: Monitor, in_turn: bool = False) -> list[Kept]:
         # Unlike scattered data, computed results are made again if their worker dies.
         work = work_of(calls, monitor)
-        return self._submit(work.graph, work.keys, monitor, work.keys if in_turn else ())
+        return self._submit(work, work.keys if in_turn else ())
 
     def keep_blocks(self, calls: Calls, monitor: Monitor) -> tuple[list[Any], list[Kept]]:
         """Each worker has a stretch of the blocks, and so its share of any evenly spaced ones."""
@@ -68,7 +68,7 @@ class ClusterExecutor(Executor):
         groups = threads.even_slices(len(calls.arguments), n_groups)
         runs = [run for group in groups for run in calls.alike_within(group)]
         work = sums_of(calls._replace(function=partial(as_tuple, calls.function)), runs, 0, monitor)
-        kept = self._submit(work.graph, work.keys, monitor, work.keys)
+        kept = self._submit(work, work.keys)
         nodes = [
             Task(None, _pick, TaskRef(key), place)
             for key, count in work.counted.items()
@@ -118,9 +118,7 @@ class ClusterExecutor(Executor):
                 yield sums_of(calls, runs[first:end], plan.reads_ahead, monitor, is_light)
                 first = end
 
-    def _submit(
-        self, graph: Any, keys: list[Hashable], monitor: Monitor, dealt: Sequence[Hashable]
-    ) -> list[Any]:
+    def _submit(self, work: Work, dealt: Sequence[Hashable] = ()) -> list[Any]:
         """Each thread is asked to take its stretch of the `dealt` keys."""
         from distributed import span
 
@@ -130,8 +128,13 @@ class ClusterExecutor(Executor):
             places = {key: seats[i * len(seats) // len(dealt)] for i, key in enumerate(dealt)}
             # Only a wish, and only for these keys: what they depend on may run anywhere.
             wishes = {"workers": defaultdict(list, places).__getitem__, "allow_other_workers": True}
-        with span(monitor.progress.title, monitor.stage), dask.annotate(**wishes):
-            futures = list(self._client.get(graph, keys, sync=False)) if keys else []
+        if max(work.counted.values(), default=1) > 1:  # the short tasks must be the last
+            ranks = {key: -1 / n_blocks for key, n_blocks in work.counted.items()}
+            wishes["priority"] = defaultdict(int, ranks).__getitem__
+        if not work.keys:
+            return []
+        with span(work.monitor.progress.title, work.monitor.stage), dask.annotate(**wishes):
+            futures = list(self._client.get(work.graph, work.keys, sync=False, fifo_timeout=0))
         self._futures.update((id(future), future) for future in futures)
         return futures
 
@@ -146,7 +149,9 @@ class ClusterExecutor(Executor):
         # dask would give a few tasks that need only the model all to the worker that has it.
         is_few = len(work.counted) <= 2 * self.n_threads()
         dealt = [key for key in work.counted if is_few and _needs_only_values(work, key)]
-        futures = self._submit(work.graph | marks, [*work.keys, *marks], monitor, dealt)
+        futures = self._submit(
+            work._replace(graph=work.graph | marks, keys=[*work.keys, *marks]), dealt
+        )
         return _Started(work, futures[: len(work.keys)], futures[len(work.keys) :])
 
     def _wait(self, started: _Started) -> None:

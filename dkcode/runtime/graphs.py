@@ -15,7 +15,8 @@ from dkcode import tuning
 from dkcode.io.keys import Graph, unique_name
 from dkcode.io.watch import Watch, guarding
 from dkcode.runtime.progress import Progress
-from dkcode.runtime.tasks import Sealed, add_up_in_task, call
+from dkcode.runtime.sealed import Sealed
+from dkcode.runtime.tasks import add_up_in_task, call
 
 #: Annotates a lazy result with how many of its tasks fit in the budget at once.
 MAX_TASKS = "dkcode_max_tasks"
@@ -124,8 +125,10 @@ def sums_of(
     """
     name, model = monitor.new_name(), monitor.new_name("model")
     graph: Graph = {}
-    upstream = ChainMap({model: DataNode(model, calls.function)}, calls.upstream or {})
-    counted: dict[Hashable, int] = {}
+    upstream = ChainMap[Hashable, Any](
+        {model: DataNode(model, calls.function)}, calls.upstream or {}
+    )
+    counted, arrays = dict[Hashable, int](), dict[Any, Any]()
 
     def value_of(key: Hashable) -> Any:
         node = upstream.get(key)
@@ -133,7 +136,7 @@ def sums_of(
 
     for index, run in enumerate(runs):
         key, part, needs = (name, index), calls.part(run), list(calls.needs(run.start))
-        reads = Sealed((part.arguments, part.first, reads_ahead, needs))
+        reads = Sealed((part.arguments, part.first, reads_ahead, needs), arrays)
         graph[key] = Task(key, add_up_in_task, reads, *map(value_of, [model, *needs]))
         counted[key] = len(part.arguments)
     return Work(_needed(graph, upstream), list(counted), counted, monitor)

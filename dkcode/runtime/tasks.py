@@ -2,14 +2,14 @@
 
 import ctypes
 import os
-import pickle
 import platform
+import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, Self
 
 import numpy as np
@@ -20,6 +20,7 @@ from dkcode.backends.cpu.blas import one_blas_thread
 from dkcode.io.checks import blanked, check_rows, spread_gaps
 from dkcode.io.sources import Source
 from dkcode.matrices import Block, Rows, standard
+from dkcode.runtime.sealed import Sealed
 from dkcode.runtime.tree import Collector, PartialSum
 
 Values = Mapping[Hashable, Any]
@@ -104,34 +105,6 @@ def add_up(
     return collector.result()
 
 
-class Sealed:
-    """Travels as bytes. The scheduler would otherwise rebuild a read for every block of a pass."""
-
-    def __init__(self, value: Any, pickled: tuple[bytes, list[Any]] | None = None) -> None:
-        self._value, self._pickled = value, pickled
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        from distributed.protocol.pickle import dumps
-
-        buffers: list[Any] = []
-        head, buffers = self._pickled or (
-            dumps(self._value, buffer_callback=buffers.append),
-            buffers,
-        )
-        return Sealed, (None, (head, [np.frombuffer(own, np.uint8) for own in map(_raw, buffers)]))
-
-    def opened(self) -> Any:
-        return (
-            pickle.loads(self._pickled[0], buffers=self._pickled[1])
-            if self._pickled
-            else self._value
-        )
-
-
-def _raw(buffer: Any) -> memoryview:
-    return pickle.PickleBuffer(buffer).raw()
-
-
 def add_up_in_task(run: Sealed, job: Callable[..., Any], *needed: Any) -> PartialSum:
     reads, first, reads_ahead, keys = run.opened()
     values = dict(zip(keys, needed, strict=True))
@@ -157,7 +130,7 @@ def _reading(
     if not n_ahead:
         yield lambda index: read(reads[index], values)
         return
-    readers, lock = ThreadPoolExecutor(n_ahead + threads.available()), threading.Lock()
+    readers, lock = _readers(os.getpid()), threading.Lock()
     begun: list[Any] = []
 
     def take(index: int) -> list[Any]:
@@ -170,4 +143,11 @@ def _reading(
     try:
         yield take
     finally:
-        readers.shutdown(wait=False, cancel_futures=True)
+        for unused in filter(None, begun):
+            unused.cancel()
+
+
+@cache
+def _readers(process: int) -> ThreadPoolExecutor:
+    """They stay: under Python 3.11, threads that come and go can freeze dask's profiler."""
+    return ThreadPoolExecutor(sys.maxsize, "dkcode-reader")  # the plans limit the reads

@@ -16,7 +16,6 @@ from dkcode.maths.kernels.features import NEGLIGIBLE, as_squared_distances
 from dkcode.maths.kernels.gram_sums import strips
 from dkcode.runtime import Blocks, Demand, Kept, Run
 
-SHORT_STEPS_A_TASK = 64  # at most a few seconds, in which the client sees no progress
 _Pair = tuple[np.ndarray, np.ndarray]
 
 
@@ -85,7 +84,7 @@ def fit_exactly(
     gram: Gram, labels: np.ndarray, max_iter: float, tol: float, run: Run, may_end_early: bool
 ) -> Partition:
     run, n_reported = run.part("partition"), 0
-    rule = _Rule(gram.weights.sum(), max_iter, tol, SHORT_STEPS_A_TASK)
+    rule = _Rule(gram.weights.sum(), max_iter, tol, tuning.SHORT_STEPS_A_TASK)
 
     def step(old: Partition) -> Partition:
         run.progress.begin(f"iteration {len(old.history) + 1}", 1)

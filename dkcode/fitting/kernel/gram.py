@@ -17,11 +17,6 @@ from dkcode.maths.kernels import Kernel, membership, mutual_sums, sums_at
 from dkcode.matrices import Block, slices
 from dkcode.runtime import Blocks, Kept, OnWorkers, Run, same, usable, visits
 
-SWEEP_WORK_A_WAIT = 2**37  # for each thread: a second or two, which dwarfs a round trip
-SHORT_STEP_WORK = 2**32  # one thread does this in the time that a cluster takes to share it out
-PACKING_ENTRIES = 32  # laying a row out for a tile takes as long as this many of its entries
-SUM_WORK = 64  # to read or write one of the sums, which lie beyond the cache
-
 
 @dataclass(frozen=True)
 class Gram(ABC):
@@ -68,7 +63,7 @@ class Gram(ABC):
 
     def _work(self, n_sums: int, n_entries: int) -> int:
         entry_work = self.kernel.entry_work(self.points[0].size)
-        return len(self.points) * (n_sums * SUM_WORK + n_entries * entry_work)
+        return len(self.points) * (n_sums * tuning.SUM_WORK + n_entries * entry_work)
 
 
 @dataclass(frozen=True)
@@ -128,7 +123,7 @@ class ComputedGram(Gram):
             worth = tuning.threads_worth_waking(self._step_work(len(some))) // len(sums)
             n_threads = max(min(worth, self.task_threads), 1)
             add = partial(sums_at, self.kernel, self.points[some], change, n_threads=n_threads)
-            workers = self.workers_for(2 * self.n_clusters, PACKING_ENTRIES + len(some))
+            workers = self.workers_for(2 * self.n_clusters, tuning.PACKING_ENTRIES + len(some))
             sums = workers.keep("moved", add, zip(self.rows, sums, strict=True))
         return sums
 
@@ -136,7 +131,7 @@ class ComputedGram(Gram):
         """Whether a worker has room for every band, and would end this step before the cluster."""
         if self.spare_bytes < 2 * self.points.nbytes + len(after) * (32 * self.n_clusters + 100):
             return False
-        return self._step_work(int(np.count_nonzero(before != after))) <= SHORT_STEP_WORK
+        return self._step_work(int(np.count_nonzero(before != after))) <= tuning.SHORT_STEP_WORK
 
     def on_one_worker(self, work: Callable[..., Any], sums: list[Kept]) -> tuple[Any, list[Kept]]:
         """Run `work(gram, sums)` as one task. It returns a result, and sums that stay there."""
@@ -147,12 +142,14 @@ class ComputedGram(Gram):
         return self.workers.fetch("labels", getitem, [(kept, 0)])[0], sums
 
     def _step_work(self, n_moved: int) -> int:
-        return self._work(2 * self.n_clusters, PACKING_ENTRIES + n_moved)
+        return self._work(2 * self.n_clusters, tuning.PACKING_ENTRIES + n_moved)
 
     def _gaps_at_once(self) -> int:
         """The sums are added in the same order, however many these are."""
         n_rows, n_threads = len(self.points), self.workers.executor.n_threads()
-        by_work = n_threads * SWEEP_WORK_A_WAIT // self._work(0, -(-n_rows // len(self.bands)))
+        by_work = (
+            n_threads * tuning.SWEEP_WORK_A_WAIT // self._work(0, -(-n_rows // len(self.bands)))
+        )
         return max(min(by_work, self.spare_bytes // (16 * self.n_clusters * n_rows)), 1)
 
     def _with_pairs(self, sums: list[Kept], between: Any, sides: list, gaps: range) -> list[Kept]:

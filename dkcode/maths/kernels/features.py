@@ -14,7 +14,6 @@ from dkcode.maths.kernels.calibration import SLACK, in_float64, not_a_kernel
 from dkcode.maths.kernels.functions import Kernel, Tiler
 from dkcode.matrices import slices, squared_lengths
 
-CANDIDATES_A_PIECE = 288  # their part of the factor stays in cache, and is worth a thread's call
 #: A squared distance under this share of k(x, x) is rounding.
 NEGLIGIBLE = 1e-13
 # By a tile's item size: a row with less than this share outside the span adds only rounding.
@@ -82,7 +81,7 @@ def choose_landmarks(
     floor = max(_LEAST_PIVOT[kernel.origin.itemsize], 3 * kernel.noise) * left
     weights = weights / weights.max()
     factor, chosen = np.empty((min(most, len(rows)), len(rows))), np.empty(0, np.intp)
-    pieces = slices(len(rows), CANDIDATES_A_PIECE)
+    pieces = slices(len(rows), tuning.CANDIDATES_A_PIECE)
 
     def extend(tiler: Tiler, overlaps: np.ndarray, triangle: np.ndarray, part: slice) -> None:
         known = len(overlaps)
