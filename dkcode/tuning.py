@@ -355,6 +355,7 @@ BLOCKS_A_THREAD = 64  # between two looks at a pass's sum: with fewer, threads w
 # A task on a cluster reads at most this much, as a worker that dies takes its task's work along.
 TASK_BYTES = 2**30
 SHORTEST_TASKS_A_THREAD = 32  # no task has less of a thread's blocks: they then end within 3%
+BLOCKS_OF_LONG_START = 1024  # describing this many keeps the workers waiting for some 50 ms
 KEPT_GROUPS_A_THREAD = 2  # each is a task in every step, but a dead worker's can be shared out
 LIGHT_GRAPH_BYTES = 2**22  # the scheduler passes on this much in about the time of a round trip
 BLOCKS_TO_READ_AHEAD = 16  # for each thread; fewer are in the disk's cache, or soon read

@@ -81,7 +81,7 @@ def files_in_machine_code(package):
         for statement in statements(path)
         for node in ast.walk(statement)
         if any(
-            re.search("compiled|jit", ast.unparse(d)) for d in getattr(node, "decorator_list", ())
+            re.search("compiled|in_parts|jit", ast.unparse(d)) for d in getattr(node, "decorator_list", ())
         )
     }
     new = found

@@ -170,6 +170,6 @@ def test_cautious_moves_never_raise_the_loss(seed):
     rows, ones = blobs(400, 2, 10, spread=8, seed=seed), np.ones(400)
     optimum = KMeans(10, init=rows[:10], tol=0).fit(rows)
     atoms, labels = optimum.cluster_centers_, optimum.labels_
-    splits = propose_splits(rows, ones, *assign(rows, ones, atoms)[:2], atoms)
+    splits = propose_splits(rows, ones, atoms)
     moved = move_atoms(atoms, np.bincount(labels).astype(float), splits)
     assert moved is atoms or true_loss(rows, moved) < true_loss(rows, atoms)

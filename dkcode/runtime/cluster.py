@@ -1,5 +1,6 @@
 """Run task graphs on the workers of a `distributed` client."""
 
+import time
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
@@ -107,15 +108,21 @@ class ClusterExecutor(Executor):
             future.release()
 
     def _sums(self, calls: Calls, plan: Plan, monitor: Monitor) -> Iterator[Work]:
-        """Each graph has enough tasks for dask to hand them out as workers come free."""
+        """A long pass begins with a task for each thread, so that none waits for the rest.
+
+        Later graphs have enough tasks for dask to hand them out as workers come free.
+        """
         n_threads = self.n_threads()
         runs, first = list(runs_of(calls, n_threads, plan.blocks_a_task)), 0
         least_tasks, least_calls = 2 * n_threads + 1, tuning.BLOCKS_A_THREAD * n_threads
         for end, run in enumerate(runs, 1):
             is_full = end - first >= least_tasks and run.stop - runs[first].start >= least_calls
-            if end == len(runs) or (is_full and len(runs) - end >= least_tasks):
-                is_light = _is_light(end - first, plan)
+            is_opening = end == n_threads and run.stop >= tuning.BLOCKS_OF_LONG_START
+            if end == len(runs) or ((is_full or is_opening) and len(runs) - end >= least_tasks):
+                start, is_light = time.monotonic(), _is_light(end - first, plan)
                 yield sums_of(calls, runs[first:end], plan.reads_ahead, monitor, is_light)
+                if is_opening and end < len(runs):  # a scheduler in this process needs as long
+                    time.sleep(min(time.monotonic() - start, tuning.ROLL_CALL_SECONDS))
                 first = end
 
     def _submit(self, work: Work, dealt: Sequence[Hashable] = ()) -> list[Any]:

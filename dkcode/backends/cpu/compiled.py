@@ -4,7 +4,6 @@ import functools
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
-from types import FunctionType
 from typing import Any
 
 import numba
@@ -26,18 +25,20 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     graph carries only its name and every worker finds the machine code in its own cache.
     Of dkcode it may use only `backends`, since an edit elsewhere would not renew that cache.
     """
-    code_for = machine_code(function)
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
         return code_for(*arguments)(*arguments)
 
+    code_for = machine_code(function)
     return call
 
 
 def machine_code(function: Callable[..., Any], written: int = -1) -> Callable[..., Any]:
-    """Return what gives its compiled form for some arguments. It may write to the `written` one."""
-    function = FunctionType(function.__code__, function.__globals__)
+    """Return what gives its compiled form for some arguments. It may write to the `written` one.
+
+    It renames the function, so wrap that first.
+    """
     function.__qualname__ += "_" + _source_digest()
     return lambda *arguments: _compile(function, _kind(arguments), written)
 

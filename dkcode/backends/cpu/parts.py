@@ -40,8 +40,6 @@ def in_parts(grain: int = 1, reads_all: bool = False) -> Callable[[Any], Callabl
     """
 
     def decorate(function: Callable[..., None]) -> Callable[..., Any]:
-        code_for = machine_code(function, written=2)
-
         @wraps(function)
         def call(length: int, work: int, *arguments: Any) -> Any:
             loop, n_parts = code_for(0, length, *arguments), count_parts(-(-length // grain), work)
@@ -52,6 +50,7 @@ def in_parts(grain: int = 1, reads_all: bool = False) -> Callable[[Any], Callabl
                 share(loop, (n_parts, length, grain), arguments)
             return arguments[0]
 
+        code_for = machine_code(function, written=2)
         return call
 
     return decorate
