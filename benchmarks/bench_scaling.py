@@ -94,23 +94,32 @@ def many_workers(n_rounds):
 
 def busy(n_rounds):
     import dask.array as da
+    import zarr
 
     import dkcode
     from dkcode import tuning
-    from dkcode.io.sources import in_memory
+    from dkcode.estimators.inputs import open_array
     from dkcode.runtime import Blocks, Demand, Run
 
     n_blocks, nap, table = 30_000, 0.12, []
     rows = np.random.default_rng(0).random((16, 64), np.float32)
     data = da.map_blocks(partial(_slowly, nap, rows), chunks=((16,) * n_blocks, (64,)), meta=rows)
 
+    tiny = zarr.create_array(
+        CACHE / "tiny.zarr", shape=(n_blocks, 1), chunks=(1, 1), dtype="f4", overwrite=True
+    )
+    tiny[0] = 1  # a store with no chunk at all is refused
+
     def one_pass():
         with Run("sleep") as run:
-            blocks = Blocks.planned(in_memory(np.zeros((n_blocks, 1))), None, Demand(1), run)
+            blocks = Blocks.planned(open_array(tiny), None, Demand(1), run)
             assert blocks.reduce(partial(_slowly, nap, 1), run) == n_blocks
 
-    works = {"A pass": one_pass, "PCA.fit of a dask array": partial(dkcode.PCA(2).fit, data)}
-    # Each row, or small chunk, is a block. Reading ahead would let a thread sleep twice at once.
+    works = {
+        "A pass over a store": one_pass,
+        "PCA.fit of a dask array": partial(dkcode.PCA(2).fit, data),
+    }
+    # Each small chunk is a block. Reading ahead would let a thread sleep twice at once.
     plain = mock.patch.multiple(tuning, BLOCK_BYTES=1, BLOCKS_TO_READ_AHEAD=n_blocks)
     with plain, workers(4, threads=64) as client:
         dkcode.PCA(2).fit(data[: 16 * 512])

@@ -11,6 +11,7 @@ import psutil
 import zarr
 from dask.utils import parse_bytes
 from distributed import Client, LocalCluster
+from distributed.protocol import pickle
 from scipy.spatial.distance import cdist
 from zarr.storage import LocalStore
 
@@ -102,6 +103,18 @@ def in_mid_fit(action, words="iteration"):
     with redirect_stderr(Log()):
         yield
     assert calls, f"no fit logged {words!r}"
+
+
+def gathered_sizes(client, monkeypatch):
+    """A list that gains the size in bytes of all that the client fetches at once."""
+    gather, sizes = client.gather, []
+
+    async def measured(*arguments, **named):
+        sizes.append(len(pickle.dumps(found := await gather(*arguments, **named))))
+        return found
+
+    monkeypatch.setattr(client, "gather", measured)
+    return sizes
 
 
 def no_free_memory(monkeypatch):

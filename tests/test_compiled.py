@@ -28,7 +28,8 @@ import numpy as np
 from dkcode.backends.cpu import compiled
 from dkcode.backends.cpu import nearest
 rows, loop = np.eye(9, dtype="f4"), compiled.helper(nearest._assign.__wrapped__)
-loop(rows, np.ones(9), np.full(9, -1, "i4"), tuple(nearest.Matcher(rows)._laid_out().screen))
+out = np.full(9, -1, "i4"), np.empty(9), np.zeros(9), np.empty((9, 16))
+loop(0, 9, out, rows, np.ones(9), tuple(nearest.Matcher(rows)._laid_out().screen), True)
 print(loop.inspect_asm(loop.signatures[0]))
 """
 
@@ -81,7 +82,8 @@ def files_in_machine_code(package):
         for statement in statements(path)
         for node in ast.walk(statement)
         if any(
-            re.search("compiled|in_parts|jit", ast.unparse(d)) for d in getattr(node, "decorator_list", ())
+            re.search("compiled|in_parts|jit", ast.unparse(d))
+            for d in getattr(node, "decorator_list", ())
         )
     }
     new = found

@@ -32,7 +32,8 @@ SETTINGS = {
 }
 MODELS = {
     "kmeans": lambda: dkcode.KMeans(20, random_state=0, verbose=1),
-    "nmf": lambda: dkcode.NMF(3, random_state=0, verbose=1),
+    # Its batches are worth two workers, which then call each other directly.
+    "nmf": lambda: dkcode.NMF(32, batch_size=4000, tol=1, random_state=0, verbose=1),
     "minibatch": lambda: dkcode.KMeans(
         20, solver="minibatch", max_iter=3, tol=0, random_state=0, verbose=1
     ),
@@ -50,7 +51,7 @@ class Cut(NamedTuple):
 
 
 BETWEEN_PASSES = Cut("kmeans", (FAR,), "iteration")
-IN_TRAINING = Cut("minibatch", WORKERS, "train", after_bytes=100_000)
+IN_TRAINING = Cut("nmf", WORKERS, "train", after_bytes=100_000)
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +81,8 @@ def path(tmp_path_factory):
 def fit(name, path):
     """With small blocks, and a line in the log as soon as a stage begins."""
     pauses = {"PROGRESS_DELAY_SECONDS": 0, "REDRAW_SECONDS": 0, "STAGE_LINE_SECONDS": 0}
-    with tuned(BLOCK_BYTES=700_000, **pauses), dask.config.set({"dkcode.progress": "log"}):
+    numbers = {"BLOCK_BYTES": 700_000, "visit_seconds": lambda overhead: 0.05, **pauses}
+    with tuned(**numbers), dask.config.set({"dkcode.progress": "log"}):
         return MODELS[name]().fit(path)
 
 

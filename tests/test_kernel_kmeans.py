@@ -8,7 +8,7 @@ import dask.array as da
 import numpy as np
 import pytest
 from dask.callbacks import Callback
-from helpers import ROOT, blobs, in_mid_fit, local_cluster, memory_limit, store
+from helpers import ROOT, blobs, gathered_sizes, in_mid_fit, local_cluster, memory_limit, store
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.sparse import csr_array
 from scipy.spatial.distance import cdist
@@ -382,8 +382,7 @@ def test_a_cluster_is_waited_for_at_most_once_an_iteration(
 ):
     bands(6)
     tune(SHORT_STEP_WORK=2**32 * are_short)
-    gather, waits, counts = cluster.gather, [], []
-    monkeypatch.setattr(cluster, "gather", lambda futures: waits.append(1) or gather(futures))
+    waits, counts = gathered_sizes(cluster, monkeypatch), []
     for max_iter in (0, 3):
         model = KernelKMeans(5, init=LABELS, max_iter=max_iter, random_state=0).fit(ROWS)
         counts.append(len(waits) - sum(counts))

@@ -66,7 +66,7 @@ def test_workers_as_jobs_with_one_cancelled(config, tmp_path):
 
 
 def test_workers_that_slurm_ends_are_replaced(config, tmp_path):
-    model = dkcode.KMeans(20, solver="minibatch", max_iter=4, tol=0, random_state=0, verbose=1)
+    model = dkcode.KMeans(20, solver="full", max_iter=30, tol=0, random_state=0, verbose=1)
     expected, ended = dkcode.KMeans(**model.get_params()).fit("x.zarr"), []
 
     def end_every_job():

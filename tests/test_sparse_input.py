@@ -96,9 +96,7 @@ def test_sparse_assignment_and_splits_equal_the_dense_ones(seed, offset, density
     assert_array_equal(found.labels, squared_distances(rows, atoms).argmin(axis=1))
     for ours, expected in zip(found, assign(rows, weights, atoms), strict=True):
         assert_allclose(ours, expected, atol=1e-9)
-    sparse, dense = (
-        propose_splits(form, weights, atoms) for form in (sp.csr_array(rows), rows)
-    )
+    sparse, dense = (propose_splits(form, weights, atoms) for form in (sp.csr_array(rows), rows))
     assert_allclose(sparse.gains, dense.gains, atol=1e-4)
 
 

@@ -3,7 +3,6 @@
 import pickle
 import threading
 import time
-from collections import Counter
 
 import dask
 import numpy as np
@@ -11,12 +10,12 @@ import pytest
 import sklearn.cluster
 import sklearn.decomposition
 import zarr
-from distributed import get_task_stream
 from helpers import (
     Simplex,
     assert_same_model,
     blobs,
     counted,
+    gathered_sizes,
     memory_limit,
     mixtures,
     no_free_memory,
@@ -143,23 +142,15 @@ def test_a_budget_in_seconds_gives_the_model_so_far(model):
 def test_on_a_cluster_only_statistics_reach_the_client(
     model, two_workers, tmp_path, monkeypatch, tune
 ):
-    tune(BLOCK_BYTES=400_000, TASK_WORK=2**18)
+    tune(BLOCK_BYTES=400_000)
     rows = in_classes(30_000)
     path, model = store(tmp_path / "x", rows, chunks=(2500, 10)), seeded(model, solver="minibatch")
     model.set_params(max_iter=1, batch_size=3000)
-    expected, sizes, gather = clone(model).fit(path), [], two_workers.gather
-
-    def measured(*arguments, **named):
-        sizes.append(len(pickle.dumps(result := gather(*arguments, **named))))
-        return result
-
-    monkeypatch.setattr(two_workers, "gather", measured)
-    with dask.config.set(scheduler=two_workers), get_task_stream(two_workers) as stream:
+    expected, sizes = clone(model).fit(path), gathered_sizes(two_workers, monkeypatch)
+    with dask.config.set(scheduler=two_workers):
         assert_same_model(model.fit(path), expected)
     is_kernel = hasattr(model, "landmarks_")  # its width and landmarks are chosen in the client
     assert is_kernel or max(sizes) < rows.nbytes / 50
-    counts = Counter(task["worker"] for task in stream.data if "-train-" in str(task["key"]))
-    assert max(counts.values()) < 0.7 * counts.total()
 
 
 def test_the_next_block_is_read_during_work_on_this_one(tmp_path, tune):

@@ -177,7 +177,7 @@ class ClusterExecutor(Executor):
 
     def _finish(self, started: _Started) -> list[Any]:
         self._wait(started)
-        return self.workers.gather(started.results)
+        return self.workers.gather(started.results, started.work.monitor.poll)
 
 
 def _is_light(n_tasks: int, plan: Plan) -> bool:

@@ -1,8 +1,10 @@
 """Wait for a cluster's workers and results, and say so when nothing can come."""
 
+import asyncio
 import time
 import warnings
 from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import wait
 from pkgutil import resolve_name
 from typing import Any
 
@@ -37,19 +39,28 @@ class Workers:
         """Return when all have finished, and raise if one has failed."""
         self._wait(futures, poll)
         if failed := [future for future in futures if future.status in ("error", "cancelled")]:
-            self.gather(failed[:1])
+            self.gather(failed[:1], poll)
 
-    def gather(self, futures: list[Any]) -> list[Any]:
+    def gather(self, futures: list[Any], poll: Callable[[], object]) -> list[Any]:
+        """If a worker leaves with a finished result, that is waited for like any other."""
         from distributed import KilledWorker
 
+        async def results() -> Any:
+            return await self._client.gather(futures, asynchronous=True)
+
+        gathering = asyncio.run_coroutine_threadsafe(results(), self._client.loop.asyncio_loop)
         try:
-            return list(self._client.gather(futures))
+            while wait([gathering], tuning.POLL_SECONDS).not_done:
+                self._wait(futures, poll)
+            return list(gathering.result())
         except KilledWorker as error:  # not retried: after Client.retry, a future can wait for ever
             raise MemoryError(
                 f"Workers keep dying while they run {error.task}. The usual cause is lack of "
                 "memory: see their logs, and give them more or set a lower --memory-limit. If they "
                 "die for other reasons, raise dask's distributed.scheduler.allowed-failures."
             ) from error
+        finally:
+            gathering.cancel()
 
     def _wait(self, futures: list[Any], poll: Callable[[], object]) -> None:
         """Return when all have finished, or one has failed."""
