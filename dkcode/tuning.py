@@ -342,7 +342,7 @@ def atom_sweeps(work_each: int) -> int:
 
 def atom_stretches(n_atoms: int, width: int) -> int:
     """Of a sweep. Each costs a few more passes over its atoms, which its product must dwarf."""
-    return max(min(n_atoms * n_atoms * width // 2**22, n_atoms // 16, 16), 1)
+    return max(min(n_atoms * n_atoms * width // 2**22, n_atoms // 32, 16), 1) if n_atoms > 96 else 1
 
 
 def stand_in_rows(n_atoms: int, width: int) -> int:

@@ -81,7 +81,7 @@ def path(tmp_path_factory):
 def fit(name, path):
     """With small blocks, and a line in the log as soon as a stage begins."""
     pauses = {"PROGRESS_DELAY_SECONDS": 0, "REDRAW_SECONDS": 0, "STAGE_LINE_SECONDS": 0}
-    numbers = {"BLOCK_BYTES": 700_000, "visit_seconds": lambda overhead: 0.05, **pauses}
+    numbers = {"BLOCK_BYTES": 700_000, "visit_seconds": lambda overhead: 0.2, **pauses}
     with tuned(**numbers), dask.config.set({"dkcode.progress": "log"}):
         return MODELS[name]().fit(path)
 

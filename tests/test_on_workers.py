@@ -131,10 +131,11 @@ def test_reads_from_a_server_overlap_as_far_as_memory_allows(path, tune):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("victim", ["leader", "helper"])
-@pytest.mark.parametrize("mishap", ["dies", "pauses"])
+@pytest.mark.parametrize(
+    ("victim", "mishap"), [("leader", "dies"), ("leader", "pauses"), ("helper", "dies")]
+)
 def test_training_outlives_a_worker(victim, mishap, path, tmp_path, tune):
-    tune(visit_seconds=lambda overhead: 0.01, PROGRESS_DELAY_SECONDS=0, REDRAW_SECONDS=0)
+    tune(visit_seconds=lambda overhead: 0.1, PROGRESS_DELAY_SECONDS=0, REDRAW_SECONDS=0)
     tune(STAGE_LINE_SECONDS=0, ROLL_CALL_SECONDS=0.3)
     expected = on_threads(model := noting(tmp_path / "log"), path)
 

@@ -4,15 +4,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_array, issparse
 
 from dkcode import tuning
-from dkcode.backends.cpu.nearest import assign
-from dkcode.backends.cpu.products import Correlator, transposed_product
+from dkcode.backends.cpu.products import Correlator
 from dkcode.backends.cpu.splitting import halve
-from dkcode.maths.kernels import membership
 from dkcode.maths.statistics import WorstRows
-from dkcode.matrices import Rows, dense, for_entries, slices, with_entries
+from dkcode.matrices import Rows, slices
 
 
 class Proposals(NamedTuple):
@@ -30,7 +27,7 @@ def propose_splits(rows: Rows, weights: np.ndarray, atoms: np.ndarray) -> Propos
     The first cut passes through the atom, and faces the cluster's farthest row.
     """
     like_rows = np.ascontiguousarray(atoms, rows.dtype)
-    counts, halves = (_halve_sparse if issparse(rows) else halve)(rows, weights, like_rows)
+    counts, halves = halve(rows, weights, like_rows)
     gaps = halves[:, 0] - halves[:, 1]
     gains = _ward_factor(counts[:, 0], counts[:, 1]) * np.einsum("ij,ij->i", gaps, gaps)
     return Proposals(gains, atoms + halves[:, 1], atoms + halves[:, 0])
@@ -124,27 +121,3 @@ def _distance_tiles(points: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     for part in slices(len(points), size):
         products = correlate(centred[part])[0]
         yield part.start, np.maximum(norms[part, None] + norms - 2 * products, 0)
-
-
-def _halve_sparse(
-    rows: csr_array, weights: np.ndarray, atoms: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """As `halve`, with all clusters at once."""
-    labels, errors, _, _ = assign(rows, weights, atoms)
-    order, atoms, cuts = np.lexsort((-errors, labels)), atoms.astype(float), np.zeros(len(atoms))
-    firsts = np.searchsorted(labels[order], np.arange(len(atoms))).clip(max=len(order) - 1)
-    normals = dense(rows[order[firsts]]) - atoms
-    for _ in range(tuning.SPLIT_ROUNDS):
-        terms = with_entries(rows, rows.data * normals[for_entries(rows, labels), rows.indices])
-        along = terms.sum(axis=1) - np.einsum("ij,ij->i", atoms, normals)[labels]
-        sides = 2 * labels + (along > cuts[labels])
-        members = membership(sides, weights, 2 * len(atoms))
-        counts = members.sum(axis=0).reshape(-1, 2)
-        halves = transposed_product(members, rows).reshape(len(atoms), 2, -1)
-        halves -= counts[:, :, None] * atoms[:, None]
-        is_split = counts.min(axis=1) > 0
-        halves[is_split] /= counts[is_split, :, None]
-        near, far = halves[is_split, 0], halves[is_split, 1]
-        normals[is_split] = far - near
-        cuts[is_split] = np.einsum("ij,ij->i", far - near, far + near) / 2
-    return counts, halves

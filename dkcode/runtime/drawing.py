@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import accumulate
 from operator import attrgetter
 
 import numpy as np
+from scipy.sparse import csr_array, issparse
 
 from dkcode import threads, tuning
 from dkcode.io.checks import NothingToFit
-from dkcode.matrices import Block, Rows, dense, stack, taken
+from dkcode.matrices import Block, Rows, dense, for_entries, stack, taken
 from dkcode.runtime import tree, visits
 from dkcode.runtime.blocks import Blocks, OnWorkers
 from dkcode.runtime.run import Run, ignore
@@ -70,25 +70,37 @@ def shuffled(seed: int, pieces: list[Weighted]) -> Weighted:
         raise NothingToFit("There is nothing to fit: the rows are all zero, or have no weight.")
     width, dtype = pieces[0].rows.shape[1], pieces[0].rows.dtype
     is_small = n_rows * dtype.itemsize * width <= tuning.MERGED_SAMPLE_BYTES
-    if is_small or not isinstance(pieces[0].rows, np.ndarray):
-        rows, weights = map(stack, zip(*pieces, strict=True))
-        pieces.clear()
-        if is_small:
-            rows, weights = _merge_equal(rows, weights)
+    if is_small:
+        rows, weights = _merge_equal(*map(stack, zip(*pieces, strict=True)))
         order = np.argsort(rng.permutation(len(weights)))
         return Weighted(rows[order], weights[order])
-    # Dense pieces go straight to their places, which saves a copy.
-    rows, weights = np.empty((n_rows, width), dtype), np.empty(n_rows)
-    places = rng.permutation(n_rows)
-    ends = list(accumulate(len(weights) for _, weights in reversed(pieces)))[::-1]
+    # Each piece goes straight to its places, which saves a copy.
+    order, sizes = rng.permutation(n_rows), [len(weights) for _, weights in pieces]
+    is_sparse, weights = issparse(pieces[0].rows), np.empty(n_rows)
+    places = np.split(order, np.cumsum(sizes)[:-1])
+    rows = _room_for_sparse(pieces, order) if is_sparse else np.empty((n_rows, width), dtype)
 
     def place(index: int) -> None:
-        piece, pieces[index] = pieces[index], Weighted(None, weights[:0])
-        here = places[ends[index] - len(piece.weights) : ends[index]]
-        _as_items(rows)[here], weights[here] = _as_items(piece.rows), piece.weights
+        (own, weights[places[index]]), pieces[index] = pieces[index], Weighted(None, weights[:0])
+        if is_sparse:
+            shifts = rows.indptr[places[index]] - own.indptr[:-1]
+            here = for_entries(own, shifts) + np.arange(own.nnz, dtype=shifts.dtype)
+            rows.data[here], rows.indices[here] = own.data, own.indices
+        else:
+            _as_items(rows)[places[index]] = _as_items(own)
 
     threads.each(place, range(len(pieces)))
     return Weighted(rows, weights)
+
+
+def _room_for_sparse(pieces: list[Weighted], order: np.ndarray) -> csr_array:
+    """A matrix whose rows have their lengths, and whose entries are yet to be filled in."""
+    first, starts = pieces[0].rows, np.zeros(len(order) + 1, np.int64)
+    starts[1:][order] = np.concatenate([np.diff(rows.indptr) for rows, _ in pieces])
+    n_entries = starts.cumsum(out=starts)[-1]
+    kind = np.int32 if max(n_entries, first.shape[1]) < 2**31 else np.int64
+    parts = np.empty(n_entries, first.dtype), np.zeros(n_entries, kind), starts.astype(kind)
+    return csr_array(parts, shape=(len(order), first.shape[1]))
 
 
 def _as_items(rows: np.ndarray) -> np.ndarray:
