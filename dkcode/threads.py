@@ -15,8 +15,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from dkcode import tuning
-
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -72,11 +70,6 @@ def stand_by(wait: Callable[[int, np.ndarray], None], most: int) -> None:
     ranks = range(n_busy - 1, min(_allowance.total, n_busy * (most + 1)) - 1)
     if not _pool.standing.issuperset(ranks):
         _pool.seat(wait, {*ranks} - _pool.standing)
-
-
-def parts(length: int, work: int) -> list[slice]:
-    """Cut items for the threads that their work is worth. No result may depend on these cuts."""
-    return even_slices(length, min(_allowance.count, tuning.threads_worth_waking(work)))
 
 
 def even_slices(length: int, count: int) -> list[slice]:

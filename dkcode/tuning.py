@@ -22,6 +22,7 @@ INTERPRETER_BYTES = 450_000_000  # the most that Python and the libraries take w
 ARRAY_SHARE = 0.6  # beyond this share of their limit, dask's workers spill to disk
 LEAST_COMPILED_SUM = 2**14  # entries; NumPy adds fewer in less time than a compiled call takes
 LEAST_COMPILED_PRODUCT = 2**21  # in work; a smaller one is not worth sharing, so BLAS has it
+LEAST_SHARED_TABLE = 2**25  # the same for products among rows, which a fit makes only a few times
 TILE_NUMBERS = 2**19  # in a tile's rows and codes, which should stay in cache
 DENSE_TILE_NUMBERS = 2**18  # limits the sparse rows that are made dense to measure their errors
 # Products with codes are faster in sparse form above this K, up to this share of non-zeros
@@ -365,6 +366,7 @@ STEPS_WITHOUT_LOST_HELPER = 100  # before it is tried again, as each failed call
 HELPER_SECONDS = 10.0  # for which a worker keeps its part of a sample when no step asks for it
 # The least work in a part of a compiled loop. A thread takes a few, so that all end alike.
 PART_WORK, PARTS_A_THREAD = 2**19, 4
+WORK_BEFORE_SHARING = 2**33  # in a process, so that a first small fit need not compile the means
 ENTRY_WORK = 32  # of reading or writing an entry that is not in the nearest caches
 SPARSE_EFFORT = 8  # of a multiply-add in a sparse product
 STANDBY_LOOKS = 4000  # for a part, in a few milliseconds, which outlast the gaps within a step

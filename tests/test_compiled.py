@@ -27,7 +27,7 @@ MACHINE_CODE = """
 import numpy as np
 from dkcode.backends.cpu import compiled
 from dkcode.backends.cpu import nearest
-rows, loop = np.eye(9, dtype="f4"), compiled.helper(nearest._assign.__wrapped__)
+rows, loop = np.eye(9, dtype="f4"), compiled._entry(nearest._assign.__wrapped__)
 out = np.full(9, -1, "i4"), np.empty(9), np.zeros(9), np.empty((9, 16))
 loop(0, 9, out, rows, np.ones(9), tuple(nearest.Matcher(rows)._laid_out().screen), True)
 print(loop.inspect_asm(loop.signatures[0]))
@@ -52,7 +52,7 @@ def globals_read(node):
     if not isinstance(node, ast.FunctionDef):
         return names(node, ast.Load)
     own = names(node, ast.Store) | {n.arg for n in ast.walk(node) if isinstance(n, ast.arg)}
-    return names(node, ast.Load) - own
+    return names(node, ast.Load) - own - {"in_parts"}  # which only cuts the calls
 
 
 def origins(package, path, name):

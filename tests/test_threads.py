@@ -29,7 +29,7 @@ WIDE = mixtures(1200, 400, 12, dtype=np.float32)  # few directions matter, so bo
 def tiny_parts(tune):
     """Even a small fit is then cut up as a large one is."""
     tune(PART_WORK=2**8, LEAST_COMPILED_SUM=1, LEAST_COMPILED_PRODUCT=1, TASK_WORK=2**22)
-    tune(FREE_WORK=2**20, MINIBATCH_STEPS=12, MERGED_SAMPLE_BYTES=0)
+    tune(WORK_BEFORE_SHARING=0, FREE_WORK=2**20, MINIBATCH_STEPS=12, MERGED_SAMPLE_BYTES=0)
 
 
 def on_threads(count, model, rows, **arguments):

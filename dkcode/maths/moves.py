@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dkcode import tuning
-from dkcode.backends.cpu.products import Correlator
+from dkcode.backends.cpu.products import products_with
 from dkcode.backends.cpu.splitting import halve
 from dkcode.maths.statistics import WorstRows
 from dkcode.matrices import Rows, slices
@@ -116,8 +116,9 @@ def _merges_with_nearest(atoms: np.ndarray, counts: np.ndarray) -> tuple[np.ndar
 def _distance_tiles(points: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     """Yield the squared distances among points, a few rows of the matrix at a time."""
     centred = points - points[:1].astype(np.float64)
-    norms, correlate = np.einsum("ij,ij->i", centred, centred), Correlator(centred, sparse=False)
+    norms = np.einsum("ij,ij->i", centred, centred)
+    products_of = products_with(centred, len(points))
     size = -(-tuning.DISTANCE_TILE_ENTRIES // max(len(points), 1))
     for part in slices(len(points), size):
-        products = correlate(centred[part])[0]
+        products = products_of(centred[part])
         yield part.start, np.maximum(norms[part, None] + norms - 2 * products, 0)

@@ -7,7 +7,7 @@ from numpy.random import Generator
 from scipy.sparse import issparse
 
 from dkcode import tuning
-from dkcode.backends.cpu.products import Correlator, product
+from dkcode.backends.cpu.products import product, products_with
 from dkcode.backends.cpu.seeds import choose_seeds
 from dkcode.matrices import Rows, dense, recentred, squared_lengths
 
@@ -56,8 +56,8 @@ def _products_among(rows: Rows, n_wanted: int) -> Callable[[np.ndarray], tuple]:
     """From row numbers to a matrix with those rows' products with every row, and their places."""
     if issparse(rows):
         return lambda few: (product(rows, dense(rows[few]).T).T.copy(), np.arange(len(few)))
-    correlate = Correlator(rows, sparse=False)
+    products_of = products_with(rows, min(n_wanted, len(rows)))
     if len(rows) <= min(n_wanted, tuning.SEEDING_TABLE_ROWS):
-        table = correlate(rows)[0]
+        table = products_of(rows)
         return lambda few: (table, few)
-    return lambda few: (correlate(rows[few])[0], np.arange(len(few)))
+    return lambda few: (products_of(rows[few]), np.arange(len(few)))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter
+from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_array, issparse
@@ -78,7 +79,7 @@ def shuffled(seed: int, pieces: list[Weighted]) -> Weighted:
     order, sizes = rng.permutation(n_rows), [len(weights) for _, weights in pieces]
     is_sparse, weights = issparse(pieces[0].rows), np.empty(n_rows)
     places = np.split(order, np.cumsum(sizes)[:-1])
-    rows = _room_for_sparse(pieces, order) if is_sparse else np.empty((n_rows, width), dtype)
+    rows: Any = _room_for_sparse(pieces, order) if is_sparse else np.empty((n_rows, width), dtype)
 
     def place(index: int) -> None:
         (own, weights[places[index]]), pieces[index] = pieces[index], Weighted(None, weights[:0])

@@ -46,8 +46,10 @@ class Executor:
 
     def limited(self, max_tasks: int) -> "Executor":
         """Run no more tasks at once in the client than its memory holds."""
+        if max_tasks >= self._max_tasks:
+            return self
         other = copy(self)
-        other._max_tasks = min(self._max_tasks, max_tasks)
+        other._max_tasks = max_tasks
         return other
 
     def for_steps(

@@ -45,24 +45,27 @@ class PartialSum(NamedTuple):
             end += size * count
             while count == 1 and levels and _are_first_siblings(*levels[-1][:2], size, end):
                 _, count, earlier = levels.pop()
-                count, summary = count + 1, earlier + summary
+                count, summary = count + 1, _add(earlier, summary)
                 if count == FAN_IN:
                     size, count = size * FAN_IN, 1
             levels.append((size, count, summary))
         return type(self)(end, tuple(levels))
 
-    @one_blas_thread()
     def total(self) -> Any:
         """Of a whole pass."""
         sums = [summary for _, _, summary in reversed(self.levels)]
-        return reduce(lambda later, earlier: earlier + later, sums)
+        return reduce(lambda later, earlier: _add(earlier, later), sums)
 
 
 def _are_first_siblings(size: int, count: int, next_size: int, end: int) -> bool:
     return size == next_size and (end - size * (count + 1)) % (size * FAN_IN) == 0
 
 
-@one_blas_thread()
+def _add(earlier: Any, later: Any) -> Any:
+    with one_blas_thread():
+        return earlier + later
+
+
 def joined(*parts: PartialSum) -> PartialSum:
     return reduce(PartialSum.then, parts)
 

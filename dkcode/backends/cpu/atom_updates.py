@@ -5,7 +5,7 @@ import numpy as np
 from dkcode import tuning
 from dkcode.backends.cpu.compiled import compiled, helper
 from dkcode.backends.cpu.parts import in_parts
-from dkcode.backends.cpu.products import LANES, subtract_rows
+from dkcode.backends.cpu.products import LANES
 from dkcode.backends.cpu.simd import GROUP_ROWS, multiply_panel
 from dkcode.backends.cpu.sums import times
 from dkcode.threads import even_slices
@@ -66,7 +66,7 @@ def _sweep(
     # One fast product gives a group's pulls, which then follow the moves within the group.
     gram, absorbed = np.zeros((GROUP_ROWS, n_atoms)), np.empty((GROUP_ROWS, n_panels * LANES))
     moves, pull = np.empty((GROUP_ROWS, width)), np.empty(width)
-    zeros, every = np.zeros(n_panels * LANES), np.arange(GROUP_ROWS)
+    zeros = np.zeros(n_panels * LANES)
     for _ in range(n_sweeps):
         for first in range(0, n_atoms, GROUP_ROWS):
             size = min(GROUP_ROWS, n_atoms - first)
@@ -79,7 +79,10 @@ def _sweep(
                 k = max(first + i, 0)
                 for column in range(width):
                     pull[column] = residuals[k, column] - absorbed[i, column]
-                subtract_rows(pull, moves, every, gram[i, first:], i)
+                for j in range(i):
+                    overlap = gram[i, first + j]
+                    for column in range(width):
+                        pull[column] -= overlap * moves[j, column]
                 step = 1 / code_gram[k, k] if code_gram[k, k] > 0 else 0.0
                 for column in range(width):
                     pull[column] = moved[k, column] + step * pull[column]
@@ -90,7 +93,7 @@ def _sweep(
                         pull[column],
                     )
                 for panel in range(n_panels):
-                    new, old = moved[k, panel * LANES :], atoms[k, panel * LANES :]
-                    for lane in range(min(LANES, len(new))):
-                        shift[panel, k, lane] = new[lane] - old[lane]
+                    for lane in range(min(LANES, width - panel * LANES)):
+                        at = np.uintp(panel * LANES + lane)
+                        shift[panel, k, lane] = moved[k, at] - atoms[k, at]
     return moved

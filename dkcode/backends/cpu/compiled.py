@@ -14,8 +14,10 @@ from filelock import FileLock
 _FAST_MATH = {"reassoc", "contract", "arcp", "nsz"}
 _SOURCES = Path(__file__).parents[1]
 
+_OPTIONS = {"nogil": True, "fastmath": _FAST_MATH, "error_model": "numpy", "no_cfunc_wrapper": True}
+_entry = numba.njit(**_OPTIONS)
 #: For functions that only compiled ones call. They are inlined, as passing arrays is costly.
-helper = numba.njit(nogil=True, fastmath=_FAST_MATH, error_model="numpy", forceinline=True)
+helper = numba.njit(**_OPTIONS, forceinline=True, no_cpython_wrapper=True)
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -69,7 +71,7 @@ def _numba_type(kind: Any, readonly: bool) -> Any:
 @functools.cache
 def _compile(function: Callable[..., Any], kinds: tuple[Any, ...], written: int) -> Any:
     signature = tuple(_numba_type(kind, place != written) for place, kind in enumerate(kinds))
-    dispatcher = helper(function)
+    dispatcher = _entry(function)
     try:
         dispatcher.enable_caching()
         # Two unlocked writers can corrupt numba's cache.
@@ -77,7 +79,7 @@ def _compile(function: Callable[..., Any], kinds: tuple[Any, ...], written: int)
             dispatcher.compile(signature)
     except (RuntimeError, OSError):  # no folder is writable, the disk is full, or it has no locks
         if not dispatcher.signatures:
-            dispatcher = helper(function)
+            dispatcher = _entry(function)
             dispatcher.compile(signature)
     dispatcher.disable_compile()
     (found,) = dispatcher.overloads.values()

@@ -26,7 +26,7 @@ _PART = ir.FunctionType(ir.IntType(32), [_WORD] * 4)
 # calls the routine, its address and that of its arguments; and how its range is cut.
 _LEFT, _DONE, _FAILED, _CALLER, _ROUTINE, _ARGUMENTS, _N_PARTS, _LENGTH, _GRAIN = range(9)
 _board = np.zeros((32, 16), np.int64)  # no two rows share a cache line
-_free_rows = list(range(len(_board)))
+_free_rows, _work_seen = list(range(len(_board))), 0
 if hasattr(os, "register_at_fork"):  # a child must not take up its parent's loops
     os.register_at_fork(after_in_child=lambda: _board.fill(0))
 
@@ -57,7 +57,9 @@ def in_parts(grain: int = 1, reads_all: bool = False) -> Callable[[Any], Callabl
 
 
 def count_parts(length: int, work: int) -> int:
-    if (n_threads := threads.available()) == 1:
+    global _work_seen
+    _work_seen += work
+    if (n_threads := threads.available()) == 1 or _work_seen < tuning.WORK_BEFORE_SHARING:
         return 1
     return min(length, work // tuning.PART_WORK, tuning.PARTS_A_THREAD * n_threads)
 

@@ -1,5 +1,6 @@
 """Products with dense or sparse rows. All of them free the GIL."""
 
+from collections.abc import Callable
 from math import frexp
 
 import numpy as np
@@ -47,6 +48,14 @@ class Correlator:
             return product(rows, self._columns), squared_lengths(rows)
         out = np.empty((len(rows), self._n_atoms)), np.empty(len(rows))
         return _correlate(len(rows), 2 * len(rows) * self._panels.size, out, rows, self._panels)
+
+
+def products_with(points: np.ndarray, n_wanted: int) -> Callable[[np.ndarray], np.ndarray]:
+    """Return the function rows @ pointsᵀ of float64 rows, of which it will be given that many."""
+    if 2 * n_wanted * points.size < tuning.LEAST_SHARED_TABLE:
+        return lambda rows: rows @ points.T
+    correlate = Correlator(points, sparse=False)
+    return lambda rows: correlate(rows)[0]
 
 
 def product(rows: Rows, matrix: np.ndarray) -> np.ndarray:
