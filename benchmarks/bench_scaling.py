@@ -1,4 +1,4 @@
-"""More threads and more workers, and the costs from which a large cluster's time follows."""
+"""More threads and more workers."""
 
 import time
 from functools import partial
@@ -51,45 +51,22 @@ def on_workers(n_rounds):
 def many_workers(n_rounds):
     """Run them on the cores that there are, and take the longest chain from their CPU clocks."""
     from chain import chain_of
+    from stages import costs_of
 
-    from dkcode.fitting import pipeline
-
-    path, table, spent = patch_store(4 if n_rounds > 1 else 1), [], []
-    solvers, starts_of = list(_solvers(path))[:4], pipeline.starts_of
+    path, table = patch_store(4 if n_rounds > 1 else 1), []
+    solvers = list(_solvers(path))[:4]
     on_threads = [chain_of(partial(model.fit, data), _MANY).length for _, model, data in solvers]
     with workers(_MANY, memory="2GB") as client:
-
-        def clocks():
-            return np.array([time.process_time(), *client.run(time.process_time).values()])
-
-        def timed(*arguments):
-            before, start = clocks(), time.perf_counter()
-            found = starts_of(*arguments)
-            spent.append((time.perf_counter() - start, clocks() - before))
-            return found
-
-        pipeline.starts_of = timed
         for (name, model, data), bound in zip(solvers, on_threads, strict=True):
-            model.fit(data)
-            spent.clear()
-            before = clocks()
-            model.fit(data)
-            training, theirs = spent[0] if spent else (0, 0)
-            central, *each = clocks() - before - theirs
-            parts = training, central, np.mean(each)
+            costs = costs_of(partial(model.fit(data).fit, data), client)
+            training = costs.pop("train").seconds if "train" in costs else 0
+            central = sum(own.client for own in costs.values())  # its process has the scheduler
+            parts = training, central, sum(own.workers for own in costs.values()) / _MANY
             seconds = (f"{own:.2f}" for own in (*parts, sum(parts), bound))
             table.append([name, *seconds, f"{sum(parts) / bound:.1f}"])
-        pipeline.starts_of = starts_of
-    header = [
-        "fit",
-        "training",
-        "client and scheduler",
-        "a worker",
-        "in all",
-        "on threads",
-        "ratio",
-    ]
-    print_table(f"Bounds for {_MANY} workers and threads on {path.name}, in seconds", header, table)
+    header = ["fit", "training", "client and scheduler", "a worker", "in all", "on threads"]
+    title = f"Bounds for {_MANY} workers and threads on {path.name}, in seconds"
+    print_table(title, [*header, "ratio"], table)
 
 
 def busy(n_rounds):

@@ -9,6 +9,7 @@ import fair_blas  # noqa: F401  sets the environment that NumPy and the peers re
 # isort: split
 import bench_certificates
 import bench_cluster
+import bench_costs
 import bench_curves
 import bench_formats
 import bench_kernels
@@ -53,6 +54,7 @@ BENCHMARKS = {
     "workers": bench_scaling.on_workers,
     "many-workers": bench_scaling.many_workers,
     "busy": bench_scaling.busy,
+    "terabyte": bench_costs.terabyte,
     "reading": bench_reading.reading,
     "latency": bench_reading.latency,
     "checkpoints": bench_cluster.checkpoints,

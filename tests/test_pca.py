@@ -95,6 +95,14 @@ def test_wide_data_needs_no_square_matrix():
     assert_allclose(model.singular_values_, exact[:5], rtol=1e-6)
 
 
+@pytest.mark.parametrize("scale", [1e-90, 1e90])
+def test_krylov_converges_at_any_scale(scale):
+    rows = np.random.default_rng(0).normal(size=(400, 120))
+    model = PCA(2, solver="krylov", random_state=0).fit(scale * rows)
+    expected = np.linalg.eigvalsh(np.cov(rows.T))[:-3:-1]
+    assert_allclose(model.explained_variance_ / scale**2, expected, rtol=1e-5)
+
+
 def test_a_small_budget_turns_auto_to_krylov():
     rows = decaying(300, 1000)
     with room_for_arrays("20MB"):

@@ -14,7 +14,7 @@ import zarr
 from helpers import counted, store
 from hypothesis import given
 from hypothesis import strategies as st
-from loopback import s3_bucket
+from loopback import s3_bucket, web_server
 from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, GzipCodec, TransposeCodec, ZstdCodec
 from zarr.storage import LocalStore, WrapperStore
 
@@ -127,6 +127,21 @@ def test_checksums_are_checked(layout):
     chunk.write_bytes(content)
     with pytest.raises(OSError, match="the chunk c/1/0 may be damaged"):
         rows_of("x.zarr")
+
+
+def test_a_gzip_chunk_with_another_before_it_is_refused():
+    chunk = Path(store("x.zarr", ROWS, chunks=(10, 6), compressors=GzipCodec()), "c/1/0")
+    chunk.write_bytes(Path("x.zarr/c/0/0").read_bytes() + chunk.read_bytes())
+    with pytest.raises(OSError, match="the chunk c/1/0 may be damaged"):
+        rows_of("x.zarr")
+
+
+@pytest.mark.parametrize("index_location", ["start", "end"])
+def test_shards_are_read_from_a_web_server_that_ignores_ranges(tmp_path, index_location):
+    shards = {"shape": (20, 6), "index_location": index_location}
+    store("x.zarr", ROWS, chunks=(5, 6), shards=shards, compressors=None)
+    with web_server(tmp_path) as url:
+        np.testing.assert_array_equal(rows_of(f"{url}/x.zarr", 7, 33), ROWS[7:33])
 
 
 def test_a_subclass_of_a_store_sees_every_read():

@@ -66,9 +66,12 @@ def _filled(decompress: Any, content: Content, n_bytes: int, out: np.ndarray | N
 
 
 def _gzip(content: Content, n_bytes: int, out: np.ndarray | None) -> Any:
-    if int.from_bytes(content[-4:], "little") != n_bytes:  # it may have several members
-        return gzip.decompress(content)
-    return zlib.decompress(content, 16 + zlib.MAX_WBITS, n_bytes)  # in one buffer, with no copy
+    """The file ends with the checksum and the size of its last member, and may have several."""
+    if int.from_bytes(content[-4:], "little") == n_bytes:
+        first = zlib.decompress(content, 16 + zlib.MAX_WBITS, n_bytes)  # in one buffer
+        if int.from_bytes(content[-8:-4], "little") == zlib.crc32(first):
+            return first
+    return gzip.decompress(content)
 
 
 # By exact type, as a subclass may decode otherwise.

@@ -8,7 +8,7 @@ from typing import Any
 
 import zarr
 from fsspec.implementations.local import LocalFileSystem
-from zarr.abc.store import ByteRequest, RangeByteRequest, Store, SuffixByteRequest
+from zarr.abc.store import RangeByteRequest, Store, SuffixByteRequest
 from zarr.core.buffer.cpu import buffer_prototype
 from zarr.core.sync import sync
 from zarr.storage import FsspecStore, LocalStore, ObjectStore
@@ -61,11 +61,7 @@ def _from_file(path: str, part: RangeByteRequest | SuffixByteRequest | None) -> 
     except (FileNotFoundError, NotADirectoryError):
         return None
     try:
-        start, end = 0, os.fstat(file).st_size
-        if isinstance(part, RangeByteRequest):
-            start, end = min(part.start, end), min(part.end, end)
-        elif part:
-            start = max(end - part.suffix, 0)
+        start, end = _ends(part, os.fstat(file).st_size)
         content = os.pread(file, end - start, start)
         # One call gives at most 2 GB, and on some file systems less.
         while (at := start + len(content)) < end and (more := os.pread(file, end - at, at)):
@@ -77,11 +73,18 @@ def _from_file(path: str, part: RangeByteRequest | SuffixByteRequest | None) -> 
         os.close(file)
 
 
+def _ends(part: RangeByteRequest | SuffixByteRequest | None, size: int) -> tuple[int, int]:
+    """Of a part, in a file of that size."""
+    if isinstance(part, RangeByteRequest):
+        return min(part.start, size), min(part.end, size)
+    return max(size - part.suffix, 0) if part else 0, size
+
+
 def _from_store(array: zarr.Array, requests: Sequence[Request]) -> Iterator[Content | None]:
     joined, where = _joined(requests)
     found = sync(_all_of(array, joined))
     for index, part in where:
-        yield None if found[index] is None else found[index].as_numpy_array().data[part]
+        yield None if found[index] is None else found[index][part]
 
 
 def _joined(requests: Sequence[Request]) -> tuple[list[Request], list[tuple[int, slice]]]:
@@ -109,9 +112,15 @@ async def _all_of(array: zarr.Array, requests: Sequence[Request]) -> list[Any]:
     """They are sent in their order."""
     turns = asyncio.Semaphore(tuning.REQUESTS_A_READ)
 
-    async def get(key: str, part: ByteRequest | None) -> Any:
+    async def get(key: str, part: Any) -> Content | None:
         async with turns:
-            return await (array.store_path / key).get(buffer_prototype, part)
+            found = await (array.store_path / key).get(buffer_prototype, part)
+        if found is None:
+            return None
+        content = found.as_numpy_array().data
+        # Some web servers send the whole file, whatever is asked of them.
+        is_whole = not isinstance(part, RangeByteRequest) or len(content) > part.end - part.start
+        return content[slice(*_ends(part, len(content)))] if is_whole else content
 
     tasks = [asyncio.create_task(get(*request)) for request in requests]
     try:

@@ -44,7 +44,7 @@ def by_lanczos(matrix: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray] 
         basis[:n_kept] = rotation @ basis
         errors = rotation[:count, start:] @ (residuals / values[0])
         if np.linalg.norm(errors, axis=1).max() <= _RESIDUAL:
-            return values[:count], basis[:count].copy().T
+            return np.maximum(values[:count], 0), basis[:count].copy().T
         projected, end, coupled = np.diag(np.pad(values, (0, n_kept))), n_kept, 0
     return None
 

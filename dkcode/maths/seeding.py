@@ -30,7 +30,7 @@ def greedy_kmeans_plusplus(
     group_size = tuning.seeding_candidates(n_atoms, n_atoms * rows.size)
     rows, _ = recentred(rows, dense(rows[:1])[0].astype(np.float64))
     lengths, products_of = squared_lengths(rows), _products_among(rows, n_atoms * group_size)
-    room = max(tuning.SEEDING_PRODUCTS, rows.size) // (group_size * len(weights))
+    room = max(tuning.SEEDING_PRODUCTS, rows.size) // (group_size * max(rows.shape))
     chosen, errors = list[int](), np.full(len(weights), np.inf)
     while n_left := n_atoms - len(chosen):
         chances = weights * errors

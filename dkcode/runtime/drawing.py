@@ -70,11 +70,10 @@ def shuffled(seed: int, pieces: list[Weighted]) -> Weighted:
     if not n_rows:
         raise NothingToFit("There is nothing to fit: the rows are all zero, or have no weight.")
     width, dtype = pieces[0].rows.shape[1], pieces[0].rows.dtype
-    is_small = n_rows * dtype.itemsize * width <= tuning.MERGED_SAMPLE_BYTES
-    if is_small:
-        rows, weights = _merge_equal(*map(stack, zip(*pieces, strict=True)))
+    if n_rows * dtype.itemsize * width <= tuning.MERGED_SAMPLE_BYTES:
+        merged, weights = _merge_equal(*map(stack, zip(*pieces, strict=True)))
         order = np.argsort(rng.permutation(len(weights)))
-        return Weighted(rows[order], weights[order])
+        return Weighted(merged[order], weights[order])
     # Each piece goes straight to its places, which saves a copy.
     order, sizes = rng.permutation(n_rows), [len(weights) for _, weights in pieces]
     is_sparse, weights = issparse(pieces[0].rows), np.empty(n_rows)

@@ -82,7 +82,8 @@ class KrylovStep:
         size = count + tuning.EXTRA_PROBES
         leading = rotation[:, :size]
         residuals = times(basis, -projected @ leading, onto=times(images, leading))
-        lengths = np.sqrt(np.einsum("ij,ij->j", residuals, residuals))
+        scaled = residuals / (unit := max(residuals.max(), -residuals.min()) or 1)
+        lengths = unit * np.sqrt(np.einsum("ij,ij->j", scaled, scaled))  # no square overflows
         # An eigenvalue lies within a residual's length of each estimate.
         accurate = lengths[:count] <= self.tol * values[:count] + noise
         vectors = _vectors(basis, large, rotation[:, :count])
