@@ -31,8 +31,8 @@ class KMeans(ClusterMixin, AlternatingEstimator):
     n_clusters : int, default=8
     solver : {"auto", "full", "minibatch"}, default="auto"
         "full" is Lloyd's algorithm, one pass an iteration. "minibatch" trains on a shuffled
-        sample, moving centres out of local optima, and then streams all rows; on a cluster, the
-        workers do it all. "auto" trains in the client, searches deeper, and streams less.
+        sample, moving centres out of local optima, and then streams all rows, within any budget.
+        "auto" searches deeper on the sample, and streams less.
     init : {"k-means++", "random"} or array of shape (n_clusters, n_features)
     n_init : int or "auto", default="auto"
         Starts, of which the best is kept. "auto" is one.

@@ -18,8 +18,8 @@ class SchemeEstimator(AlternatingEstimator):
     _shared_docs = """\
 solver : {"auto", "full", "minibatch"}, default="auto"
     "full" encodes all rows and updates the atoms, one pass an iteration. "minibatch" trains on
-    a shuffled sample, and then streams all rows; on a cluster, the workers do it all. "auto"
-    trains in the client, adds full rounds and a search among local optima, and streams less.
+    a shuffled sample, and then streams all rows, within any budget. "auto" adds full rounds on
+    the sample and a search among local optima, and streams less.
 init : {"k-means++", "random"} or array of shape (n_components, n_features)
     The names say how rows are picked to be the first atoms.
 max_iter : number, optional
