@@ -358,6 +358,7 @@ TASK_BYTES = 2**30
 SHORTEST_TASKS_A_THREAD = 32  # no task has less of a thread's blocks: they then end within 3%
 BLOCKS_OF_LONG_START = 1024  # describing this many keeps the workers waiting for some 50 ms
 KEPT_GROUPS_A_THREAD = 2  # each is a task in every step, but a dead worker's can be shared out
+KEPT_GROUPS_IN_MEMORY = 8  # at least, in a thread's share: a worker that gets too many can spill
 LIGHT_GRAPH_BYTES = 2**22  # the scheduler passes on this much in about the time of a round trip
 BLOCKS_TO_READ_AHEAD = 16  # for each thread; fewer are in the disk's cache, or soon read
 REMOTE_READS_AHEAD = 4  # for each thread, as a server's answer can take as long as a few blocks

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import time
+import warnings
 from collections import Counter
 
 import dask
@@ -23,7 +24,7 @@ from helpers import (
 from sklearn.base import clone
 from zarr.storage import FsspecStore
 
-from dkcode import PCA, CodingScheme, KMeans
+from dkcode import PCA, CodingScheme, KernelKMeans, KMeans
 from dkcode.codebooks import NonNegative
 from dkcode.io.sources import ArraySource, shaped
 from dkcode.runtime import Budget, Demand, make_plan
@@ -72,6 +73,51 @@ def test_other_workers_help_with_the_steps(cluster, path, tmp_path):
     model = noting(log := tmp_path / "log").fit(path)
     assert set(map(int, log.read_text().split())) == set(cluster.run(os.getpid).values())
     assert_same_model(model, on_threads(model, path))
+
+
+def test_a_warning_in_training_reaches_the_caller(cluster):
+    class Doubtful(NonNegative):
+        def encode(self, correlations, gram):
+            if len(correlations) == 600:
+                warnings.warn("not sure", RuntimeWarning, stacklevel=1)
+            return super().encode(correlations, gram)
+
+    model = CodingScheme(2, codebook=Doubtful(), solver="minibatch", batch_size=600, tol=1)
+    for _ in range(3):  # one worker leads twice
+        with pytest.warns(RuntimeWarning, match="not sure"):
+            model.fit(ROWS[:2400])
+
+
+def test_the_state_of_training_is_not_sent_back_to_its_worker(cluster, tune):
+    tune(visit_seconds=lambda overhead: 0.02)
+    rows = da.random.default_rng(0).random((300, 400), chunks=(100, 400))
+    model = KMeans(20, solver="minibatch", n_init=2, random_state=0)
+    # The atoms take 64 kB.
+    limit = dask.config.set({"distributed.admin.large-graph-warning-threshold": "200kB"})
+    with limit, warnings.catch_warnings(action="error", category=UserWarning):
+        model.fit(rows)
+    assert_same_model(model, on_threads(model, rows))
+
+
+def test_a_fit_whose_time_is_up_before_any_result_does_not_crawl(cluster):
+    model, before = KernelKMeans(10, solver="exact", max_time=1e-3), n_tasks(cluster)
+    model.set_params(random_state=0).fit(ROWS[:2000])
+    assert n_tasks(cluster) - before < 80  # its start takes hundreds of steps
+
+
+def test_a_worker_must_have_room_to_train():
+    rows = ArraySource(shaped((10**6, 64), "f4"))
+    budget = Budget(10**11, ((10**9, 1),) * 2)
+    assert make_plan(rows, None, Demand(1, training_bytes=4 * 10**8), budget).least_limit > 85e7
+    with pytest.raises(MemoryError, match="for each worker"):
+        make_plan(rows, None, Demand(1, training_bytes=6 * 10**8), budget)
+
+
+def test_a_small_worker_can_spill_the_blocks_that_it_keeps():
+    rows, budget = ArraySource(shaped((10**7, 64), "f4")), ((8 * 10**8, 1), (8 * 10**9, 1))
+    plan = make_plan(rows, None, Demand(1, rereads=True), Budget(10**11, budget))
+    assert plan.keep
+    assert plan.blocks_kept_together * plan.edges[1] * 256 < 5 * 10**7
 
 
 def test_the_samples_size_follows_the_workers_memory_alone():

@@ -102,6 +102,8 @@ class Problem(Spec):
             summary_bytes=summary,
             # Each shard's sums, old and new; and the update's own arrays.
             client_bytes=2 * self._most_shards(rows) * summary + 6 * sums,
+            # One start's sums and its update, the seeds, and the best start so far.
+            training_bytes=(8 + self.n_init) * sums if self.stages.train else 0,
             least_sample=min(tuning.least_sample(n_atoms), n_rows) if self.needs_sample else 0,
             wanted_sample=wanted if self.needs_sample else 0,
             rereads=share == 1 and not is_hurried,

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -69,13 +69,11 @@ class Trainer:
         state, n_encoded = self._minibatches(atoms, size, (budget or inf) * n_rows)
         return Trained(state, n_encoded / n_rows)
 
-    def best_of(self, starts: list[Trained]) -> Trained:
-        if len(starts) == 1:
-            return starts[0]
+    def loss_of(self, start: Trained) -> float:
+        """On the whole sample."""
         blocks = self.sample.blocks(tuning.COMPARISON_BLOCKS, self.run)
-        sparse = blocks.source.is_sparse
-        scorers = [self.objective.scorer(start.state.atoms, sparse, False) for start in starts]
-        return starts[np.argmin([score.total for score in blocks.reduce_each(scorers, self.run)])]
+        scorer = self.objective.scorer(start.state.atoms, blocks.source.is_sparse, False)
+        return float(blocks.reduce(scorer, self.run).total)
 
     def settle(self, key: str, part: Sample, atoms: np.ndarray, tol: float, most: int) -> State:
         """Take at most `most` full rounds on a part of the sample. `key` names them."""
@@ -211,5 +209,13 @@ def train(trainer: Trainer, seeds: list[np.ndarray]) -> list[Trained]:
     method, run = trainer.problem.stages.train, trainer.run.stage("train")
     if not method:
         return [Trained(State.at(atoms)) for atoms in seeds]
-    each = [replace(trainer, run=run.part(f"start {number}")) for number in range(len(seeds))]
-    return [each[0].best_of(list(map(method, each, seeds)))]
+
+    def with_next_start(so_far: tuple[int, float, Any]) -> tuple[int, float, Trained]:
+        count, least, best = so_far
+        own = replace(trainer, run=run.part(f"start {count}"))
+        found = method(own, seeds[count])
+        loss = own.loss_of(found) if len(seeds) > 1 else 0.0
+        return (count + 1, loss, found) if not count or loss < least else (count + 1, least, best)
+
+    first: tuple[int, float, Any] = 0, 0.0, None
+    return [run.iterate(with_next_start, first, lambda so_far: so_far[0] == len(seeds))[2]]

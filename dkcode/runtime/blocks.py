@@ -203,7 +203,7 @@ class Blocks:
 
     def _persisted(self, reads: Reads, run: Run) -> tuple[Reads, list[Kept]]:
         calls = Calls(standard, [(node, None) for node in reads.nodes], reads.graph)
-        nodes, kept = self.executor.keep_blocks(calls, run.stage("read").monitor())
+        nodes, kept = self.executor.keep_blocks(calls, self.plan, run.stage("read").monitor())
         return Reads(nodes, {}), kept
 
 

@@ -34,6 +34,11 @@ class _Started(NamedTuple):
     #: The futures that end with the counted tasks, if those are followed.
     marks: list[Any]
 
+    def release(self) -> None:
+        """At once: after a wait that timed out, only the garbage collector would."""
+        for future in (*self.results, *self.marks):
+            future.release()
+
 
 class ClusterExecutor(Executor):
     shares_memory = False
@@ -63,9 +68,12 @@ class ClusterExecutor(Executor):
         work = work_of(calls, monitor)
         return self._submit(work, work.keys if in_turn else ())
 
-    def keep_blocks(self, calls: Calls, monitor: Monitor) -> tuple[list[Any], list[Kept]]:
+    def keep_blocks(
+        self, calls: Calls, plan: Plan, monitor: Monitor
+    ) -> tuple[list[Any], list[Kept]]:
         """Each worker has a stretch of the blocks, and so its share of any evenly spaced ones."""
-        n_groups = tuning.KEPT_GROUPS_A_THREAD * self.n_threads()
+        least = -(-len(calls.arguments) // plan.blocks_kept_together)
+        n_groups = max(tuning.KEPT_GROUPS_A_THREAD * self.n_threads(), least)
         groups = threads.even_slices(len(calls.arguments), n_groups)
         runs = [run for group in groups for run in calls.alike_within(group)]
         work = sums_of(calls._replace(function=partial(as_tuple, calls.function)), runs, 0, monitor)
@@ -96,8 +104,7 @@ class ClusterExecutor(Executor):
             yield tree.joined(*self._finish(started[0]))
         finally:  # if time has run out, the workers are needed for something else
             for each in started:
-                for future in (*each.results, *each.marks):
-                    future.release()
+                each.release()
 
     def run(self, work: Work) -> list[Any]:
         return self._finish(self._start(work))
@@ -177,7 +184,9 @@ class ClusterExecutor(Executor):
 
     def _finish(self, started: _Started) -> list[Any]:
         self._wait(started)
-        return self.workers.gather(started.results, started.work.monitor.poll)
+        found = self.workers.gather(started.results, started.work.monitor.poll)
+        started.release()
+        return found
 
 
 def _is_light(n_tasks: int, plan: Plan) -> bool:

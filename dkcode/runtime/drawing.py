@@ -1,5 +1,6 @@
 """Draw a sample in one pass, and shuffle it."""
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter
@@ -32,6 +33,7 @@ def draw_sample(blocks: Blocks, run: Run, share: float = 1.0) -> Drawn:
     if run.executor.shares_memory:
         record(held := shuffled(seeds[1], list(blocks.reduce(draw, reading, which))))
         return Sample(held, origin, is_whole)
+    origin = origin._replace(max_tasks=sys.maxsize)  # the plan has room for all a worker's threads
     workers, parts = OnWorkers(run.executor, run), blocks.keep_sums(draw, reading, which)
     shuffle = partial(visits.with_own_threads, partial(_from_parts, seeds[1], origin, is_whole))
     (kept,) = workers.keep("shuffle", shuffle, [tuple(parts)])

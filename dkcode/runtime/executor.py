@@ -78,7 +78,9 @@ class Executor:
         """Leave the results where they are made. `in_turn` deals them out to the workers."""
         return [DataNode(None, value) for value in self.fetch(calls, monitor)]
 
-    def keep_blocks(self, calls: Calls, monitor: Monitor) -> tuple[list[Any], list[Kept]]:
+    def keep_blocks(
+        self, calls: Calls, plan: Plan, monitor: Monitor
+    ) -> tuple[list[Any], list[Kept]]:
         """For later passes. Return a node for each result, and what must be held meanwhile."""
         return self.keep(calls, monitor), []
 

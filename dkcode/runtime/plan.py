@@ -28,6 +28,7 @@ class Demand:
     task_bytes: int = 0  # the model and scratch of one task
     summary_bytes: int = 0
     client_bytes: int = 0  # the solver's state and scratch
+    training_bytes: int = 0  # the same on a worker, while it trains on the sample
     kept_bytes: int = 0  # results that stay where tasks run, all together
     sample_row_bytes: int = 0  # what is computed and held for each row of the sample
     least_sample: int = 0  # rows
@@ -55,6 +56,7 @@ class Plan:
     max_tasks: int  # that may run at once in the client
     reads_ahead: int = 0  # the blocks that each thread has on their way while it works on another
     blocks_a_task: int = 1  # at most, on a cluster
+    blocks_kept_together: int = 1  # at most, as a worker can spill only the results of whole tasks
     summary_bytes: int = 0
     least_sample: int = 0  # rows
     least_limit: int = 0  # with which each process that runs tasks can follow this plan
@@ -117,7 +119,7 @@ def make_plan(
         room -= len(budget.workers) * sample_bytes  # any of them may come to hold it
         keep = demand.rereads and data_bytes <= tuning.KEPT_SHARE * room
         held += max(threads for _, threads in budget.workers) * need
-        held += demand.kept_bytes // len(budget.workers)
+        held += demand.training_bytes + demand.kept_bytes // len(budget.workers)
     else:
         free = min(spare, tuning.KEPT_SHARE * budget.free) - 2 * need
         keep = demand.rereads and not rows.resident and data_bytes <= free
@@ -125,13 +127,15 @@ def make_plan(
         allowance = spare // budget.threads
         held += need + demand.client_bytes + sample_bytes
     room_ahead = 0 if keep else max(allowance // need - 1, 0)
+    block_bytes = _tallest(edges) * row_bytes
     return Plan(
         edges,
         sample_rows,
         keep=keep,
         max_tasks=max(spare // need, 1),
         reads_ahead=min(_wanted_ahead(rows, edges, budget), room_ahead),
-        blocks_a_task=max(tuning.TASK_BYTES // (_tallest(edges) * row_bytes), 1),
+        blocks_a_task=max(tuning.TASK_BYTES // block_bytes, 1),
+        blocks_kept_together=max(allowance // (tuning.KEPT_GROUPS_IN_MEMORY * block_bytes), 1),
         summary_bytes=demand.summary_bytes,
         least_sample=least_sample,
         least_limit=limit_for(held),
@@ -186,7 +190,7 @@ def _share_out(
     require_room("this process", budget.client, in_client)
     kept = demand.kept_bytes // max(len(budget.workers), 1)
     for limit, threads in budget.workers:
-        in_worker = waiting + threads * least_task
+        in_worker = waiting + threads * least_task + demand.training_bytes
         require_room(f"each worker of {threads} thread(s)", limit, in_worker + least_sample + kept)
         sample = min(sample, usable(limit) // parts, usable(limit) - in_worker)
     sample = max(sample, least_sample)

@@ -51,12 +51,13 @@ class Leader(Executor):
         seats: list[Any] = [None] * self.own_threads
         seats += [address for address, count in self._others.items() for _ in range(count)]
         shares = threads.even_slices(n_groups, min(len(seats), work // tuning.WORK_A_CALL))
-        helpers, request = [], _Request(self._sample, cut)
+        helpers = []
         for address, seated in groupby(zip(seats, shares, strict=False), lambda pair: pair[0]):
             own = [share for _, share in seated]
             groups = range(own[0].start, own[-1].stop)
             if address:
                 held = {nodes[0]: nodes for i, nodes in enumerate(blocks) if i % n_groups in groups}
+                request = _Request(self._sample, (cut, groups))
                 helpers.append(_Helper(self._worker, address, groups, request, held))
         return _Team(self.own_threads, helpers) if helpers else self.here()
 
