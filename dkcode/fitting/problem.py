@@ -96,14 +96,15 @@ class Problem(Spec):
         if n_rows < tuning.WHOLE_SAMPLE_FACTOR * wanted:
             wanted = n_rows
         is_hurried = bool(self.max_time) and not rows.resident
+        # One start's state, the best so far, and the seeds; and their copies for sending.
+        in_training = 10 * min(self.n_init, 2) + 2 * self.n_init
         return Demand(
             row_work=self.objective.codebook.row_work(n_atoms, rows.row_entries),
             task_bytes=self.objective.codebook.scratch_bytes(n_atoms, width),
             summary_bytes=summary,
             # Each shard's sums, old and new; and the update's own arrays.
             client_bytes=2 * self._most_shards(rows) * summary + 6 * sums,
-            # One start's sums and its update, the seeds, and the best start so far.
-            training_bytes=(8 + self.n_init) * sums if self.stages.train else 0,
+            training_bytes=in_training * sums if self.stages.train else 0,
             least_sample=min(tuning.least_sample(n_atoms), n_rows) if self.needs_sample else 0,
             wanted_sample=wanted if self.needs_sample else 0,
             rereads=share == 1 and not is_hurried,
