@@ -179,5 +179,6 @@ def _solvers(path):
     path = stored("unit_patches", 2**22)
     yield "Default dictionary, 50 MB", dkcode.DictionaryLearning(256, alpha=0.15, **seeded), path
     yield "Nyström, 50 MB", dkcode.KernelKMeans(16, **seeded), path
-    rows = dkcode.write_zarr(load("patches")[:40_000], CACHE / "exact.zarr", overwrite=True)
+    with dask.config.set(scheduler="threads"):
+        rows = dkcode.write_zarr(load("patches")[:40_000], CACHE / "exact.zarr", overwrite=True)
     yield "Exact kernel k-means, 10 MB", dkcode.KernelKMeans(16, solver="exact", **seeded), rows
