@@ -3,7 +3,6 @@
 import logging
 import multiprocessing
 import os
-import resource
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -19,40 +18,25 @@ import zarr
 from dask.system import CPU_COUNT
 from timing import print_table, race
 from workloads import stored
-from zarr.core.sync import sync
 
-_BLOCK_ROWS, _MANY_THREADS = 2**17, 16  # 32 MB of patches
+_BLOCK_ROWS = 2**17  # 32 MB of patches
+_PASSES = CPU_COUNT  # so that each thread reads as many blocks, on any machine
 _DELAY_SECONDS = 0.05
 _SIZES = {2**25: "32 MB", 2**20: "1 MB", 2**18: "256 kB"}
 
 
 def reading(n_rounds):
-    """The time on many threads is taken as the serial work, and an even share of the rest."""
     rows = []
     for chunk_bytes in (2**25, 2**18):
         path = stored("patches", chunk_bytes)
-        n_bytes = zarr.open_array(path, mode="r").nbytes
+        n_bytes = _PASSES * zarr.open_array(path, mode="r").nbytes
         readers = {"the codec alone": _codec, "dkcode": _dkcode, "zarr": _zarr}
-        timed, clocked = (
-            race({name: partial(how, reader, path) for name, reader in readers.items()}, n_rounds)
-            for how in (_on_all_cores, _on_one_thread)
-        )
-        clocks = {name: np.median(runs.results, axis=0) for name, runs in clocked.items()}
-        bounds = {n: own + (work - own) / _MANY_THREADS for n, (work, own) in clocks.items()}
-        rows += [
-            [
-                _SIZES[chunk_bytes],
-                name,
-                f"{n_bytes / median(runs.seconds) / 1e9:.2f}",
-                f"{timed['the codec alone'].times_slower_than(runs):.0%}",
-                *(f"{1000 * seconds:.1f}" for seconds in clocks[name]),
-                f"{bounds['the codec alone'] / bounds[name]:.0%}",
-            ]
-            for name, runs in timed.items()
-        ]
-    measured = [f"GB/s on {CPU_COUNT} threads", "of the codec's rate"]
-    bound = ["work, ms", "serial, ms", f"of the codec's rate on {_MANY_THREADS}, by these"]
-    print_table("Reading the patches, zstd", ["chunks", "reader", *measured, *bound], rows)
+        timed = race({name: partial(_passes, own, path) for name, own in readers.items()}, n_rounds)
+        for name, runs in timed.items():
+            rate, share = n_bytes / median(runs.seconds), timed["the codec alone"].ratios_to(runs)
+            rows.append([_SIZES[chunk_bytes], name, f"{rate / 1e9:.2f}", f"{median(share):.0%}"])
+    header = ["chunks", "reader", f"GB/s on {CPU_COUNT} threads", "of the codec's rate"]
+    print_table("Reading the patches, zstd", header, rows)
 
 
 def _edges(path):
@@ -93,57 +77,14 @@ def _call(read):
     read()  # and drop the rows
 
 
-def _on_all_cores(reader, path, seed, warm_up):
-    reads = reader(path)
+def _passes(reader, path, seed, warm_up):
+    reads = reader(path) * _PASSES
 
     def read_all():
         with ThreadPoolExecutor(CPU_COUNT) as pool:
             list(pool.map(_call, reads))
 
     return read_all
-
-
-def _on_one_thread(reader, path, seed, warm_up):
-    return partial(_work_and_serial, reader(path) * (1 if warm_up else 3), 3)
-
-
-def _work_and_serial(reads, n_passes):
-    """The CPU seconds of a pass, and those that hold the GIL or, if more, run on zarr's thread."""
-
-    async def clock_of_loop():
-        return time.thread_time()
-
-    def clocks():
-        return np.array([time.process_time(), sync(clock_of_loop()), time.perf_counter()])
-
-    before = clocks()
-    list(map(_call, reads))
-    work, on_loop, _ = clocks() - before
-    # Apart, as looking costs work too.
-    with ThreadPoolExecutor(1) as pool:
-        before = clocks()
-        share = _share_with_gil(pool.submit(list, map(_call, reads)).done)
-        with_gil = share * (clocks() - before)[2]
-    return work / n_passes, max(with_gil, on_loop) / n_passes
-
-
-def _share_with_gil(is_done):
-    """A thread that wakes while another holds the GIL must sleep again, which Linux counts."""
-
-    def n_sleeps():
-        return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
-
-    waited = elapsed = 0
-    for pause in np.random.default_rng(0).uniform(1e-4, 3e-4, 10**6):
-        if is_done():
-            break
-        before, start = n_sleeps(), time.perf_counter()
-        time.sleep(pause)
-        # A long wait stands for all the looks that it kept from being taken.
-        seconds = time.perf_counter() - start
-        waited += seconds * (n_sleeps() - before > 1)
-        elapsed += seconds
-    return waited / elapsed
 
 
 def latency(n_rounds):

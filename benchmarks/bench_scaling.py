@@ -2,38 +2,34 @@
 
 import time
 from functools import partial
+from itertools import pairwise
 from statistics import median
 from unittest import mock
 
 import dask
 import numpy as np
+import psutil
 from bench_cluster import workers
+from dask.system import CPU_COUNT
 from timing import print_table, seconds_of
 from workloads import CACHE, documents, load, patch_store, stored
 
-_MANY = 16
-
 
 def threads(n_rounds):
-    from chain import chain_of
-
-    table = []
+    counts, table = sorted({1, 2, CPU_COUNT}), []
     for name, model, rows in _default_fits():
         fit = partial(model.fit, rows())
         fit()
-        times = _in_turns(fit, [{"num_workers": 1}, {"num_workers": 2}], 2 * n_rounds + 1)
-        chain = min((chain_of(fit, _MANY) for _ in range(n_rounds)), key=lambda own: own.length)
-        one, two = map(median, times)
-        parts = " + ".join(f"{1000 * seconds:.0f}" for seconds in chain[1:])
-        gains = f"{_ratio(*times):.2f}×", f"{two / chain.length:.1f}×"
-        table.append([name, f"{one:.2f}", f"{two:.2f}", *gains, f"{chain.length:.3f}", parts])
-    header = ["fit", "1 thread, s", "2 threads, s", "2 over 1", f"bound for {_MANY} over 2"]
-    print_table("Threads", [*header, "chain, s", "serial + pieces + GIL + waking, ms"], table)
+        times = _in_turns(fit, [{"num_workers": count} for count in counts], 2 * n_rounds + 1)
+        gains = (f"{_ratio(*pair):.2f}×" for pair in pairwise(times))
+        table.append([name, *(f"{median(own):.3f}" for own in times), *gains])
+    gains = (f"{more} over {fewer}" for fewer, more in pairwise(counts))
+    print_table("Seconds, by the number of threads", ["fit", *counts, *gains], table)
 
 
 def on_workers(n_rounds):
     path, table = patch_store(4 if n_rounds > 1 else 1), []
-    with workers(2, memory="10GB") as client:
+    with workers(CPU_COUNT, memory=psutil.virtual_memory().total * 4 // 5 // CPU_COUNT) as client:
         for name, model, data in _solvers(path):
             model.fit(data)  # compiles
             found = set()
@@ -44,29 +40,8 @@ def on_workers(n_rounds):
             times = _in_turns(fit, [{"scheduler": client}, {"scheduler": "threads"}], n_rounds)
             seconds = (f"{median(own):.2f}" for own in times)
             table.append([name, *seconds, f"{_ratio(*times):.2f}", len(found) == 1])
-    header = ["fit", "2 workers, s", "2 threads, s", "ratio", "same loss to the bit"]
-    print_table(f"Workers of one thread, on {path.name}", header, table)
-
-
-def many_workers(n_rounds):
-    """Run them on the cores that there are, and take the longest chain from their CPU clocks."""
-    from chain import chain_of
-    from stages import costs_of
-
-    path, table = patch_store(4 if n_rounds > 1 else 1), []
-    solvers = list(_solvers(path))[:4]
-    on_threads = [chain_of(partial(model.fit, data), _MANY).length for _, model, data in solvers]
-    with workers(_MANY, memory="2GB") as client:
-        for (name, model, data), bound in zip(solvers, on_threads, strict=True):
-            costs = costs_of(partial(model.fit(data).fit, data), client)
-            training = costs.pop("train").seconds if "train" in costs else 0
-            central = sum(own.client for own in costs.values())  # its process has the scheduler
-            parts = training, central, sum(own.workers for own in costs.values()) / _MANY
-            seconds = (f"{own:.2f}" for own in (*parts, sum(parts), bound))
-            table.append([name, *seconds, f"{sum(parts) / bound:.1f}"])
-    header = ["fit", "training", "client and scheduler", "a worker", "in all", "on threads"]
-    title = f"Bounds for {_MANY} workers and threads on {path.name}, in seconds"
-    print_table(title, [*header, "ratio"], table)
+    header = ["fit", "workers, s", "threads, s", "ratio", "same loss to the bit"]
+    print_table(f"{CPU_COUNT} workers of one thread, on {path.name}", header, table)
 
 
 def busy(n_rounds):

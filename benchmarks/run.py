@@ -52,7 +52,6 @@ BENCHMARKS = {
     "long-stream": bench_streaming.long_stream,
     "threads": bench_scaling.threads,
     "workers": bench_scaling.on_workers,
-    "many-workers": bench_scaling.many_workers,
     "busy": bench_scaling.busy,
     "terabyte": bench_costs.terabyte,
     "reading": bench_reading.reading,

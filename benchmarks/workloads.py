@@ -2,6 +2,7 @@
 
 import gzip
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -119,9 +120,13 @@ def patch_store(gigabytes):
         store = zarr.create_array(
             partial, shape=(n_rows, 64), chunks=(chunk, 64), dtype="float32", overwrite=True
         )
-        for start in range(0, n_rows, chunk):
+
+        def write(start):
             size = min(chunk, n_rows - start)
             store[start : start + size] = cut_patches(pictures, size, start)
+
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(write, range(0, n_rows, chunk)))
         partial.rename(path)
     return path
 
