@@ -4,7 +4,7 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 
-from bench_kmeans import e_means, lloyd_by_faiss, lloyd_by_superkmeans
+from bench_kmeans import HAS_SUPERKMEANS, e_means, lloyd_by_faiss, lloyd_by_superkmeans
 from timing import print_table, race
 from workloads import load, mean_loss, rows_for
 
@@ -25,6 +25,8 @@ def curves(n_rounds):
             "SuperKMeans, default": (_superkmeans, (None,)),
             "scikit-learn KMeans": (_scikit_learn, iterations),
         }
+        if not HAS_SUPERKMEANS:
+            del budgets["SuperKMeans"], budgets["SuperKMeans, default"]
         for name, (system, amounts) in budgets.items():
             for amount in amounts if n_rounds > 1 else amounts[:2]:
                 (runs,) = race({name: partial(system, data, _K, amount)}, 1).values()

@@ -3,6 +3,7 @@
 import os
 from functools import partial
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,8 @@ from timing import print_table, race, report
 from workloads import as_dask, load, mean_loss, rows_for
 
 SIPU = Path(os.environ.get("SIPU", Path(__file__).parents[2] / "shared" / "data" / "sipu"))
+#: It has no wheels for this Python, so the extra `benchmark` leaves it out.
+HAS_SUPERKMEANS = find_spec("superkmeans") is not None
 _MODULES = {"dkcode": "dkcode", "scikit-learn": "sklearn.cluster", "dask-ml": "dask_ml.cluster"}
 
 
@@ -18,7 +21,8 @@ def lloyd(n_rounds):
         rows, work = load(data), (data, k, n_iterations)
         systems = {name: partial(_lloyd, name, *work) for name in _MODULES}
         systems["faiss"] = partial(lloyd_by_faiss, *work)
-        systems["SuperKMeans"] = partial(lloyd_by_superkmeans, *work)
+        if HAS_SUPERKMEANS:
+            systems["SuperKMeans"] = partial(lloyd_by_superkmeans, *work)
         title = f"Lloyd, {data}, K = {k}, {n_iterations} iterations"
         products = rows.size * k * (n_iterations + 1)
         report(title, race(systems, n_rounds), products, loss=partial(mean_loss, rows))

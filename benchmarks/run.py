@@ -78,7 +78,6 @@ def main():
         "dask",
         "dask-ml",
         "faiss-cpu",
-        "superkmeans",
         "spams-bin",
         "tslearn",
         "numba",
@@ -86,6 +85,7 @@ def main():
     )
     print(f"{CPU_COUNT} cores ({platform.machine()}), Python {platform.python_version()},")
     print(", ".join(f"{name} {version(name)}" for name in packages))
+    print("superkmeans", version("superkmeans") if bench_kmeans.HAS_SUPERKMEANS else "is absent")
     for name in options.names or BENCHMARKS:
         BENCHMARKS[name](1 if options.quick else 3)
 

@@ -1,13 +1,13 @@
 """Rows, and the few operations that are spelled differently for dense and for sparse ones."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array, issparse, vstack
 
 #: A C-contiguous NumPy array, or a CSR array with sorted columns and no repeated entry.
-Rows: TypeAlias = Any
+type Rows = Any
 
 
 class Block(NamedTuple):

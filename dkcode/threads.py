@@ -11,12 +11,9 @@ from contextvars import copy_context
 from functools import partial
 from itertools import pairwise
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 class _Allowance(threading.local):
@@ -46,7 +43,7 @@ class using:
         _allowance.count, _allowance.total = self._before
 
 
-def each(
+def each[Item, Result](
     function: Callable[[Item], Result], items: Sequence[Item], most: int | None = None
 ) -> list[Result]:
     """Map in order, `most` items at once. Threads to spare go to the items' own work."""

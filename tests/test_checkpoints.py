@@ -9,6 +9,7 @@ from dataclasses import fields, is_dataclass, make_dataclass
 from datetime import UTC, datetime
 from functools import reduce
 from operator import add
+from unittest import mock
 
 import dask
 import dask.array as da
@@ -375,6 +376,16 @@ def test_another_kernel_function_is_refused(tmp_path):
     model(1).fit(ROWS[:100], checkpoint=tmp_path / "c")
     with pytest.raises(ValueError, match="kernel's code"):
         model(2).fit(ROWS[:100], checkpoint=tmp_path / "c")
+
+
+def test_a_fit_with_a_kernel_function_resumes_under_another_python(tmp_path):
+    def model(kernel):
+        return KernelKMeans(2, kernel=kernel, random_state=np.random.default_rng())
+
+    with mock.patch("sysconfig.get_python_version", return_value="3.11"):
+        first = model(lambda a, b: a @ b.T).fit(ROWS[:100], checkpoint=tmp_path / "c")
+    compiled_otherwise = model(lambda a, b: np.matmul(a, b.T))
+    assert_same_model(compiled_otherwise.fit(ROWS[:100], checkpoint=tmp_path / "c"), first)
 
 
 def test_a_hurried_sample_does_not_serve_a_patient_fit(tmp_path):

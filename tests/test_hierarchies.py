@@ -152,10 +152,6 @@ def rectilinear():
     return "r.zarr"
 
 
-HAS_RECTILINEAR = hasattr(zarr.Array, "read_chunk_sizes")
-
-
-@pytest.mark.skipif(not HAS_RECTILINEAR, reason="this zarr has only regular chunks")
 def test_rectilinear_chunks(capsys):
     with zarr.config.set({"array.rectilinear_chunks": False}):
         assert_array_equal(read(rectilinear()), ROWS)
@@ -170,7 +166,7 @@ def test_rectilinear_chunks(capsys):
 def test_a_new_process_finds_filters_and_chunk_grids():
     hdf5plugin.register(force=True)  # netCDF4's Blosc cannot write here, if that was imported first
     with zarr.config.set({"array.rectilinear_chunks": False}):
-        places = [filtered(**hdf5plugin.Blosc()), *([rectilinear()] if HAS_RECTILINEAR else [])]
+        places = [filtered(**hdf5plugin.Blosc()), rectilinear()]
         sources = pickle.dumps([open_data(place).source for place in places])
     script = (
         "import netCDF4, pickle, sys\n"  # it brings filters for its own copy of HDF5

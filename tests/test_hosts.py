@@ -170,7 +170,7 @@ def test_every_server_requires_tls(cluster):
             else:
                 line.sendall(b"plain words")
             return line.recv(1000)
-        except (ssl.SSLError, ConnectionError):
+        except ssl.SSLError, ConnectionError:
             return b""
         finally:
             line.close()

@@ -173,13 +173,17 @@ def test_each_read_looks_at_the_store_anew(zarr_format):
 def test_a_read_stays_within_its_memory(chunks, codec):
     rows = np.random.default_rng(0).integers(256, size=(8192, 64), dtype=np.uint8)
     path = Path(store("x.zarr", rows, chunks=chunks, compressors=codec)).absolute()
-    for table in map(dkcode.open_data, (path, counted(path)[0])):
-        rows_of(table)
+
+    def peak(table):
         tracemalloc.start()
         rows_of(table, 100, 4196)
-        peak = tracemalloc.get_traced_memory()[1]
+        most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        assert peak < table.source.read_bytes(4096) + 2**17  # and the codec's own small buffers
+        return most
+
+    for table in map(dkcode.open_data, (path, counted(path)[0])):
+        least = min(peak(table) for _ in range(4))  # other threads are traced too
+        assert least < table.source.read_bytes(4096) + 2**17  # and the codec's own small buffers
 
 
 def test_a_large_block_is_like_any_other():

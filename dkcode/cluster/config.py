@@ -100,7 +100,7 @@ def _checked(given: Any) -> Config:
         parse, expected = _VALUES.get(key, (plain_word, f"one word of {_WORD_CHARACTERS}"))
         try:
             values[key] = parse(text)
-        except (ValueError, TypeError, KeyError, AttributeError, IndexError):
+        except ValueError, TypeError, KeyError, AttributeError, IndexError:
             raise ValueError(f"{key} must be {expected}.") from None
     for key in ("workers", "threads", "memory") if kind in ("slurm", "pbs") else ():
         if key not in values:

@@ -138,7 +138,7 @@ class Table:
             return self.with_rows(Table(self.opened).to_dask()[rows])
         return self.to_dask()[index]
 
-    def with_rows(self, raw: da.Array) -> "Table":
+    def with_rows(self, raw: da.Array) -> Table:
         """`raw` holds some of the rows as they were read, before any dropping or scaling."""
         base = self.opened.source
         source = DaskSource(raw, base.row_entries if base.is_sparse else None)

@@ -193,6 +193,6 @@ def _storable(name: str, value: Any) -> Any:
         return value
     try:
         array = np.asarray(dense(value), dtype=getattr(value, "dtype", float))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise ValueError(f"{name} must be a name, a number or an array, not {value!r}.") from None
     return array.tolist() if array.dtype == object else array

@@ -1,5 +1,6 @@
 """The parameters of a kernel, which both kernel estimators have."""
 
+import sysconfig
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -118,8 +119,9 @@ converged_ : bool
             raise TypeError(f"{type(self).__name__} takes dense rows, not sparse ones. {remedy}")
 
     def _identity(self) -> dict[str, Any]:
-        checksum = code_checksum(self.kernel)
-        return super()._identity() | {"the checksum of the kernel's code": checksum}
+        # Each Python compiles the same source to other instructions.
+        name = f"the checksum of the kernel's code under Python {sysconfig.get_python_version()}"
+        return super()._identity() | {name: code_checksum(self.kernel)}
 
     def _saved_parameters(self) -> dict[str, Any]:
         own = {} if isinstance(self.kernel, str) else describe_part("kernel", self.kernel)

@@ -38,7 +38,7 @@ class Result:
     #: Reasons why it may not be what was meant.
     doubts: Sequence[Warning] = ()
     #: Of a fit in a kernel's space: the spec and the result of the fit to the rows' features.
-    inner: "tuple[Spec, Result] | None" = None
+    inner: tuple[Spec, Result] | None = None
 
 
 class Route(NamedTuple):

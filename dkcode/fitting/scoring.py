@@ -22,7 +22,7 @@ def score(problems: Problems, states: list[State], blocks: Blocks, run: Run) -> 
 
     found = scores(atoms := [state.atoms for state in states], run := run.stage("score"))
     if not problems[-1].objective.codebook.is_exact:  # the last atoms may not be the best
-        best = list(map(_best_atoms, states, found))
+        best = list(map(_best_atoms, states, found, strict=True))
         if any(new is not old for new, old in zip(best, atoms, strict=True)):
             atoms, found = best, scores(best, run.part("again"))
     return [

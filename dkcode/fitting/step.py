@@ -35,11 +35,11 @@ class State(NamedTuple):
     #: A step at which an escape has chosen to act again.
     next_escape: int | None = None
     #: If `atoms` were extrapolated: the state before that, and how far the next leap may go.
-    before_leap: "State | None" = None
+    before_leap: State | None = None
     reach: float | None = None
 
     @classmethod
-    def at(cls, atoms: np.ndarray) -> "State":
+    def at(cls, atoms: np.ndarray) -> State:
         return cls(atoms, atoms)
 
     @property
@@ -183,7 +183,7 @@ def reader(blocks: Blocks, run: Run, anchor: Anchor | None = None) -> Read:
         if not anchor:
             return found
         earlier = (anchor.at(atoms).scaled(len(which) / len(blocks)) for _, atoms in fits)
-        return list(map(add, found, earlier))
+        return list(map(add, found, earlier, strict=True))
 
     return read
 

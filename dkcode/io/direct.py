@@ -57,7 +57,7 @@ class DirectArray:
     def _read(self, region: list[range], encoding: _Encoding) -> tuple[np.ndarray, Any]:
         """Return the values, and the array's metadata if it came with them and vouches for them."""
         values = _empty([len(along) for along in region], self.dtype)
-        grid, targets, sources = zip(*map(_cut, region, self._chunks), strict=True)
+        grid, targets, sources = zip(*map(_cut, region, self._chunks, strict=True), strict=True)
         requests = self._requests(list(product(*grid)), encoding)
         views = map(values.__getitem__, product(*targets))
         pieces = list(zip(requests, views, product(*sources), strict=True))
@@ -150,7 +150,7 @@ def _cut(along: range, size: int) -> tuple[range, list[slice], list[slice]]:
 def _encoding_of(array: zarr.Array) -> _Encoding | None:
     """None stands for anything unusual, such as filters."""
     metadata: Any = array.metadata
-    fills_gaps = getattr(getattr(array, "config", None), "read_missing_chunks", True)
+    fills_gaps = array.config.read_missing_chunks
     is_usual = lost_chunks.is_zarrs_own(array) and has_regular_chunks(array) and fills_gaps
     if not (is_usual and array.ndim and array.dtype.kind in "biuf"):
         return None

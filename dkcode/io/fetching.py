@@ -58,7 +58,7 @@ def _from_file(path: str, part: RangeByteRequest | SuffixByteRequest | None) -> 
     """With few calls, as each gives up the GIL and must wait to get it back."""
     try:
         file = os.open(path, os.O_RDONLY)
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         return None
     try:
         start, end = _ends(part, os.fstat(file).st_size)
@@ -113,14 +113,16 @@ async def _all_of(array: zarr.Array, requests: Sequence[Request]) -> list[Any]:
     turns = asyncio.Semaphore(tuning.REQUESTS_A_READ)
 
     async def get(key: str, part: Any) -> Content | None:
+        file = array.store_path / key
         async with turns:
-            found = await (array.store_path / key).get(buffer_prototype, part)
+            # fsspec refuses a web server's answer if it is the whole file in place of a part.
+            try:
+                found, wanted = await file.get(buffer_prototype, part), None
+            except ValueError:
+                found, wanted = await file.get(buffer_prototype), part
         if found is None:
             return None
-        content = found.as_numpy_array().data
-        # Some web servers send the whole file, whatever is asked of them.
-        is_whole = not isinstance(part, RangeByteRequest) or len(content) > part.end - part.start
-        return content[slice(*_ends(part, len(content)))] if is_whole else content
+        return found.as_numpy_array().data[slice(*_ends(wanted, len(found)))]
 
     tasks = [asyncio.create_task(get(*request)) for request in requests]
     try:

@@ -30,7 +30,7 @@ class Folder:
     def is_file(self) -> bool:
         return bool(self._system.isfile(self._root))
 
-    def parent(self) -> "Folder | None":
+    def parent(self) -> Folder | None:
         if self.is_local:
             return None if self.place == "/" else Folder(str(Path(self.place).parent))
         above = self.place.rpartition("/")[0]
@@ -59,7 +59,7 @@ class Folder:
     def read(self, name: str) -> bytes | None:
         try:
             return self._system.cat_file(self._path(name))
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        except FileNotFoundError, NotADirectoryError, IsADirectoryError:
             return None
 
     def write(self, name: str, content: bytes | memoryview) -> None:
@@ -81,7 +81,7 @@ class Folder:
             Path(self._root, parent).mkdir(exist_ok=True)
         Path(self._path(name)).replace(self._path(new_name))
 
-    def copy_from(self, other: "Folder", name: str, new_name: str) -> None:
+    def copy_from(self, other: Folder, name: str, new_name: str) -> None:
         self._system.cp_file(other._path(name), self._path(new_name))
 
     def remove(self, name: str) -> None:

@@ -153,7 +153,7 @@ class Grid(NamedTuple):
 
     def _by_column(self, own: Coordinate) -> np.ndarray:
         values = own.values.transpose([own.dims.index(dim) for dim in self.dims if dim in own.dims])
-        absent = [axis for axis, dim in enumerate(self.dims) if dim not in own.dims]
+        absent = tuple(axis for axis, dim in enumerate(self.dims) if dim not in own.dims)
         return np.broadcast_to(np.expand_dims(values, absent), self.shape).ravel()
 
 

@@ -138,10 +138,7 @@ def _is_sharded(array: zarr.Array) -> bool:
 
 def _grid(array: zarr.Array) -> tuple[int, ...]:
     """How many chunks, or shards, there are along each axis."""
-    if hasattr(array, "write_chunk_sizes"):  # this zarr has chunks of unequal sizes
-        return tuple(map(len, array.write_chunk_sizes))
-    sizes = array.shards or array.chunks
-    return tuple(-(-total // size) for total, size in zip(array.shape, sizes, strict=True))
+    return tuple(map(len, array.write_chunk_sizes))
 
 
 def _written_grid(array: zarr.Array) -> tuple[int, ...]:
@@ -175,7 +172,7 @@ def _may_be_all_zeros(array: zarr.Array) -> bool:
     other = "indptr" if part == "indices" else "indices"
     try:
         size = zarr.open_array(array.store, path=f"{folder}/{other}", mode="r").size
-    except (BaseZarrError, FileNotFoundError):
+    except BaseZarrError, FileNotFoundError:
         return False
     return array.size < size if part == "indices" else size == 0
 
@@ -221,7 +218,7 @@ def _sizes(
 def _file_size(path: str) -> int | None:
     try:
         return os.stat(path).st_size  # noqa: PTH116
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         return None
 
 

@@ -17,20 +17,24 @@ _ABSENT = 2**64 - 1
 
 
 def has_usual_index(sharding: Any) -> bool:
-    is_usual = sharding.index_codecs == (BytesCodec(endian="little"), Crc32cCodec())
-    return is_usual and hasattr(numcodecs, "CRC32C")  # only if it finds a library for that
+    return bool(sharding.index_codecs == (BytesCodec(endian="little"), Crc32cCodec()))
 
 
 def locate(array: Any, places: Sequence[tuple[int, ...]]) -> list[Request | None]:
     """The request for the chunk at each place of the grid, or None if it is not stored."""
-    counts = tuple(map(floordiv, array.shards, array.chunks))
-    keys = [array.metadata.encode_chunk_key(tuple(map(floordiv, at, counts))) for at in places]
+    counts = tuple(map(floordiv, array.shards, array.chunks, strict=True))
+    keys = [
+        array.metadata.encode_chunk_key(tuple(map(floordiv, at, counts, strict=True)))
+        for at in places
+    ]
     tables = _tables(array, list(dict.fromkeys(keys)), counts)
     requests: list[Request | None] = []
     for key, place in zip(keys, places, strict=True):
         table = tables.get(key)
         start, n_bytes = (
-            (_ABSENT, 0) if table is None else table[tuple(map(mod, place, counts))].tolist()
+            (_ABSENT, 0)
+            if table is None
+            else table[tuple(map(mod, place, counts, strict=True))].tolist()
         )
         requests.append(
             None if start == _ABSENT else (key, RangeByteRequest(start, start + n_bytes))
@@ -42,7 +46,7 @@ def _tables(array: zarr.Array, keys: list[str], counts: tuple[int, ...]) -> dict
     """For each shard that is stored, the offset and the length of each chunk."""
     sharding: Any = array.metadata.codecs[0]  # type: ignore[union-attr]
     n_bytes = 16 * prod(counts) + 4
-    is_at_end = getattr(sharding.index_location, "value", sharding.index_location) == "end"
+    is_at_end = sharding.index_location == "end"
     part = SuffixByteRequest(n_bytes) if is_at_end else RangeByteRequest(0, n_bytes)
     contents = zip(keys, fetch(array, [(key, part) for key in keys]), strict=True)
     checksum = numcodecs.CRC32C(location="end")

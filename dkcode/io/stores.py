@@ -41,8 +41,8 @@ def open_store(array: zarr.Array) -> zarr.Array:
     if isinstance(array.store, LocalStore) and not array.store.root.is_absolute():
         array = zarr.open_array(array.store.root.absolute(), path=array.path, mode="r")
     elif type(array) is zarr.Array and (store := quickened(array.store)) is not array.store:
-        config = getattr(array, "config", None)  # early versions of zarr do not show it
-        array = zarr.Array(zarr.AsyncArray(array.metadata, StorePath(store, array.path), config))
+        path = StorePath(store, array.path)
+        array = zarr.Array(zarr.AsyncArray(array.metadata, path, array.config))
     _require_finished(array, array)
     return lost_chunks.checked(array, describe(array))
 
@@ -105,7 +105,7 @@ class _NamedArray:
     def __getitem__(self, index: Any) -> Any:
         try:
             return self._array[index]
-        except (OSError, MemoryError):
+        except OSError, MemoryError:
             raise
         except Exception as error:  # each codec has its own kinds
             cause = str(error) or repr(error)
@@ -123,7 +123,7 @@ def shares_to_confirm(arrays: list[zarr.Array]) -> Iterator[list[zarr.Array]]:
 def local_path(array: zarr.Array) -> Path | None:
     """Where the array lies in the file system, if it does."""
     store = inner_store(array)
-    return Path(store.path) if isinstance(store, ZipStore) else local_folder(array)
+    return store.path if isinstance(store, ZipStore) else local_folder(array)
 
 
 def place_of(array: zarr.Array) -> str:

@@ -147,11 +147,11 @@ class Moments:
         sums = {name: factor * getattr(self, name) for name in ("weight", "scatter", "trace")}
         return self if factor == 1 else replace(self, **sums)
 
-    def whole(self) -> "Moments":
+    def whole(self) -> Moments:
         """Return moments whose `scatter` and `trace` stand for all of C, as these already do."""
         return self
 
-    def about_zero(self) -> "Moments":
+    def about_zero(self) -> Moments:
         """Return the moments about the origin, for uncentred PCA."""
         mean, probed_mean, weight = self.mean, self.probed_mean, self.weight
         scatter = add_outer(self.scatter.copy(), weight * mean, probed_mean)

@@ -77,7 +77,7 @@ class Objective:
         """For rows of this width and this many stored entries: the same in the atoms' space."""
         return width, n_entries
 
-    def on_sample(self) -> tuple["Objective", float]:
+    def on_sample(self) -> tuple[Objective, float]:
         """The objective for a sample in the atoms' space, and the mean loss that it cannot see."""
         return self, 0.0
 

@@ -149,7 +149,7 @@ class Score:
         return self.loss + 2 * self.penalty
 
     def __add__(self, other: Self) -> Self:
-        return type(self)(*map(add, vars(self).values(), vars(other).values()))
+        return type(self)(*map(add, vars(self).values(), vars(other).values(), strict=True))
 
 
 def totals_of(rows: Rows, weights: np.ndarray, squares: np.ndarray) -> np.ndarray:

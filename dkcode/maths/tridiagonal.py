@@ -19,10 +19,7 @@ def by_tridiagonal(
         return None
     room = int(dsytrd_lwork(size, lower=True)[0])
     packed, diagonal, beside, scales, _ = dsytrd(matrix.T, lower=True, lwork=room)
-    try:
-        values, vectors = eigh_tridiagonal(diagonal, beside)
-    except np.linalg.LinAlgError:  # the method of older SciPy can fail on close eigenvalues
-        return None
+    values, vectors = eigh_tridiagonal(diagonal, beside, lapack_driver="stevd")
     values = np.maximum(values[::-1][:most], 0)
     rows = vectors.T[::-1][: min(count(values), most)].copy()
     del vectors

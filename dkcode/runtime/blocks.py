@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import dask.array as da
 import numpy as np
@@ -24,9 +24,8 @@ from dkcode.runtime.run import Run
 from dkcode.runtime.tasks import BlockJob, as_tuple
 
 #: Anything that adds with +. Tuples join, so a 1-tuple for each block lists them in order.
-Summary = TypeVar("Summary")
 Prepare = Callable[[Block], Block] | None
-OfBlock = Callable[[Block], Summary]
+type OfBlock[Summary] = Callable[[Block], Summary]
 #: The numbers of some blocks, or None for all.
 Which = Sequence[int] | None
 
@@ -84,7 +83,7 @@ class Blocks:
         weights, also = self._persisted(self.reads[1], run) if self.weights else (self.reads[1], [])
         return replace(blocks, reads=(rows, weights), _kept=kept + also)
 
-    def recut(self, n_blocks: int, run: Run) -> "Blocks":
+    def recut(self, n_blocks: int, run: Run) -> Blocks:
         """The same rows in even blocks. The job's demand must allow for their size."""
         plan = replace(self.plan, edges=even_edges(self.n_rows, n_blocks))
         return self.cut(self.source, self.weights, plan, self.executor, self.prepare).opened(run)
@@ -112,7 +111,9 @@ class Blocks:
         count = min(max(round(share * len(self)), 1), len(self))
         return [(2 * place + 1) * len(self) // (2 * count) for place in range(count)]
 
-    def reduce(self, summarise: OfBlock[Summary], run: Run, which: Which = None) -> Summary:
+    def reduce[Summary](
+        self, summarise: OfBlock[Summary], run: Run, which: Which = None
+    ) -> Summary:
         """Add up the summaries of all blocks, or of those listed, always in the same order."""
         which = self._begin(run, which)
         job = self._job(summarise, checks=not (self.is_sample or self._checked.issuperset(which)))
@@ -126,7 +127,9 @@ class Blocks:
         """Do several reductions from the same reads."""
         return self.reduce(partial(_each, functions), run, which).summaries
 
-    def reduce_weights(self, summarise: Callable[[int, np.ndarray], Summary], run: Run) -> Summary:
+    def reduce_weights[Summary](
+        self, summarise: Callable[[int, np.ndarray], Summary], run: Run
+    ) -> Summary:
         """Add up a function of each block's first row number and weights. No row is read."""
         return self._add_up(summarise, self.reads[1:], range(len(self)), run.aside())
 

@@ -28,7 +28,7 @@ def configured_limit() -> int | None:
         return None
     try:
         limit = parse_bytes(setting)
-    except (ValueError, TypeError, AttributeError):
+    except ValueError, TypeError, AttributeError:
         limit = 0
     if limit <= 0:
         raise ValueError(f"The memory limit must be a size such as '2GB', not {setting!r}.")

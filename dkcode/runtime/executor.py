@@ -23,7 +23,7 @@ from dkcode.runtime.plan import Plan
 
 #: A result that stays where tasks run. It can be an argument of later calls.
 Kept = Any
-Stretches = Generator[tree.PartialSum, None, None]
+Stretches = Generator[tree.PartialSum]
 
 
 class Executor:
@@ -44,7 +44,7 @@ class Executor:
     def n_threads(self) -> int:
         return self._max_tasks
 
-    def limited(self, max_tasks: int) -> "Executor":
+    def limited(self, max_tasks: int) -> Executor:
         """Run no more tasks at once in the client than its memory holds."""
         if max_tasks >= self._max_tasks:
             return self
@@ -52,13 +52,11 @@ class Executor:
         other._max_tasks = max_tasks
         return other
 
-    def for_steps(
-        self, cut: Hashable, blocks: Sequence[Any], n_groups: int, work: int
-    ) -> "Executor":
+    def for_steps(self, cut: Hashable, blocks: Sequence[Any], n_groups: int, work: int) -> Executor:
         """For many steps of this much work on a sample here. `blocks` has each one's arguments."""
         return self.here()
 
-    def here(self) -> "Executor":
+    def here(self) -> Executor:
         """For rows that lie in this process."""
         return Executor(n_threads=self.own_threads)
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable
 from copy import copy
 from math import inf
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -56,24 +56,24 @@ class Journal:
 
     # A stage that runs in another process has a journal of its own.
 
-    def ahead(self) -> "Journal":
+    def ahead(self) -> Journal:
         """The entries of the stages that have not begun, in portable form."""
         other = Journal({key: own for key, own in self.entries.items() if key not in self._entered})
         other.rows_read = self.rows_read
         return other
 
-    def anew(self, changed: Callable[[], None]) -> "Journal":
+    def anew(self, changed: Callable[[], None]) -> Journal:
         """The same entries, for stages that begin again."""
         other = Journal(self.entries, changed)
         other.rows_read = self.rows_read
         return other
 
-    def portable(self) -> "Journal":
+    def portable(self) -> Journal:
         other = copy(self)
         other._changed = None
         return other
 
-    def adopt(self, other: "Journal", has_ended: bool) -> None:
+    def adopt(self, other: Journal, has_ended: bool) -> None:
         """Take what has become of the entries that were `ahead`."""
         if not self._changed:
             return
@@ -84,8 +84,7 @@ class Journal:
             self._changed()
 
 
-State = TypeVar("State")
-Observer = Callable[[State], None]
+type Observer[State] = Callable[[State], None]
 
 
 def ignore(state: object) -> None:
@@ -118,7 +117,7 @@ class Clock:
         if self._so_far and self.seconds_left < 0:
             raise OutOfTime
 
-    def best_effort(self, work: Callable[[], State]) -> State:
+    def best_effort[State](self, work: Callable[[], State]) -> State:
         """Return the work's result; or, if time runs out or the user interrupts, that so far."""
         try:
             return work()
@@ -177,7 +176,7 @@ class Run:
     def next_seed(self) -> int:
         return int(self.rng.integers(2**63))
 
-    def iterate(
+    def iterate[State](
         self,
         step: Callable[[State], State],
         state: State,
@@ -196,7 +195,7 @@ class Run:
                 return state
             record(state := step(state))
 
-    def once(self, work: Callable[[Self], State]) -> State:
+    def once[State](self, work: Callable[[Self], State]) -> State:
         """Do this stage's work, unless the checkpoint has its result."""
         result: Any
         result, record = self.resume(None)

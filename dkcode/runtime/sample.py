@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from dask.sizeof import sizeof
@@ -18,7 +18,6 @@ from dkcode.runtime.executor import Kept
 from dkcode.runtime.plan import Plan, even_edges
 from dkcode.runtime.run import Observer, Run, ignore
 
-Result = TypeVar("Result")
 RowsOfRows = Callable[[np.ndarray], np.ndarray]
 
 
@@ -62,16 +61,16 @@ class Drawn(ABC):
         return self.shape[0]
 
     @abstractmethod
-    def visit(
+    def visit[Result](
         self,
-        stage: Callable[["Sample", Run, Observer], Result],
+        stage: Callable[[Sample, Run, Observer], Result],
         run: Run,
         observe: Observer = ignore,
     ) -> Result:
         """Run a stage where the rows are. It, its states and its result must be portable."""
 
     @abstractmethod
-    def mapped(self, function: RowsOfRows, width: int, run: Run) -> "Drawn":
+    def mapped(self, function: RowsOfRows, width: int, run: Run) -> Drawn:
         """Apply a function of dense rows."""
 
     def fetched(self, n_rows: int, run: Run) -> Weighted:
@@ -104,7 +103,9 @@ class Sample(Drawn):
     def __sizeof__(self) -> int:
         return sizeof(tuple(self.held))
 
-    def visit(self, stage: Callable[..., Result], run: Run, observe: Observer = ignore) -> Result:
+    def visit[Result](
+        self, stage: Callable[..., Result], run: Run, observe: Observer = ignore
+    ) -> Result:
         return stage(self, run, observe)
 
     def thinned(self, n_rows: int) -> Self:
@@ -147,7 +148,9 @@ class SampleOnWorker(Drawn):
     shape: tuple[int, int]
     is_whole: bool
 
-    def visit(self, stage: Callable[..., Result], run: Run, observe: Observer = ignore) -> Result:
+    def visit[Result](
+        self, stage: Callable[..., Result], run: Run, observe: Observer = ignore
+    ) -> Result:
         return visits.visit(self.kept, stage, run, observe)
 
     def mapped(self, function: RowsOfRows, width: int, run: Run) -> Self:

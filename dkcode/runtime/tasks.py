@@ -149,5 +149,5 @@ def _reading(
 
 @cache
 def _readers(process: int) -> ThreadPoolExecutor:
-    """They stay: under Python 3.11, threads that come and go can freeze dask's profiler."""
+    """They stay, as threads that come and go cost time, and can freeze dask's profiler."""
     return ThreadPoolExecutor(sys.maxsize, "dkcode-reader")  # the plans limit the reads

@@ -23,7 +23,7 @@ class Several:
     summaries: tuple[Any, ...]
 
     def __add__(self, other: Self) -> Self:
-        return type(self)(tuple(map(add, self.summaries, other.summaries)))
+        return type(self)(tuple(map(add, self.summaries, other.summaries, strict=True)))
 
 
 class PartialSum(NamedTuple):

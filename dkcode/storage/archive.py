@@ -4,7 +4,7 @@ import json
 import zipfile
 from collections.abc import Callable
 from math import prod
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,6 @@ from dkcode._version import __version__
 from dkcode.io.formats.arrays import npy_header
 from dkcode.storage.atomic import replacing
 
-Content = TypeVar("Content")
 Arrays = dict[str, np.ndarray]
 
 # dkcode stores arrays as they are, but a user may zip them again. A file may unpack to this much,
@@ -37,7 +36,9 @@ class Format(NamedTuple):
         with replacing(place, self.mode if mode is None else mode) as file:
             np.savez(file, allow_pickle=False, header=np.array(text.encode()), **arrays)
 
-    def read(self, place: places.Place, parse: Callable[[dict, Arrays], Content]) -> Content:
+    def read[Content](
+        self, place: places.Place, parse: Callable[[dict, Arrays], Content]
+    ) -> Content:
         (system, path), name = places.file_system(place), places.shown(place)
         if not system.exists(path):
             raise FileNotFoundError(f"There is no {self.noun} at {name}: the path does not exist.")

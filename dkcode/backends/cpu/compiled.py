@@ -77,7 +77,7 @@ def _compile(function: Callable[..., Any], kinds: tuple[Any, ...], written: int)
         # Two unlocked writers can corrupt numba's cache.
         with FileLock(Path(dispatcher.stats.cache_path) / "compile.lock"):
             dispatcher.compile(signature)
-    except (RuntimeError, OSError):  # no folder is writable, the disk is full, or it has no locks
+    except RuntimeError, OSError:  # no folder is writable, the disk is full, or it has no locks
         if not dispatcher.signatures:
             dispatcher = _entry(function)
             dispatcher.compile(signature)

@@ -78,7 +78,7 @@ class KernelCodingSpec(KernelSpec):
         outside = blocks.reduce(partial(_sum_outside, features), run.stage("outside"))
         mapped = embedded(rows, features, self.check)
         found = fits.fit(inners, mapped, blocks.weights, run.part("inner"))
-        results = map(partial(self._result, features), inners, found)
+        results = map(partial(self._result, features), inners, found, strict=True)
         outside /= blocks.total_weight
         return [with_stream(with_outside(result, outside), drawn, blocks) for result in results]
 

@@ -158,7 +158,7 @@ def _from_metadata(read: Callable[[], Any]) -> Any:
     """zarr raises plain errors for the codecs, types and grids that it does not know."""
     try:
         return read()
-    except (json.JSONDecodeError, UnicodeDecodeError, FileNotFoundError):
+    except json.JSONDecodeError, UnicodeDecodeError, FileNotFoundError:
         raise
     except (ValueError, TypeError, KeyError) as error:
         if "array.rectilinear_chunks" in str(error):
@@ -226,7 +226,7 @@ def _coordinates_beside(array: zarr.Array) -> Any:
     def find(name: str) -> Variable | None:
         try:
             return variable(zarr.open_array(store, path=f"{parent}/{name}", mode="r"))
-        except (FileNotFoundError, BaseZarrError):
+        except FileNotFoundError, BaseZarrError:
             return None
 
     if (own := variable(array)) is None:

@@ -146,5 +146,5 @@ def _is_as_stored(data: Any) -> bool:
             labels = {name: data[name].values for name in stored.indexes if name in data.coords}
             stored = stored.sel(labels).transpose(*data.dims)
             return stored.shape == data.shape and stored.variable.equals(data.variable)
-    except (KeyError, ValueError, OSError):  # renamed, relabelled, or from a group
+    except KeyError, ValueError, OSError:  # renamed, relabelled, or from a group
         return False

@@ -71,7 +71,7 @@ def _variables_of(place: str) -> dict[str, Variable]:
     return _variables_in(partial(_open_remote, remote), _RemoteArray)
 
 
-def _variables_in(open_file: Callable[[], Any], kind: type["_Array"]) -> dict[str, Variable]:
+def _variables_in(open_file: Callable[[], Any], kind: type[_Array]) -> dict[str, Variable]:
     def within(group: Any, prefix: str) -> Iterator[tuple[str, Variable]]:
         for name, own in group.variables.items():
             attributes = {attribute: own.getncattr(attribute) for attribute in own.ncattrs()}

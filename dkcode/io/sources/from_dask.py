@@ -81,7 +81,9 @@ class DaskSource(Source):
             ]
             return Task(None, _join, self.is_sparse, cuts, to_confirm, *chunks)
 
-        return Reads(list(map(read, blocks, stores.shares_to_confirm(self._stores))), graph)
+        return Reads(
+            list(map(read, blocks, stores.shares_to_confirm(self._stores), strict=False)), graph
+        )
 
 
 def has_shuffle(keys: Iterable[Hashable]) -> bool:

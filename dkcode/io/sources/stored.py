@@ -57,7 +57,7 @@ def _read(source: StoredSource, start: int, stop: int) -> Rows:
             for array in source.zarr_arrays:
                 require_visible(array)
             return rows
-        except (BadRows, MemoryError):
+        except BadRows, MemoryError:
             raise
         except Exception as error:  # codecs and network clients raise their own kinds
             is_missing, cause = isinstance(error, FileNotFoundError), cause_of(error)

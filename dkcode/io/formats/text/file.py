@@ -45,7 +45,7 @@ class TextFile(NamedTuple):
         return (text.encode() for text in codecs.iterdecode(stored, self.encoding, "replace"))
 
 
-def stored_chunks(place: str) -> Generator[bytes, None, None]:
+def stored_chunks(place: str) -> Generator[bytes]:
     """Read it from start to end, and unzip it. Every chunk but the last is full."""
     system, path = places.file_system(place)
     with ExitStack() as stack:

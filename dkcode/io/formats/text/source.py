@@ -38,7 +38,7 @@ class Extent(NamedTuple):
     n_rows: int
 
     @classmethod
-    def of(cls, piece: Piece, n_rows: int) -> "Extent":
+    def of(cls, piece: Piece, n_rows: int) -> Extent:
         return cls(piece.offset, len(piece.text), piece.first_line, crc32(piece.text), n_rows)
 
 
