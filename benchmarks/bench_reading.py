@@ -22,7 +22,7 @@ from workloads import stored
 _BLOCK_ROWS = 2**17  # 32 MB of patches
 _PASSES = CPU_COUNT  # so that each thread reads as many blocks, on any machine
 _DELAY_SECONDS = 0.05
-_SIZES = {2**25: "32 MB", 2**20: "1 MB", 2**18: "256 kB"}
+SIZES = {2**25: "32 MB", 2**20: "1 MB", 2**18: "256 kB"}
 
 
 def reading(n_rounds):
@@ -30,11 +30,10 @@ def reading(n_rounds):
     for chunk_bytes in (2**25, 2**18):
         path = stored("patches", chunk_bytes)
         n_bytes = _PASSES * zarr.open_array(path, mode="r").nbytes
-        readers = {"the codec alone": _codec, "dkcode": _dkcode, "zarr": _zarr}
-        timed = race({name: partial(_passes, own, path) for name, own in readers.items()}, n_rounds)
+        timed = race({name: partial(_passes, own, path) for name, own in READERS.items()}, n_rounds)
         for name, runs in timed.items():
             rate, share = n_bytes / median(runs.seconds), timed["the codec alone"].ratios_to(runs)
-            rows.append([_SIZES[chunk_bytes], name, f"{rate / 1e9:.2f}", f"{median(share):.0%}"])
+            rows.append([SIZES[chunk_bytes], name, f"{rate / 1e9:.2f}", f"{median(share):.0%}"])
     header = ["chunks", "reader", f"GB/s on {CPU_COUNT} threads", "of the codec's rate"]
     print_table("Reading the patches, zstd", header, rows)
 
@@ -73,8 +72,11 @@ def _zarr(path):
     return [partial(array.__getitem__, slice(*block)) for block in pairwise(_edges(path))]
 
 
-def _call(read):
-    read()  # and drop the rows
+READERS = {"the codec alone": _codec, "dkcode": _dkcode, "zarr": _zarr}
+
+
+def drop_rows(read):
+    read()
 
 
 def _passes(reader, path, seed, warm_up):
@@ -82,7 +84,7 @@ def _passes(reader, path, seed, warm_up):
 
     def read_all():
         with ThreadPoolExecutor(CPU_COUNT) as pool:
-            list(pool.map(_call, reads))
+            list(pool.map(drop_rows, reads))
 
     return read_all
 
@@ -102,7 +104,7 @@ def latency(n_rounds):
             ratios = runs[far].ratios_to(runs[near])
             seconds = [f"{median(own.seconds):.2f}" for own in runs.values()]
             spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-            rows.append([_SIZES[chunk_bytes], *seconds, f"{median(ratios):.2f}×", spread])
+            rows.append([SIZES[chunk_bytes], *seconds, f"{median(ratios):.2f}×", spread])
     delayed = f"with {1000 * _DELAY_SECONDS:.0f} ms a request"
     header = ["chunks", "seconds", delayed, "ratio", "by round"]
     print_table("PCA of the patches, from S3 on loopback", header, rows)

@@ -17,7 +17,7 @@ from workloads import CACHE, documents, load, patch_store, stored
 
 def threads(n_rounds):
     counts, table = sorted({1, 2, CPU_COUNT}), []
-    for name, model, rows in _default_fits():
+    for name, model, rows in default_fits():
         fit = partial(model.fit, rows())
         fit()
         times = _in_turns(fit, [{"num_workers": count} for count in counts], 2 * n_rounds + 1)
@@ -30,7 +30,7 @@ def threads(n_rounds):
 def on_workers(n_rounds):
     path, table = patch_store(4 if n_rounds > 1 else 1), []
     with workers(CPU_COUNT, memory=psutil.virtual_memory().total * 4 // 5 // CPU_COUNT) as client:
-        for name, model, data in _solvers(path):
+        for name, model, data in solvers(path):
             model.fit(data)  # compiles
             found = set()
 
@@ -104,7 +104,7 @@ def _ratio(times, others):
     return median(np.divide(times, others))
 
 
-def _default_fits():
+def default_fits():
     """The first does little but products, and so shows what the cores can give."""
     import dkcode
 
@@ -135,7 +135,7 @@ def _default_fits():
     yield "NMF, the same", dkcode.NMF(32, **seeded), rows
 
 
-def _solvers(path):
+def solvers(path):
     import dkcode
 
     seeded, first = {"random_state": 0}, load("patches", "r")[:256].copy()

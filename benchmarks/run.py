@@ -7,6 +7,7 @@ from importlib.metadata import version
 import fair_blas  # noqa: F401  sets the environment that NumPy and the peers read on import
 
 # isort: split
+import bench_bounds
 import bench_certificates
 import bench_cluster
 import bench_costs
@@ -56,6 +57,9 @@ BENCHMARKS = {
     "terabyte": bench_costs.terabyte,
     "reading": bench_reading.reading,
     "latency": bench_reading.latency,
+    "many-threads": bench_bounds.many_threads,
+    "many-workers": bench_bounds.many_workers,
+    "many-readers": bench_bounds.many_readers,
     "checkpoints": bench_cluster.checkpoints,
     "kills": bench_cluster.kills,
     "many-blocks": bench_cluster.many_blocks,
