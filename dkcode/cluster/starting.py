@@ -21,6 +21,7 @@ from dkcode import places, tuning
 from dkcode.cluster.config import Config, plain_word, read_config
 from dkcode.extras import require
 from dkcode.runtime import machine_memory
+from dkcode.runtime.tls import contain_errors
 from dkcode.signals import stopping_on_signals
 
 # dask's dashboards and workers' web servers have no login, and listen everywhere by default.
@@ -38,6 +39,7 @@ def connect(cluster: places.Place) -> Iterator[Client]:
     A cluster that this starts is stopped on the way out; an existing one is left running.
     """
     config = read_config(cluster)
+    contain_errors()  # before any fit does, as workers come and go while a cluster starts
     with stopping_on_signals(), ExitStack() as stack:
         if config.wait is not None:
             stack.enter_context(dask.config.set({"dkcode.worker-timeout": config.wait}))

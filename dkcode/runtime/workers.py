@@ -87,6 +87,8 @@ class Workers:
         threads = self._client.nthreads()
         if new := sorted(threads.keys() - self._threads.keys()):
             self._require_our_version(new)
+            if new[0].startswith("tls://"):
+                self._contain_tls_errors(new)
         self._threads, self._called_at = threads, time.monotonic()
         if threads:
             self._empty_since = 0.0
@@ -115,6 +117,13 @@ class Workers:
                     f"The worker at {address} {has}, but this process runs {__version__}. "
                     "Install the same version on every worker and on the scheduler."
                 )
+
+    def _contain_tls_errors(self, addresses: list[str]) -> None:
+        from dkcode.runtime.tls import contain_errors
+
+        contain_errors()
+        self._client.run_on_scheduler(contain_errors)
+        self._client.run(contain_errors, workers=addresses, on_error="ignore")  # some may have left
 
 
 def _patience() -> float:
