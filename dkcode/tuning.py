@@ -355,7 +355,6 @@ def stand_in_rows(n_atoms: int, width: int) -> int:
 BLOCKS_A_THREAD = 64  # between two looks at a pass's sum: with fewer, threads would often wait
 # A task on a cluster reads at most this much, as a worker that dies takes its task's work along.
 TASK_BYTES = 2**30
-SHORTEST_TASKS_A_THREAD = 32  # no task has less of a thread's blocks: they then end within 3%
 BLOCKS_OF_LONG_START = 1024  # describing this many keeps the workers waiting for some 50 ms
 KEPT_GROUPS_A_THREAD = 2  # each is a task in every step, but a dead worker's can be shared out
 KEPT_GROUPS_IN_MEMORY = 8  # at least, in a thread's share: a worker that gets too many can spill
@@ -371,6 +370,11 @@ WORK_BEFORE_SHARING = 2**33  # in a process, so that a first small fit need not 
 ENTRY_WORK = 32  # of reading or writing an entry that is not in the nearest caches
 SPARSE_EFFORT = 8  # of a multiply-add in a sparse product
 STANDBY_LOOKS = 4000  # for a part, in a few milliseconds, which outlast the gaps within a step
+
+
+def shortest_task(n_blocks: int, n_threads: int) -> int:
+    """In blocks. A few threads then end within 3%. Hundreds would swamp the scheduler that way."""
+    return n_blocks // (min(max(1024 // n_threads, 8), 32) * n_threads)
 
 
 def visit_seconds(overhead: float) -> float:

@@ -103,7 +103,7 @@ def work_of(calls: Calls, monitor: Monitor) -> Work:
 def runs_of(calls: Calls, n_threads: int, longest: int) -> Iterator[slice]:
     """Cut calls into those of each task. The first are long, and the last even out the threads."""
     start, count = 0, len(calls.arguments)
-    shortest = count // (tuning.SHORTEST_TASKS_A_THREAD * n_threads)
+    shortest = tuning.shortest_task(count, n_threads)
     if not calls.needs(0).issubset(calls.upstream or ()):  # kept results decide where tasks run
         shortest = count
     while start < count:
