@@ -45,16 +45,21 @@ def many_workers(n_rounds):
     fits = list(solvers(path))[:4]
     on_threads = [chain_of(partial(model.fit, data), _MANY).length for _, model, data in fits]
     with workers(_MANY, memory="2GB") as client:
+        for _, model, _ in fits:
+            model.fit(stored("patches"))  # loads the compiled code
+        # Heartbeats and monitors cost CPU by the second, and sharing cores stretches the seconds.
+        idle = costs_of(partial(time.sleep, 10), client)["rest"]
         for (name, model, data), bound in zip(fits, on_threads, strict=True):
-            costs = costs_of(partial(model.fit(data).fit, data), client)
+            costs = costs_of(partial(model.fit, data), client)
             training = costs.pop("train").seconds if "train" in costs else 0
-            central = sum(own.client for own in costs.values())  # its process has the scheduler
-            parts = training, central, sum(own.workers for own in costs.values()) / _MANY
-            seconds = (f"{own:.2f}" for own in (*parts, sum(parts), bound))
-            table.append([name, *seconds, f"{sum(parts) / bound:.1f}"])
-    header = ["fit", "training", "client and scheduler", "a worker", "in all", "on threads"]
+            total = np.sum(list(costs.values()), axis=0)
+            net = idle._make(total - np.multiply(idle, total[0] / idle.seconds))
+            parts = net.client, net.workers / _MANY  # the client's process has the scheduler
+            ratios = ((training + join(parts)) / bound for join in (max, sum))
+            table.append([name, *(f"{own:.2f}" for own in (training, *parts, bound, *ratios))])
+    header = ["fit", "training", "client and scheduler", "a worker", "on threads"]
     title = f"Bounds for {_MANY} workers and threads on {path.name}, in seconds"
-    print_table(title, [*header, "ratio"], table)
+    print_table(title, [*header, "ratio if they overlap", "if not"], table)
 
 
 def many_readers(n_rounds):
