@@ -8,7 +8,7 @@ from statistics import median
 
 import dask
 import numpy as np
-from bench_cluster import workers
+from bench_costs import quiet_cluster
 from bench_reading import READERS, SIZES, drop_rows
 from bench_scaling import default_fits, solvers
 from timing import print_table, race, seconds_of
@@ -44,17 +44,15 @@ def many_workers(n_rounds):
     path, table = patch_store(4 if n_rounds > 1 else 1), []
     fits = list(solvers(path))[:4]
     on_threads = [chain_of(partial(model.fit, data), _MANY).length for _, model, data in fits]
-    with workers(_MANY, memory="2GB") as client:
+    # Shared cores stretch the seconds, for each of which a usual cluster's monitors cost CPU.
+    with quiet_cluster(_MANY) as client:
         for _, model, _ in fits:
             model.fit(stored("patches"))  # loads the compiled code
-        # Heartbeats and monitors cost CPU by the second, and sharing cores stretches the seconds.
-        idle = costs_of(partial(time.sleep, 10), client)["rest"]
         for (name, model, data), bound in zip(fits, on_threads, strict=True):
             costs = costs_of(partial(model.fit, data), client)
             training = costs.pop("train").seconds if "train" in costs else 0
-            total = np.sum(list(costs.values()), axis=0)
-            net = idle._make(total - np.multiply(idle, total[0] / idle.seconds))
-            parts = net.client, net.workers / _MANY  # the client's process has the scheduler
+            central = sum(own.client + own.scheduler for own in costs.values())
+            parts = central, sum(own.workers for own in costs.values()) / _MANY
             ratios = ((training + join(parts)) / bound for join in (max, sum))
             table.append([name, *(f"{own:.2f}" for own in (training, *parts, bound, *ratios))])
     header = ["fit", "training", "client and scheduler", "a worker", "on threads"]

@@ -26,7 +26,7 @@ def terabyte(n_rounds):
     model, gigabytes = dkcode.KMeans(256, random_state=0, max_iter=1), 4 if n_rounds > 1 else 1
     fit = partial(model.fit, patch_store(gigabytes))
     with mock.patch.object(tuning, "KEPT_SHARE", 0):  # as 1 TB would be, rows are read each time
-        with _cluster(2) as client:
+        with quiet_cluster(2) as client:
             fit()
             on_real, rate = costs_of(fit, client), _bytes_a_second(client)
         # As many blocks, tasks and sums as for 1 TB, but next to no rows.
@@ -34,7 +34,7 @@ def terabyte(n_rounds):
         tiny = zarr.create_array(CACHE / "tiny.zarr", data=rows, chunks=(20, 64), overwrite=True)
         a_task = int(tuning.TASK_BYTES / _BLOCK_BYTES) * rows[:20].nbytes
         small = mock.patch.multiple(tuning, BLOCK_BYTES=1, TASK_BYTES=a_task)
-        with small, _cluster(_WORKERS) as client:
+        with small, quiet_cluster(_WORKERS) as client:
             on_tiny = costs_of(partial(model.fit, tiny), client)
 
     table, scale = [], _BLOCKS * _BLOCK_BYTES / (gigabytes * 1e9) / _WORKERS
@@ -66,7 +66,7 @@ def _bytes_a_second(client):
 
 
 @contextmanager
-def _cluster(n_workers):
+def quiet_cluster(n_workers):
     """With TLS, on loopback. The scheduler has a process of its own, and the workers share two."""
     from distributed import Client, Security
 
