@@ -144,6 +144,16 @@ def test_shards_are_read_from_a_web_server_that_ignores_ranges(tmp_path, index_l
         np.testing.assert_array_equal(rows_of(f"{url}/x.zarr", 7, 33), ROWS[7:33])
 
 
+def test_shards_are_read_from_a_store_that_ignores_ranges():
+    class Whole(zarr.storage.LocalStore):
+        async def get(self, key, prototype=None, byte_range=None):
+            return await super().get(key, prototype)
+
+    path = store("x.zarr", ROWS, chunks=(5, 6), shards=(20, 6), compressors=None)
+    array = zarr.open_array(Whole(Path(path).absolute(), read_only=True), mode="r")
+    np.testing.assert_array_equal(rows_of(array, 7, 33), ROWS[7:33])
+
+
 def test_a_subclass_of_a_store_sees_every_read():
     array, reads = counted(Path(store("x.zarr", ROWS, chunks=(10, 3))).absolute())
     table = dkcode.open_data(array)

@@ -115,14 +115,16 @@ async def _all_of(array: zarr.Array, requests: Sequence[Request]) -> list[Any]:
     async def get(key: str, part: Any) -> Content | None:
         file = array.store_path / key
         async with turns:
-            # fsspec refuses a web server's answer if it is the whole file in place of a part.
             try:
-                found, wanted = await file.get(buffer_prototype, part), None
-            except ValueError:
-                found, wanted = await file.get(buffer_prototype), part
+                found = await file.get(buffer_prototype, part)
+            except ValueError:  # fsspec refuses the whole file as an answer for a part
+                found = await file.get(buffer_prototype)
         if found is None:
             return None
-        return found.as_numpy_array().data[slice(*_ends(wanted, len(found)))]
+        content = found.as_numpy_array().data
+        # Some servers send the whole file, whatever is asked of them.
+        is_whole = not isinstance(part, RangeByteRequest) or len(content) > part.end - part.start
+        return content[slice(*_ends(part, len(content)))] if is_whole else content
 
     tasks = [asyncio.create_task(get(*request)) for request in requests]
     try:
