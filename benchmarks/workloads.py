@@ -52,7 +52,7 @@ def embeddings():
 
 def documents(n_rows, width=30_000, n_entries=100, n_topics=50):
     """Synthetic word weights in CSR form. Each row mixes two topics of Zipf-like frequencies."""
-    path = CACHE / f"documents-{n_rows}.npz"
+    path = CACHE / f"documents-{n_rows}-{width}-{n_entries}.npz"
     if not path.exists():
         rng, stretch = np.random.default_rng(0), width // n_entries
         # One word from each stretch of the vocabulary gives every row the same count.

@@ -24,6 +24,8 @@ LEAST_COMPILED_SUM = 2**14  # entries; NumPy adds fewer in less time than a comp
 LEAST_COMPILED_PRODUCT = 2**21  # in work; a smaller one is not worth sharing, so BLAS has it
 LEAST_SHARED_TABLE = 2**25  # the same for products among rows, which a fit makes only a few times
 TILE_NUMBERS = 2**19  # in a tile's rows and codes, which should stay in cache
+# The same where NumPy makes several arrays of a tile; and the rows that a fast product needs.
+PLAIN_TILE_NUMBERS, LEAST_TILE_ROWS = 2**17, 64
 DENSE_TILE_NUMBERS = 2**18  # limits the sparse rows that are made dense to measure their errors
 # Products with codes are faster in sparse form above this K, up to this share of non-zeros
 # in the first rows of a tile.
@@ -367,6 +369,7 @@ HELPER_SECONDS = 10.0  # for which a worker keeps its part of a sample when no s
 # The least work in a part of a compiled loop. A thread takes a few, so that all end alike.
 PART_WORK, PARTS_A_THREAD = 2**19, 4
 WORK_BEFORE_SHARING = 2**33  # in a process, so that a first small fit need not compile the means
+WORK_TO_SHARE = 2**23  # a call with less stays on one thread, and so need not ask how many it has
 ENTRY_WORK = 32  # of reading or writing an entry that is not in the nearest caches
 SPARSE_EFFORT = 8  # of a multiply-add in a sparse product
 STANDBY_LOOKS = 4000  # for a part, in a few milliseconds, which outlast the gaps within a step

@@ -43,15 +43,17 @@ def match_columns(estimator: BaseEstimator, data: Any, opened: Opened, reset: bo
     source, names = opened.source, opened.layout.feature_names
     is_frame = hasattr(data, "columns") and not source.lazy and opened.reading.columns is None
     is_frame = is_frame and len(data.columns) == source.shape[1]
-    if is_frame or reset or not names:
+    if not (is_frame or reset or names or hasattr(estimator, "feature_names_in_")):
+        names = []  # only the width is left to check, for which scikit-learn takes too long
+    elif is_frame or reset or not names:
         described = data if is_frame else shaped(source.shape, source.dtype)
         validate_data(estimator, described, reset=reset, skip_check_array=True)
         if reset and names:
             estimator.feature_names_in_ = np.array(names, object)
         return
-    if len(names) != estimator.n_features_in_:
+    if (width := source.shape[1]) != estimator.n_features_in_:
         raise ValueError(
-            f"X has {len(names)} features, but {type(estimator).__name__} is expecting "
+            f"X has {width} features, but {type(estimator).__name__} is expecting "
             f"{estimator.n_features_in_} features as input."
         )
     known = getattr(estimator, "feature_names_in_", names)

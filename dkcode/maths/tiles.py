@@ -1,11 +1,12 @@
 """Encode a few rows at a time, so that memory does not grow with rows × K."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.sparse import issparse
 
-from dkcode import tuning
+from dkcode import threads, tuning
 from dkcode.backends.binding import Backend
 from dkcode.backends.cpu.products import compress, quadratic_forms, transposed_product
 from dkcode.backends.cpu.sums import combination, l1_lengths, row_products, times
@@ -84,6 +85,20 @@ class Tiler:
         worst = WorstRows.among(rows, weights, errors, n_worst)
         loss = weights @ errors + 2 * penalty
         return Statistics(code_gram, sums, loss, weights.sum(), worst, penalty)
+
+
+def by_tiles(function: Callable[[Rows], np.ndarray], rows: Rows, out: np.ndarray) -> np.ndarray:
+    """Fill `out` with a function of rows, in tiles that threads share. Sparse rows are one tile."""
+    n_numbers = entries_a_row(rows) + out[0].size
+    most = max(tuning.PLAIN_TILE_NUMBERS // n_numbers, tuning.LEAST_TILE_ROWS)
+    if issparse(rows) or len(rows) <= most:
+        return function(rows).astype(out.dtype, copy=False)
+
+    def fill(part: slice) -> None:
+        out[part] = function(rows[part])
+
+    threads.each(fill, threads.even_slices(len(rows), 2 * -(-len(rows) // (2 * most))))
+    return out
 
 
 def cancelled(errors: np.ndarray, squares: np.ndarray, width: int) -> list[np.ndarray]:

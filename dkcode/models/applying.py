@@ -13,6 +13,7 @@ from dkcode.io.sources import Source
 from dkcode.matrices import Block, Rows
 from dkcode.models.base import Model
 from dkcode.runtime import Blocks, Demand, Prepare, Run
+from dkcode.runtime.blocks import mapped
 
 #: A NumPy array for data in memory, and otherwise a lazy dask array.
 Output = Any
@@ -60,8 +61,7 @@ def _map(
     model: Model, method: Method, rows: Source, meta: Rows, scratch: int, title: str, check: Prepare
 ) -> Output:
     demand = model.demand(rows, 8 * scratch + meta.dtype.itemsize * prod(meta.shape[1:]))
-    with Run(title) as run:
-        return Blocks.planned(rows, None, demand, run, check).map(method, run, meta)
+    return mapped(method, rows, demand, check, meta, title)
 
 
 def _as_type(method: Method, dtype: np.dtype, block: Block) -> np.ndarray:

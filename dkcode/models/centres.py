@@ -1,19 +1,24 @@
 """The model of k-means."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Self
 
 import numpy as np
+from scipy.sparse import issparse
 
 from dkcode.backends.binding import Routine
 from dkcode.backends.cpu.nearest import Assignment
 from dkcode.backends.cpu.products import product
 from dkcode.io.sources import Source
 from dkcode.maths.objectives import matching
-from dkcode.matrices import Block, dense, recentred, squared_lengths, unit_rows
+from dkcode.maths.tiles import by_tiles
+from dkcode.matrices import Block, Rows, dense, recentred, squared_lengths, unit_rows
 from dkcode.models.base import Model
+from dkcode.models.prepared import prepared
 from dkcode.runtime import Prepare
+
+#: −2 × the centres, as columns, and their squared lengths.
+_Centres = tuple[np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -37,14 +42,13 @@ class ClusterCentres(Model):
 
     def encode(self, block: Block) -> np.ndarray:
         rows = self._as_compared(block).rows
-        atoms = self.atoms.astype(rows.dtype, copy=False)
-        rows, origin = recentred(rows, np.median(atoms, axis=0).astype(np.float64))
-        centres = atoms - origin
-        squares = product(rows, -2 * centres.T)
-        squares += (lengths := squared_lengths(rows)[:, None])
-        squares += squared_lengths(centres)
-        squares[squares < 1e-14 * lengths] = 0  # the root would magnify this rounding
-        return np.sqrt(squares, out=squares).astype(block.rows.dtype, copy=False)
+        origin, centres = prepared(_about_median, self.atoms)
+        if issparse(rows):
+            rows, taken = recentred(rows, origin)
+            centres = _about(taken, self.atoms) if (taken != origin).any() else centres
+            return _distances(centres, rows).astype(block.rows.dtype, copy=False)
+        out = np.empty((len(rows), self.n_atoms), block.rows.dtype)
+        return by_tiles(lambda tile: _distances(centres, tile - origin), rows, out)
 
     def decode(self, codes: Block) -> np.ndarray:
         return self.atoms[dense(codes.rows).argmin(axis=1)]
@@ -70,15 +74,8 @@ class ClusterCentres(Model):
     def encoding_scratch(self, rows: Source) -> int:
         return self.n_atoms + 2 * rows.row_entries
 
-    @cached_property
-    def _matchers(self) -> dict[np.dtype, Routine]:
-        return {}
-
     def _match(self, block: Block) -> Assignment:
-        rows, weights, _ = block
-        if rows.dtype not in self._matchers:
-            self._matchers[rows.dtype] = matching(self.atoms.astype(rows.dtype, copy=False))
-        return self._matchers[rows.dtype].bound(rows, weights)
+        return prepared(_matching, self.atoms, block.rows.dtype).bound(block.rows, block.weights)
 
     def _as_compared(self, block: Block) -> Block:
         dtype = np.result_type(self.atoms, block.rows.dtype)
@@ -90,3 +87,27 @@ def on_sphere(block: Block) -> Block:
     """Scale rows to length one. A zero row has no direction, so it loses its weight."""
     rows, has_direction = unit_rows(block.rows)
     return Block(rows, block.weights * has_direction, block.start)
+
+
+def _matching(atoms: np.ndarray, dtype: np.dtype) -> Routine:
+    return matching(atoms.astype(dtype, copy=False))
+
+
+def _about(origin: np.ndarray, atoms: np.ndarray) -> _Centres:
+    centres = atoms - origin
+    return np.ascontiguousarray(-2 * centres.T), squared_lengths(centres)
+
+
+def _about_median(atoms: np.ndarray) -> tuple[np.ndarray, _Centres]:
+    origin = np.median(atoms, axis=0).astype(np.float64)
+    return origin, _about(origin, atoms)
+
+
+def _distances(centres: _Centres, rows: Rows) -> np.ndarray:
+    """The rows have the same origin as the centres."""
+    squares, lengths = product(rows, centres[0]), squared_lengths(rows)[:, None]
+    squares += centres[1]
+    squares += lengths
+    if squares.min() < 1e-14 * lengths.max():
+        squares[squares < 1e-14 * lengths] = 0  # the root would magnify this rounding
+    return np.sqrt(squares, out=squares)

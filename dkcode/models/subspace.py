@@ -5,14 +5,17 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.sparse import issparse
 
+from dkcode import tuning
 from dkcode.backends.cpu.products import product
 from dkcode.io.sources import Source
-from dkcode.maths.tiles import cancelled
+from dkcode.maths.tiles import by_tiles, cancelled
 from dkcode.matrices import Block, Rows, dense, recentred, squared_lengths
 from dkcode.models.base import Model
 
 # A variance under this share of the one that it is found beside is mostly rounding.
 _ROUNDING = 1e-13
+# A mean whose square is within this many times the variance costs a product about one bit.
+_NEAR = 4
 
 
 @dataclass(frozen=True)
@@ -36,16 +39,19 @@ class Subspace(Model):
         return max(_ROUNDING, (10 * eps) ** 2) * self.variances[0]
 
     @property
+    def _is_near_zero(self) -> bool:
+        """Whether the rows' products round little worse before they are centred than after."""
+        length = np.einsum("i,i", self.mean, self.mean, dtype=float)
+        return self.mean_remainder is None and length <= _NEAR * self.variances.sum()
+
+    @property
     def deviations(self) -> np.ndarray:
         """Of the codes; zero where that is lost in rounding."""
         return np.sqrt(self.variances * (self.variances > self._least_variance))
 
     def encode(self, block: Block) -> np.ndarray:
-        rows, rest = self._recentred(block.rows)
-        codes = self._sparse_codes(rows, rest) if issparse(rows) else rows @ self.atoms.T
-        if self.whiten:
-            codes /= np.where(self.deviations > 0, self.deviations, np.inf)
-        return codes.astype(block.rows.dtype, copy=False)
+        out = np.empty((len(block.weights), self.n_atoms), block.rows.dtype)
+        return by_tiles(self._codes, block.rows, out)
 
     def decode(self, codes: Block) -> np.ndarray:
         atoms = self.atoms
@@ -56,22 +62,26 @@ class Subspace(Model):
         return rows.astype(codes.rows.dtype, copy=False)
 
     def errors(self, block: Block) -> np.ndarray:
-        return self.project(block.rows)[1].astype(block.rows.dtype, copy=False)
+        out = np.empty(len(block.weights), block.rows.dtype)
+        return by_tiles(lambda tile: self.project(tile)[1], block.rows, out)
 
     def total_score(self, block: Block) -> float:
         return block.weights @ self.log_likelihoods(block)
 
     def log_likelihoods(self, block: Block) -> np.ndarray:
         """Under the Gaussian model of Tipping and Bishop (1999)."""
-        codes, errors = self.project(block.rows)
+        out = np.empty(len(block.weights), block.rows.dtype)
+        return by_tiles(self._log_likelihoods, block.rows, out)
+
+    def _log_likelihoods(self, rows: Rows) -> np.ndarray:
+        codes, errors = self.project(rows)
         floor = self._least_variance or np.finfo(float).tiny
         variances, noise = np.maximum(self.variances, floor), max(self.noise_variance, floor)
         n_outside = len(self.mean) - len(variances)
         total = np.square(codes / np.sqrt(variances)).sum(axis=1) + np.log(variances).sum()
         if n_outside:
             total += errors / noise + n_outside * np.log(noise)
-        total = total + len(self.mean) * np.log(2 * np.pi)
-        return (-total / 2).astype(block.rows.dtype, copy=False)
+        return -(total + len(self.mean) * np.log(2 * np.pi)) / 2
 
     def encoding_scratch(self, rows: Source) -> int:
         return self.n_atoms + (rows.row_entries if rows.is_sparse else len(self.mean))
@@ -98,6 +108,18 @@ class Subspace(Model):
         for some in cancelled(errors, lengths, len(self.mean)):
             errors[some] = self.project(dense(rows[some]))[1]
         return codes, errors
+
+    def _codes(self, rows: Rows) -> np.ndarray:
+        if issparse(rows):
+            codes = self._sparse_codes(*self._recentred(rows))
+        elif len(rows) > tuning.LEAST_TILE_ROWS and self._is_near_zero:  # saves a copy of the rows
+            codes = rows @ self.atoms.T
+            codes -= self.atoms.astype(codes.dtype, copy=False) @ self.mean
+        else:
+            codes = self._recentred(rows)[0] @ self.atoms.T
+        if self.whiten:
+            codes /= np.where(self.deviations > 0, self.deviations, np.inf)
+        return codes
 
     def _recentred(self, rows: Rows) -> tuple[Rows, np.ndarray]:
         """Also return the part of the mean that sparse rows have yet to lose."""

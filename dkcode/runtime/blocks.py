@@ -10,16 +10,18 @@ import dask.array as da
 import numpy as np
 from dask.task_spec import DataNode
 
+from dkcode import threads, tuning
+from dkcode.backends.cpu.blas import one_blas_thread
 from dkcode.io.checks import NothingToFit, check_weights
 from dkcode.io.sources import Reads, Source
 from dkcode.io.sources.from_dask import has_shuffle
 from dkcode.io.watch import Watch, unguarded
 from dkcode.matrices import Block, Rows, stack, standard
 from dkcode.runtime import tree
-from dkcode.runtime.cluster import ClusterExecutor
+from dkcode.runtime.cluster import ClusterExecutor, active_executor
 from dkcode.runtime.executor import Executor, Kept
 from dkcode.runtime.graphs import Calls, Monitor, lazy_array
-from dkcode.runtime.plan import Demand, Plan, even_edges, make_plan
+from dkcode.runtime.plan import Demand, Plan, even_edges, is_short, make_plan
 from dkcode.runtime.run import Run
 from dkcode.runtime.tasks import BlockJob, as_tuple
 
@@ -208,6 +210,19 @@ class Blocks:
         calls = Calls(standard, [(node, None) for node in reads.nodes], reads.graph)
         nodes, kept = self.executor.keep_blocks(calls, self.plan, run.stage("read").monitor())
         return Reads(nodes, {}), kept
+
+
+def mapped(
+    function: OfBlock, rows: Source, demand: Demand, prepare: Prepare, meta: Rows, title: str
+) -> da.Array | Rows:
+    """As `Blocks.map`. A short job is done at once, as planning it would take longer."""
+    if is_short(rows, demand):
+        job = BlockJob.on(rows, function, prepare, checks=True, is_map=True)
+        is_shared = rows.shape[0] * demand.row_work >= tuning.WORK_TO_SHARE
+        with one_blas_thread(), threads.using(active_executor().own_threads if is_shared else 1):
+            return job(0, rows.array, None)
+    with Run(title) as run:
+        return Blocks.planned(rows, None, demand, run, prepare).map(function, run, meta)
 
 
 def _reads(source: Source | None, plan: Plan) -> Reads:

@@ -1,9 +1,11 @@
 """How much memory a job may use."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
 
 import dask
+import psutil
 from dask.utils import parse_bytes
 
 from dkcode import tuning
@@ -16,9 +18,9 @@ class Budget:
     client: int
     #: The limit and thread count of each worker. Empty when tasks run in the client.
     workers: tuple[tuple[int, int], ...] = ()
-    #: When tasks run in the client: its threads, and the memory that no process uses now.
+    #: When tasks run in the client: its threads, and what tells the memory that no process uses.
     threads: int = 1
-    free: float = inf
+    free: Callable[[], float] = lambda: inf
 
 
 def configured_limit() -> int | None:
@@ -40,6 +42,10 @@ def machine_memory() -> int:
     from distributed.system import MEMORY_LIMIT
 
     return int(MEMORY_LIMIT)
+
+
+def free_memory() -> int:
+    return psutil.virtual_memory().available
 
 
 def usable(limit: int) -> int:

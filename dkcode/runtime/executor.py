@@ -7,7 +7,6 @@ from typing import Any
 
 import dask
 import dask.threaded
-import psutil
 from dask.callbacks import Callback
 from dask.local import get_sync
 from dask.system import CPU_COUNT
@@ -17,7 +16,7 @@ from dkcode import threads, tuning
 from dkcode.backends.cpu.blas import one_blas_thread
 from dkcode.matrices import slices
 from dkcode.runtime import tasks, tree
-from dkcode.runtime.budget import Budget, configured_limit, machine_memory
+from dkcode.runtime.budget import Budget, configured_limit, free_memory, machine_memory
 from dkcode.runtime.graphs import Calls, Monitor, Work, runs_of, sums_of, work_of
 from dkcode.runtime.plan import Plan
 
@@ -38,8 +37,7 @@ class Executor:
         self.own_threads = self._max_tasks = n_threads or (1 if get is get_sync else _configured())
 
     def budget(self) -> Budget:
-        limit, free = configured_limit() or machine_memory(), psutil.virtual_memory().available
-        return Budget(limit, threads=self._max_tasks, free=free)
+        return Budget(configured_limit() or machine_memory(), threads=self._max_tasks, free=free_memory)
 
     def n_threads(self) -> int:
         return self._max_tasks

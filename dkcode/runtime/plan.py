@@ -121,8 +121,8 @@ def make_plan(
         held += max(threads for _, threads in budget.workers) * need
         held += demand.training_bytes + demand.kept_bytes // len(budget.workers)
     else:
-        free = min(spare, tuning.KEPT_SHARE * budget.free) - 2 * need
-        keep = demand.rereads and not rows.resident and data_bytes <= free
+        keep = demand.rereads and not rows.resident
+        keep = keep and data_bytes <= min(spare, tuning.KEPT_SHARE * budget.free()) - 2 * need
         spare -= data_bytes if keep else 0
         allowance = spare // budget.threads
         held += need + demand.client_bytes + sample_bytes
@@ -140,6 +140,14 @@ def make_plan(
         least_sample=least_sample,
         least_limit=limit_for(held),
     )
+
+
+def is_short(rows: Source, demand: Demand) -> bool:
+    """Whether the rows lie in this process, and would make only one block."""
+    if rows.lazy or not rows.resident:
+        return False
+    n_rows, row_bytes = rows.shape[0], rows.bytes_a_row(rows.dtype.itemsize) + demand.row_bytes
+    return n_rows * demand.row_work <= tuning.TASK_WORK and n_rows * row_bytes <= tuning.BLOCK_BYTES
 
 
 def _wanted_ahead(rows: Source, edges: Sequence[int], budget: Budget) -> int:

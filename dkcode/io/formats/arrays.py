@@ -23,7 +23,8 @@ def open_in_memory(data: Any, reading: Reading) -> Opened:
         axes, _, layout, used = arrange(data.shape, None, reading)
         return Opened(in_memory(data if axes == [0, 1] else data.T), layout, used)
     is_mapped = isinstance(data, np.memmap) and data.nbytes > tuning.SMALL_MEMMAP_BYTES
-    if not is_mapped:
+    is_plain = type(data) is np.ndarray and data.dtype.kind in "biuf"
+    if not (is_mapped or is_plain):
         data = data.toarray() if issparse(data) else data
         data = check_array(
             unmasked(data) if isinstance(data, np.ma.MaskedArray) else data,
