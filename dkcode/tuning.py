@@ -152,6 +152,23 @@ def blocks_a_batch(batch_work: int, block_work: int) -> int:
     return 1 if batch_work < TASK_WORK // 2 else 2 * min(max(batch_work // (8 * block_work), 1), 16)
 
 
+# --- Training NMF
+SUBSPACE_ROUNDS, SPARE_GUESSES = 7, 10
+VARIMAX_ROUNDS, VARIMAX_TOL, VARIMAX_COLUMNS_AN_ATOM = 30, 1e-2, 64
+FEW_BATCHES, PROBE_ROUNDS, LEFT, NMF_EFFORT = 4, 12, 1, 32
+LEAST_TREND_ROUNDS, NO_GAIN=4, 0.01
+
+
+def subspace_rows(n_atoms: int, n_entries: int, width: int) -> int:
+    return max(4096, 64 * n_atoms, 256 * n_atoms * width // n_entries // 8 if n_entries < width else 0)
+
+
+def nmf_rounds(free_rounds: int, n_batches: float) -> int:
+    if n_batches <= FEW_BATCHES:
+        return min(max(NMF_EFFORT * free_rounds, 100), 1000)
+    return min(NMF_EFFORT * free_rounds, 1000) if free_rounds > 4 else 0
+
+
 # --- Passes over all rows
 # The most passes by default. With those that sample and score, "auto" reads the data 8 times.
 AUTO_PASSES, MINIBATCH_PASSES, FULL_PASSES = 6, 100, 300
@@ -295,7 +312,9 @@ MERGE_MOST_GAINED = 0.1  # share of its weight that a cluster can take in and ba
 DISTANCE_TILE_ENTRIES = 2**20  # limits the memory for the distances among atoms
 
 # --- Encoders and updates
-ACTIVE_SET_WARM_SWEEPS = 10  # of coordinate descent, after which few atoms enter or leave
+# Up to this condition number of the atoms, the codes of coordinate descent serve for training; if
+# `tol` is at least this, as they lose a little more than the best ones.
+DESCENT_CONDITION, ROUGH_TOL = 2000, 1e-5
 GRADIENT_MOST_STEPS = 20_000  # only nearly dependent atoms need more
 GRADIENT_STEPS_PER_CHECK = 8  # a check costs about as much as a step
 GRADIENT_FLAT_SLOPE, GRADIENT_DUALITY_GAP = 1e-10, 1e-8  # either, relative, settles a code
@@ -336,6 +355,11 @@ GRAM_TILE_MOST_WIDENING = 4  # few rows make short tiles, which may then be wide
 def seeding_candidates(n_atoms: int, work_each: int) -> int:
     """scikit-learn's number for k-means++, or more where their multiply-adds cost nothing."""
     return max(2 + int(log(n_atoms)), min(2**22 // (work_each + 1), 16))
+
+
+def descent_sweeps(condition: float) -> int:
+    """After which a code's loss is within about 1e-4 of the least, and few atoms enter or leave."""
+    return ceil(2 * log(min(max(condition, 2), DESCENT_CONDITION)))
 
 
 def atom_sweeps(work_each: int) -> int:

@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 
 from dkcode import parameters, tuning
 from dkcode.fitting.kmeans import KMeansTrainer, claim_rare_clusters
+from dkcode.fitting.nmf import NMFTrainer
 from dkcode.fitting.problem import Stages
 from dkcode.fitting.step import barely_moved, levelled_off, stopped_falling
 from dkcode.fitting.training import Trainer
+from dkcode.maths.codebooks.named import NonNegative
 from dkcode.maths.objectives import Objective
+from dkcode.maths.operators import NonNegativeAtoms
 
 
 class PCAMethods(NamedTuple):
@@ -40,9 +43,10 @@ def stages_of(solver: Any, max_iter: Any, objective: Objective) -> Stages:
     """For a fit by alternation."""
     name = parameters.choice("solver", solver, ("auto", "full", "minibatch"))
     budget = None if max_iter is None else parameters.passes(max_iter, name == "minibatch", 0)
+    trainer = _trainer_of(objective)
     train, most_passes = {
-        "auto": (Trainer.train_thoroughly, tuning.AUTO_PASSES),
-        "minibatch": (Trainer.train_on_minibatches, tuning.MINIBATCH_PASSES),
+        "auto": (trainer.train_thoroughly, tuning.AUTO_PASSES),
+        "minibatch": (trainer.train_on_minibatches, tuning.MINIBATCH_PASSES),
         "full": (None, tuning.FULL_PASSES),
     }[name]
     is_kmeans, is_textbook = objective.is_kmeans, name == "full"
@@ -55,7 +59,7 @@ def stages_of(solver: Any, max_iter: Any, objective: Objective) -> Stages:
     return Stages(
         name=name,
         share=min(budget or 1, 1),
-        trainer=KMeansTrainer if is_kmeans else Trainer,
+        trainer=trainer,
         train=None if budget == 0 else train,
         rounds_to_search=tuning.KMEANS_ROUNDS_TO_SEARCH if is_kmeans else tuning.ROUNDS_TO_SEARCH,
         least_rows_an_atom=tuning.KMEANS_LEAST_BATCH if is_kmeans else tuning.LEAST_BATCH,
@@ -69,6 +73,12 @@ def stages_of(solver: Any, max_iter: Any, objective: Objective) -> Stages:
         settled=settled,
         escape=claim_rare_clusters if is_kmeans and not is_textbook else None,
     )
+
+
+def _trainer_of(objective: Objective) -> type[Trainer]:
+    if objective.codebook == NonNegative() and isinstance(objective.operators, NonNegativeAtoms):
+        return NMFTrainer
+    return KMeansTrainer if objective.is_kmeans else Trainer
 
 
 def pca_methods(solver: Any, max_iter: Any) -> PCAMethods:

@@ -1,7 +1,6 @@
 """Products with dense or sparse rows. All of them free the GIL."""
 
 from collections.abc import Callable
-from math import frexp
 
 import numpy as np
 from scipy.sparse import csr_array, issparse
@@ -18,7 +17,7 @@ from dkcode.backends.cpu.simd import (
     nonzero_columns,
     pack_panels,
 )
-from dkcode.backends.cpu.sums import times
+from dkcode.backends.cpu.sums import times, transposed_times
 from dkcode.matrices import Rows, entries_a_row, squared_lengths
 
 LANES = PANEL_BYTES // 8
@@ -77,12 +76,7 @@ def transposed_product(rows: Rows, matrix: Rows) -> np.ndarray:
         return _multiply_transposed(len(out), work, out, csr_parts(rows), matrix)
     if issparse(matrix):
         return transposed_product(matrix, rows).T
-    if matrix.dtype == np.float64:
-        return times(rows.T, matrix)
-    # A float32 matrix is multiplied in float32. Scaled by a power of two, the rows stay in range.
-    scale = 2.0 ** frexp(max(rows.max(), -rows.min()))[1]
-    product = times(np.divide(rows.T, scale, order="C"), matrix)
-    return np.multiply(product, scale, out=product)
+    return transposed_times(rows, matrix)
 
 
 def quadratic_forms(rows: Rows, matrix: np.ndarray) -> np.ndarray:

@@ -6,7 +6,10 @@ import numpy as np
 
 from dkcode import tuning
 from dkcode.backends.cpu.parts import in_parts
-from dkcode.backends.cpu.simd import GROUP_ROWS, PANEL_BYTES, multiply_panel
+from dkcode.backends.cpu.simd import GROUP_ROWS, PANEL_BYTES, Array, Vectors, multiply_panel, routine
+
+# A panel of this many rows stays in the nearest cache.
+_STRETCH_ROWS = 128
 
 
 def combination(first_factor: float, first: Any, factors: Any, second: Any) -> Any:
@@ -37,6 +40,16 @@ def times(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     left, right = np.ascontiguousarray(left, right.dtype), np.ascontiguousarray(right)
     n_tiles = -(-right.shape[1] * right.itemsize // PANEL_BYTES) * -(-len(left) // GROUP_ROWS)
     return _times(n_tiles, work, np.empty((len(left), right.shape[1])), left, right)
+
+
+def transposed_times(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """leftᵀ @ right, as float64. A few rows at a time are summed in the type of `right`."""
+    work = left.shape[1] * right.size * right.itemsize // 4
+    if work < tuning.LEAST_COMPILED_PRODUCT:
+        return left.astype(np.float64, copy=False).T @ right
+    left, right = np.ascontiguousarray(left, np.float64), np.ascontiguousarray(right)
+    out = np.empty((left.shape[1], right.shape[1]))
+    return _transposed_times(-(-right[0].nbytes // PANEL_BYTES), work, out, left, right)
 
 
 def l1_lengths(rows: np.ndarray) -> np.ndarray:
@@ -105,3 +118,49 @@ def _times(start: int, stop: int, out: np.ndarray, left: np.ndarray, right: np.n
             target = out[group * GROUP_ROWS + i, first:]
             for column in range(width):
                 target[column] = tile[i, column]
+
+
+@in_parts(reads_all=True)
+def _transposed_times(
+    start: int, stop: int, out: np.ndarray, left: np.ndarray, right: np.ndarray
+) -> None:
+    """Fill these panels of columns."""
+    lanes, (height, width) = PANEL_BYTES // right.itemsize, out.shape
+    turned = np.zeros((-(-height // GROUP_ROWS) * GROUP_ROWS, _STRETCH_ROWS), right.dtype)
+    panel, zeros = np.zeros((1, _STRETCH_ROWS, lanes), right.dtype), np.zeros(lanes, right.dtype)
+    tile = np.empty((len(turned), lanes), right.dtype)
+    out[:, start * lanes : stop * lanes] = 0
+    for first_row in range(0, len(left), _STRETCH_ROWS):
+        own, theirs = left[first_row:][:_STRETCH_ROWS], right[first_row:]
+        scale = 1e-290  # which keeps `left` within the range of float32
+        for i in range(len(own)):
+            for k in range(height):
+                scale += abs(own[i, k])
+        inverse = 1 / scale
+        for k in range(height):
+            for i in range(len(own)):
+                turned[k, i] = inverse * own[i, k]
+            for i in range(len(own), _STRETCH_ROWS):
+                turned[k, i] = 0
+        for first in range(start * lanes, min(stop * lanes, width), lanes):
+            size = min(lanes, width - first)
+            for i in range(len(own)):
+                _copy_lanes(theirs, i, first, size, panel)
+            for k in range(0, height, GROUP_ROWS):
+                multiply_panel(turned, k, panel, zeros, 0, tile)
+            for k in range(height):
+                target = out[k, first:]
+                for column in range(size):
+                    target[column] += scale * tile[k, column]
+
+
+@routine()
+def _copy_lanes(builder: Any, rows: Array, row: Any, first: Any, size: Any, panel: Array) -> None:
+    """Set a row of the panel to `size` columns of that row, and zeros."""
+    vectors = Vectors(builder, rows.dtype)
+    with builder.if_else(builder.icmp_signed("==", size, size.type(vectors.lanes))) as (whole, cut):
+        with whole:
+            vectors.store(vectors.load(rows.row(row), first), panel.row(row), size.type(0))
+        with cut:
+            values = vectors.load_first(rows.row(row), first, size)
+            vectors.store(values, panel.row(row), size.type(0))

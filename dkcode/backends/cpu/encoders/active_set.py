@@ -14,6 +14,7 @@ from scipy.linalg.lapack import dpotrf, dtrtri
 
 from dkcode import tuning
 from dkcode.backends.cpu.compiled import helper
+from dkcode.backends.cpu.encoders.descent import Descent
 from dkcode.backends.cpu.parts import in_parts
 from dkcode.backends.cpu.products import LANES, subtract_rows
 from dkcode.backends.cpu.simd import lowest_column
@@ -24,18 +25,27 @@ _TOLERANCE = 1e-14  # of the optimality conditions, as a share of the correlatio
 _LEAST_PIVOT = 1e-14
 # The least relative pivots for an atom of the first guess to be free, and for a sound inverse.
 _START_PIVOT, _INVERSE_PIVOT = 1e-8, 1e-6
-_SWEEP_ROWS = 64  # a few registers' worth
 
 
 def bounded_codes(
     correlations: np.ndarray, gram: np.ndarray, lower: float, upper: float
 ) -> np.ndarray:
     """Least squares with every coefficient between `lower` ≤ 0 and `upper` ≥ 0."""
-    bounds, (n_rows, n_atoms) = (float(lower), float(upper)), correlations.shape
-    work, n_sweeps = n_rows * tuning.encoding_work(n_atoms, 0), tuning.ACTIVE_SET_WARM_SWEEPS
-    codes = np.empty(correlations.shape)
-    _first_guess(n_rows, work, codes, correlations, gram, *bounds, n_sweeps)
-    return _solve(n_rows, work, codes, correlations, gram, True, 0.0, np.inf, *bounds)
+    return bounded_encoder(gram, lower, upper)(correlations)
+
+
+def bounded_encoder(
+    gram: np.ndarray, lower: float, upper: float, may_be_rough: bool = False
+) -> Callable[[np.ndarray], np.ndarray]:
+    """With `may_be_rough`, it stops at its first guess wherever that is close."""
+    bounds, guess = (float(lower), float(upper)), Descent(gram, lower, upper)
+
+    def encode(correlations: np.ndarray) -> np.ndarray:
+        n_rows, work = len(correlations), len(correlations) * tuning.encoding_work(len(gram), 0)
+        codes = guess(correlations)
+        return _solve(n_rows, work, codes, correlations, gram, True, 0.0, np.inf, *bounds)
+
+    return guess if may_be_rough and guess.is_close else encode
 
 
 def l1_codes(
@@ -61,42 +71,6 @@ def l1_ball_encoder(gram: np.ndarray, radius: float) -> Callable[[np.ndarray], n
         return codes
 
     return encode
-
-
-@in_parts(_SWEEP_ROWS)
-def _first_guess(
-    first: int,
-    stop: int,
-    out: np.ndarray,
-    correlations: np.ndarray,
-    gram: np.ndarray,
-    lower: float,
-    upper: float,
-    n_sweeps: int,
-) -> None:
-    """Guess the free set by coordinate descent, which vectorises across rows."""
-    codes, correlations = out[first:stop], correlations[first:stop]
-    (n_rows, n_atoms), every = correlations.shape, np.arange(len(gram))
-    targets, tile = np.zeros((n_atoms, _SWEEP_ROWS)), np.empty((n_atoms, _SWEEP_ROWS))
-    pull = np.empty(_SWEEP_ROWS)
-    for start in range(0, n_rows, _SWEEP_ROWS):
-        size = min(_SWEEP_ROWS, n_rows - start)
-        for i in range(size):
-            for atom in range(n_atoms):
-                targets[atom, i] = correlations[start + i, atom]
-        tile.fill(0)
-        for _ in range(n_sweeps):
-            for atom in range(n_atoms):
-                if gram[atom, atom] > 0:
-                    for i in range(_SWEEP_ROWS):
-                        pull[i] = targets[atom, i]
-                    subtract_rows(pull, tile, every, gram[atom], n_atoms)
-                    step = 1 / gram[atom, atom]
-                    for i in range(_SWEEP_ROWS):
-                        tile[atom, i] = min(max(tile[atom, i] + step * pull[i], lower), upper)
-        for i in range(size):
-            for atom in range(n_atoms):
-                codes[start + i, atom] = tile[atom, i]
 
 
 # Rows of `work`, with an entry for each free atom. L is the Cholesky factor of their Gram matrix.
@@ -218,6 +192,11 @@ def _solve(
                 free[count], moved[count] = atom, codes[row, atom]
                 count += codes[row, atom] != 0
             subtract_rows(residual, gram, free, moved, count)
+            n_faults = 0
+            for k in range(n_atoms):
+                n_faults += max(residual[k] * may_rise[k], -residual[k] * may_fall[k]) > tolerance
+            if not n_faults:
+                continue
             for i in range(count):
                 atom = free[i]
                 if lower < codes[row, atom] < upper and (

@@ -1,0 +1,53 @@
+"""What NMF does differently: a start from the rows' subspace, quick codes, and patience."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from dkcode import tuning
+from dkcode.fitting.problem import Trained
+from dkcode.fitting.step import Alternation, Extrapolation, State, has_little_left
+from dkcode.fitting.training import Trainer
+from dkcode.maths.codebooks.rough import RoughNonNegative
+from dkcode.maths.objectives import Objective
+from dkcode.maths.varimax import varimax_atoms
+from dkcode.matrices import dense
+from dkcode.runtime import Run
+
+
+class NMFTrainer(Trainer):
+    def train_thoroughly(self, atoms: np.ndarray) -> Trained:
+        """Take minibatches only if there are many rows, and a few rounds show that it is slow."""
+        tol, n_rows, size = self.problem.tol, len(self.sample), self._batch_rows
+        if isinstance(self.problem.init, str):
+            atoms = self.run.part("subspace").once(partial(self._from_subspace, atoms))
+        state = State.at(atoms)
+        n_rounds = tuning.nmf_rounds(self._free_rounds(self.sample), n_rows / size)
+        if n_rows > tuning.FEW_BATCHES * size:
+            probe = self.settle("probe", self.sample.thinned(size), atoms, 10*tol, tuning.PROBE_ROUNDS)
+            if not probe.converged:
+                state, _ = self._minibatches(probe.atoms, size)
+            else:
+                n_rounds = max(n_rounds, tuning.PROBE_ROUNDS)
+        if n_rounds:
+            state = self.settle("settle", self.sample, state.atoms, tol, n_rounds)
+        return Trained(state)
+
+    @cached_property
+    def objective(self) -> Objective:
+        exact = self.problem.objective.on_sample()[0]
+        is_strict = self.problem.tol < tuning.ROUGH_TOL
+        return exact if is_strict else replace(exact, codebook=RoughNonNegative())
+
+    def _settling(self, tol: float) -> tuple[type[Alternation], Callable[[State], bool]]:
+        return Extrapolation, partial(has_little_left, tol)
+
+    def _from_subspace(self, seeds: np.ndarray, run: Run) -> np.ndarray:
+        """Where the rows span fewer directions than there are atoms, seeds make up the number."""
+        part = self.sample.thinned(tuning.subspace_rows(len(seeds), self.sample.entries, self.sample.shape[1])).held
+        spare = dense(part.rows[run.rng.integers(len(part.weights), size=tuning.SPARE_GUESSES)])
+        found = varimax_atoms(*part, np.vstack([seeds, spare]), len(seeds))
+        atoms = self.objective.operators.project(np.vstack([found, seeds[len(found) :]]))
+        return atoms.astype(seeds.dtype)
