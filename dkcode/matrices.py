@@ -45,6 +45,21 @@ def taken(rows: Rows, numbers: np.ndarray) -> Rows:
     return rows[numbers] if issparse(rows) else rows.take(numbers, axis=0)  # twice as fast
 
 
+def between(rows: Rows, part: slice) -> Rows:
+    """`rows[part]`. SciPy's own would look at every entry's column."""
+    if not issparse(rows):
+        return rows[part]
+    start, stop, _ = part.indices(rows.shape[0])
+    starts = rows.indptr[start : stop + 1]
+    own = slice(starts[0], starts[-1])
+    return csr_rows(rows.data[own], rows.indices[own], starts, rows.shape[1])
+
+
+def csr_rows(values: np.ndarray, columns: np.ndarray, starts: np.ndarray, width: int) -> csr_array:
+    """Some rows of a CSR matrix, from slices of its three arrays."""
+    return csr_array((values, columns, starts - starts[0]), shape=(len(starts) - 1, width))
+
+
 def slices(length: int, size: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, length, size)]
 

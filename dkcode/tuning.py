@@ -153,20 +153,29 @@ def blocks_a_batch(batch_work: int, block_work: int) -> int:
 
 
 # --- Training NMF
-SUBSPACE_ROUNDS, SPARE_GUESSES = 7, 10
+# The power method has this many vectors to spare, and takes at most this many rounds. It stops
+# when a round adds less than this share of the last atom's variance.
+SPARE_GUESSES, SUBSPACE_ROUNDS, SUBSPACE_TOL = 10, 10, 0.003
+# The rotation need only be roughly the best, and the largest columns decide it.
 VARIMAX_ROUNDS, VARIMAX_TOL, VARIMAX_COLUMNS_AN_ATOM = 30, 1e-2, 64
-FEW_BATCHES, PROBE_ROUNDS, LEFT, NMF_EFFORT = 4, 12, 1, 32
-LEAST_TREND_ROUNDS, NO_GAIN=4, 0.01
+FEW_BATCHES = 4  # up to here, full rounds get further in a given time than minibatches do
+# If one batch settles in this many rounds, to this many times `tol`, so will the whole sample.
+PROBE_ROUNDS, PROBE_SLACK = 12, 10
+# A trend is judged on spans of this many rounds at least, as the first gains say little of it.
+# Only a round that gains under this share of `tol` needs none.
+LEAST_TREND_ROUNDS, NO_GAIN = 4, 0.01
 
 
-def subspace_rows(n_atoms: int, n_entries: int, width: int) -> int:
-    return max(4096, 64 * n_atoms, 256 * n_atoms * width // n_entries // 8 if n_entries < width else 0)
+def subspace_rows(n_atoms: int, width: int, n_entries: int) -> int:
+    """Enough to tell light topics from heavy ones. A sparse row tells less, and costs less."""
+    return max(4096, 64 * n_atoms * width // n_entries)
 
 
-def nmf_rounds(free_rounds: int, n_batches: float) -> int:
-    if n_batches <= FEW_BATCHES:
-        return min(max(NMF_EFFORT * free_rounds, 100), 1000)
-    return min(NMF_EFFORT * free_rounds, 1000) if free_rounds > 4 else 0
+def nmf_rounds(free_rounds: int, has_minibatches: bool) -> int:
+    """Its loss has long plateaus, which are worth a few seconds."""
+    if has_minibatches and free_rounds < 4:
+        return 0
+    return min(max(16 * free_rounds, 60), 1000)
 
 
 # --- Passes over all rows
@@ -320,6 +329,7 @@ GRADIENT_STEPS_PER_CHECK = 8  # a check costs about as much as a step
 GRADIENT_FLAT_SLOPE, GRADIENT_DUALITY_GAP = 1e-10, 1e-8  # either, relative, settles a code
 GRADIENT_EFFORT, LP_BALL_EFFORT = 20, 200  # their time, in that of an active-set method
 ATOM_SWEEPS = 2  # the codes change next, so an exact update would be wasted
+SETTLED_SWEEP = 1e-5  # sweeps end at one whose squared move is this share of the first's
 LARGE_COLUMNS = 64  # that PCA may always treat apart, as they dwarf the others
 EIGEN_SUBSET_SHARE = 1 / 4  # for more of the eigenpairs, finding them all is faster
 
@@ -362,9 +372,15 @@ def descent_sweeps(condition: float) -> int:
     return ceil(2 * log(min(max(condition, 2), DESCENT_CONDITION)))
 
 
-def atom_sweeps(work_each: int) -> int:
-    """Where sweeps cost nothing beside the rest of a step, more of them save steps."""
-    return min(max(2**16 // work_each, ATOM_SWEEPS), 32)
+def atom_sweeps(work_each: int, are_non_negative: bool) -> int:
+    """Where sweeps cost little, more of them save steps; above all if codes overlap, as in NMF."""
+    work, most = (2**20, 64) if are_non_negative else (2**16, 32)
+    return min(max(work // work_each, ATOM_SWEEPS), most)
+
+
+def descent_work(n_atoms: int, n_entries: int) -> int:
+    """As `encoding_work`, where coordinate descent alone gives the codes."""
+    return 3 * n_atoms * (n_entries + 4 * n_atoms + 96)
 
 
 def atom_stretches(n_atoms: int, width: int) -> int:

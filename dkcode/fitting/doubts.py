@@ -32,6 +32,19 @@ def of_codes(fit: Solution, objective: Objective) -> list[Warning]:
     return found or (_if_blind_to_columns(fit) if objective.mixes_atoms else [])
 
 
+def if_still_gaining(fit: Solution, max_iter: float | None, tol: float) -> list[Warning]:
+    """For a fit that the user's `max_iter` has stopped. With no `tol`, that was the aim."""
+    if not (max_iter and tol and fit.losses) or fit.converged or fit.is_estimate:
+        return []
+    last = fit.score.total / fit.score.weight
+    if not (gain := fit.losses[-1] - last) > tol * last > 0:
+        return []
+    return _doubt(
+        f"The fit stopped at max_iter={max_iter:g} while its last pass still lowered the "
+        f"objective by {gain / last:.2g} of it, more than tol={tol:g}. Raise max_iter to go on."
+    )
+
+
 def of_centres(
     fit: Solution, objective: Objective, dtype: np.dtype, on_sphere: bool
 ) -> list[Warning]:

@@ -20,19 +20,17 @@ from dkcode.runtime import Run
 class NMFTrainer(Trainer):
     def train_thoroughly(self, atoms: np.ndarray) -> Trained:
         """Take minibatches only if there are many rows, and a few rounds show that it is slow."""
-        tol, n_rows, size = self.problem.tol, len(self.sample), self._batch_rows
+        tol, size = self.problem.tol, self._batch_rows
         if isinstance(self.problem.init, str):
             atoms = self.run.part("subspace").once(partial(self._from_subspace, atoms))
-        state = State.at(atoms)
-        n_rounds = tuning.nmf_rounds(self._free_rounds(self.sample), n_rows / size)
-        if n_rows > tuning.FEW_BATCHES * size:
-            probe = self.settle("probe", self.sample.thinned(size), atoms, 10*tol, tuning.PROBE_ROUNDS)
-            if not probe.converged:
+        state, is_slow = State.at(atoms), False
+        if len(self.sample) > tuning.FEW_BATCHES * size:
+            few, rough_tol = self.sample.thinned(size), tuning.PROBE_SLACK * tol
+            probe = self.settle("probe", few, atoms, rough_tol, tuning.PROBE_ROUNDS)
+            if is_slow := not probe.converged:
                 state, _ = self._minibatches(probe.atoms, size)
-            else:
-                n_rounds = max(n_rounds, tuning.PROBE_ROUNDS)
-        if n_rounds:
-            state = self.settle("settle", self.sample, state.atoms, tol, n_rounds)
+        if n_rounds := tuning.nmf_rounds(self._free_rounds(self.sample), is_slow):
+            state = self.settle("settle", self.sample, state.atoms, tol, n_rounds, is_shown=True)
         return Trained(state)
 
     @cached_property
@@ -46,7 +44,7 @@ class NMFTrainer(Trainer):
 
     def _from_subspace(self, seeds: np.ndarray, run: Run) -> np.ndarray:
         """Where the rows span fewer directions than there are atoms, seeds make up the number."""
-        part = self.sample.thinned(tuning.subspace_rows(len(seeds), self.sample.entries, self.sample.shape[1])).held
+        part = self.sample.thinned(tuning.subspace_rows(*seeds.shape, self.sample.entries)).held
         spare = dense(part.rows[run.rng.integers(len(part.weights), size=tuning.SPARE_GUESSES)])
         found = varimax_atoms(*part, np.vstack([seeds, spare]), len(seeds))
         atoms = self.objective.operators.project(np.vstack([found, seeds[len(found) :]]))

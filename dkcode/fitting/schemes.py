@@ -80,7 +80,8 @@ class SchemeSpec(Problem):
         )
 
     def _doubts(self, fit: Solution, rows: Source) -> list[Warning]:
-        return doubts.of_codes(fit, self.objective)
+        found = doubts.of_codes(fit, self.objective)
+        return found or doubts.if_still_gaining(fit, self.stages.pass_budget, self.tol)
 
     def _model(self, atoms: np.ndarray) -> Model:
         return Dictionary(atoms, self.objective.codebook, self.has_sparse_codes, check=self.check)

@@ -216,7 +216,7 @@ def has_little_left(tol: float, state: State) -> bool:
     first, middle, last = losses[-2 * span - 1 :: span]
     earlier, later = (first - middle) / first, (middle - last) / first
     # If the gains go on shrinking by the same factor, they add up to later² / (earlier − later).
-    return later * later <= tuning.LEFT * tol * (earlier - later) and later <= span * tol
+    return later * later <= tol * (earlier - later) and later <= span * tol
 
 
 def barely_moved(tol: float, state: State) -> bool:

@@ -75,13 +75,26 @@ class Trainer:
         scorer = self.objective.scorer(start.state.atoms, blocks.source.is_sparse, False)
         return float(blocks.reduce(scorer, self.run).total)
 
-    def settle(self, key: str, part: Sample, atoms: np.ndarray, tol: float, most: int) -> State:
-        """Take at most `most` full rounds on a part of the sample. `key` names them."""
+    def settle(
+        self,
+        key: str,
+        part: Sample,
+        atoms: np.ndarray,
+        tol: float,
+        most: int,
+        is_shown: bool = False,
+    ) -> State:
+        """Take at most `most` full rounds on a part of the sample. `key` names them.
+
+        A fit that ends early may return a state that `is_shown`.
+        """
         run = self.run.part(key)
         blocks = part.for_steps(1, max(self._n_blocks(part), 1), self._row_work, run)
         kind, settled = self._settling(tol)
         rule = kind(self.objective, shards(len(blocks), 1), most, tuning.WORST_ROWS, settled)
-        (state,) = step.alternate([rule], [atoms], step.reader(blocks, run, self.anchor), run)
+        observers = [lambda one: self.observe(one[0].before_leap or one[0])] if is_shown else []
+        read = step.reader(blocks, run, self.anchor)
+        (state,) = step.alternate([rule], [atoms], read, run, observers)
         return state.before_leap or state
 
     @cached_property

@@ -11,7 +11,7 @@ from dkcode.backends.binding import Backend
 from dkcode.backends.cpu.products import compress, quadratic_forms, transposed_product
 from dkcode.backends.cpu.sums import combination, l1_lengths, row_products, times
 from dkcode.maths.statistics import Statistics, WorstRows
-from dkcode.matrices import Rows, dense, entries_a_row, scaled, slices, squared_lengths
+from dkcode.matrices import Rows, between, dense, entries_a_row, scaled, slices, squared_lengths
 
 # An error under this share of the row's squared length cancels in products, so it is measured.
 _CANCELLING = 1e-7
@@ -58,7 +58,7 @@ class Tiler:
         n_numbers = rows.shape[0] * (entries_a_row(rows) + 2 * len(atoms))
         size = -(-rows.shape[0] // max(round(n_numbers / _tile_numbers(*atoms.shape)), 1))
         for part in slices(rows.shape[0], size):
-            tile = rows if size >= rows.shape[0] else rows[part]
+            tile = rows if size >= rows.shape[0] else between(rows, part)
             correlations, lengths = self._correlate(tile)
             codes = np.ascontiguousarray(encode(correlations), np.float64)
             shape = correlations.shape

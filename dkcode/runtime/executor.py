@@ -37,7 +37,9 @@ class Executor:
         self.own_threads = self._max_tasks = n_threads or (1 if get is get_sync else _configured())
 
     def budget(self) -> Budget:
-        return Budget(configured_limit() or machine_memory(), threads=self._max_tasks, free=free_memory)
+        return Budget(
+            configured_limit() or machine_memory(), threads=self._max_tasks, free=free_memory
+        )
 
     def n_threads(self) -> int:
         return self._max_tasks

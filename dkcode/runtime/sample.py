@@ -11,7 +11,7 @@ from dask.sizeof import sizeof
 
 from dkcode import tuning
 from dkcode.io.sources import in_memory
-from dkcode.matrices import Block, Rows, entries_a_row
+from dkcode.matrices import Block, Rows, between, entries_a_row
 from dkcode.runtime import visits
 from dkcode.runtime.blocks import Blocks, OnWorkers
 from dkcode.runtime.executor import Kept
@@ -31,7 +31,7 @@ class Weighted(NamedTuple):
         """Keep about `n_rows`, heavy rows more often. The rows must be in random order."""
         rows, weights, count = self.rows, self.weights, len(self.weights)
         if n_rows >= count or not np.ptp(weights):
-            return type(self)(rows[:n_rows], weights[:n_rows])
+            return type(self)(between(rows, slice(n_rows)), weights[:n_rows])
         chances = np.minimum(n_rows / 2 * (1 / count + weights / weights.sum()), 1)
         kept = np.arange(count) < chances * count  # a row's place is already random
         return type(self)(rows[kept], weights[kept] / chances[kept])

@@ -44,22 +44,27 @@ def sweep_atoms(
 
     Many atoms move in stretches, and all threads find the pull of the others on each.
     """
-    n_sweeps = tuning.atom_sweeps(len(atoms) * atoms.size)
+    n_sweeps = tuning.atom_sweeps(len(atoms) * atoms.size, limits[0] == 0)
     if len(stretches := even_slices(len(atoms), tuning.atom_stretches(*atoms.shape))) == 1:
-        return _sweep(atoms, code_gram, residuals, limits, n_sweeps)
+        return _sweep(atoms, code_gram, residuals, limits, n_sweeps, tuning.SETTLED_SWEEP)
     moved, shift = atoms.copy(), np.zeros(atoms.shape)
     for sweep in range(n_sweeps):
         for own in stretches:
             known = len(atoms) if sweep else own.start
             pull = residuals[own] - times(code_gram[own, :known], shift[:known])
-            moved[own] = _sweep(moved[own], code_gram[own, own].copy(), pull, limits, 1)
+            moved[own] = _sweep(moved[own], code_gram[own, own].copy(), pull, limits, 1, 0.0)
             np.subtract(moved[own], atoms[own], out=shift[own])
     return moved
 
 
 @compiled
 def _sweep(
-    atoms: np.ndarray, code_gram: np.ndarray, residuals: np.ndarray, limits: Limits, n_sweeps: int
+    atoms: np.ndarray,
+    code_gram: np.ndarray,
+    residuals: np.ndarray,
+    limits: Limits,
+    n_sweeps: int,
+    least_move: float,
 ) -> np.ndarray:
     (n_atoms, width), n_panels = atoms.shape, -(-atoms.shape[1] // LANES)
     moved, shift = atoms.copy(), np.zeros((n_panels, n_atoms, LANES))
@@ -67,7 +72,9 @@ def _sweep(
     gram, absorbed = np.zeros((GROUP_ROWS, n_atoms)), np.empty((GROUP_ROWS, n_panels * LANES))
     moves, pull = np.empty((GROUP_ROWS, width)), np.empty(width)
     zeros = np.zeros(n_panels * LANES)
+    first_move = 0.0
     for _ in range(n_sweeps):
+        move = 0.0
         for first in range(0, n_atoms, GROUP_ROWS):
             size = min(GROUP_ROWS, n_atoms - first)
             for i in range(size):
@@ -92,8 +99,11 @@ def _sweep(
                         pull[column] - moved[k, column],
                         pull[column],
                     )
+                    move += moves[i, column] ** 2
                 for panel in range(n_panels):
                     for lane in range(min(LANES, width - panel * LANES)):
                         at = np.uintp(panel * LANES + lane)
                         shift[panel, k, lane] = moved[k, at] - atoms[k, at]
+        if move <= least_move * (first_move := first_move or move):
+            break
     return moved

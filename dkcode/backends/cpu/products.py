@@ -17,8 +17,9 @@ from dkcode.backends.cpu.simd import (
     nonzero_columns,
     pack_panels,
 )
+from dkcode.backends.cpu.sparse_products import multiply, multiply_transposed, widened
 from dkcode.backends.cpu.sums import times, transposed_times
-from dkcode.matrices import Rows, entries_a_row, squared_lengths
+from dkcode.matrices import Rows, entries_a_row
 
 LANES = PANEL_BYTES // 8
 #: Rows that stay in the cache while every panel passes by.
@@ -37,14 +38,14 @@ class Correlator:
     def __init__(self, atoms: np.ndarray, sparse: bool) -> None:
         self._n_atoms = len(atoms)
         if sparse:
-            self._columns = np.ascontiguousarray(atoms.T, np.float64)
+            self._columns = widened(atoms.T)
         else:
             self._panels = pack_panels(atoms.astype(np.float64, copy=False))
 
     def __call__(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         """Return XTᵀ and the rows' squared lengths."""
         if issparse(rows):
-            return product(rows, self._columns), squared_lengths(rows)
+            return _sparse_product(rows, self._columns, self._n_atoms)
         out = np.empty((len(rows), self._n_atoms)), np.empty(len(rows))
         return _correlate(len(rows), 2 * len(rows) * self._panels.size, out, rows, self._panels)
 
@@ -61,19 +62,21 @@ def product(rows: Rows, matrix: np.ndarray) -> np.ndarray:
     """rows @ matrix; in float64 if the rows are sparse."""
     if not issparse(rows):
         return rows @ matrix
-    out, matrix = np.empty((rows.shape[0], matrix.shape[1])), np.ascontiguousarray(matrix, float)
-    return _multiply(len(out), _sparse_work(rows, out.shape[1]), out, csr_parts(rows), matrix)
+    return _sparse_product(rows, widened(matrix), matrix.shape[1])[0]
 
 
 def transposed_product(rows: Rows, matrix: Rows) -> np.ndarray:
     """rowsᵀ @ matrix, dense and in float64."""
     if issparse(rows):
-        out = np.empty((rows.shape[1], matrix.shape[1]))
-        work = _sparse_work(rows, entries_a_row(matrix))
+        height, width = rows.shape[1], matrix.shape[1]
+        parts, work = csr_parts(rows), _sparse_work(rows, entries_a_row(matrix))
         if issparse(matrix):
-            return _multiply_both_sparse(len(out), work, out, csr_parts(rows), csr_parts(matrix))
-        matrix = np.ascontiguousarray(matrix)
-        return _multiply_transposed(len(out), work, out, csr_parts(rows), matrix)
+            out = np.empty((height, width))
+            return _multiply_both_sparse(height, work, out, parts, csr_parts(matrix))
+        out = np.empty((height, (matrix := widened(matrix)).shape[1]))
+        return np.ascontiguousarray(
+            multiply_transposed(height, work, out, parts, matrix)[:, :width]
+        )
     if issparse(matrix):
         return transposed_product(matrix, rows).T
     return transposed_times(rows, matrix)
@@ -99,6 +102,12 @@ def compress(codes: np.ndarray) -> csr_array:
     starts.cumsum(out=starts)
     out = np.empty(starts[-1]), np.empty(starts[-1], np.int32), starts
     return csr_array(_compress(len(codes), work, out, codes, True), shape=codes.shape)
+
+
+def _sparse_product(rows: csr_array, wide: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """Also return the rows' squared lengths."""
+    out = np.empty((rows.shape[0], width)), np.empty(rows.shape[0])
+    return multiply(rows.shape[0], _sparse_work(rows, width), out, csr_parts(rows), wide)
 
 
 def _sparse_work(rows: csr_array, n_terms: int) -> int:
@@ -147,32 +156,6 @@ def _correlate(start: int, stop: int, out: tuple, rows: np.ndarray, panels: np.n
             own = correlations[first + i]
             for atom in range(len(own)):
                 own[atom] = scores[i, atom]
-
-
-@in_parts()
-def _multiply(start: int, stop: int, result: np.ndarray, rows: Csr, matrix: np.ndarray) -> None:
-    values, columns, starts = rows
-    for row in range(max(start, 0), stop):
-        first, last = starts[row], starts[row + 1]
-        for k in range(matrix.shape[1]):
-            result[row, k] = 0
-        subtract_rows(result[row], matrix, columns[first:last], values[first:last], last - first)
-        for k in range(matrix.shape[1]):
-            result[row, k] = -result[row, k]
-
-
-@in_parts(reads_all=True)
-def _multiply_transposed(
-    start: int, stop: int, result: np.ndarray, rows: Csr, matrix: np.ndarray
-) -> None:
-    values, columns, starts = rows
-    result[start:stop].fill(0)
-    for row in range(len(matrix)):
-        for entry in range(starts[row], starts[row + 1]):
-            column, value = columns[entry], np.float64(values[entry])
-            if start <= column < stop:
-                for k in range(matrix.shape[1]):
-                    result[column, k] += value * matrix[row, k]
 
 
 @in_parts(reads_all=True)

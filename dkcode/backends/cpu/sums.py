@@ -6,7 +6,14 @@ import numpy as np
 
 from dkcode import tuning
 from dkcode.backends.cpu.parts import in_parts
-from dkcode.backends.cpu.simd import GROUP_ROWS, PANEL_BYTES, Array, Vectors, multiply_panel, routine
+from dkcode.backends.cpu.simd import (
+    GROUP_ROWS,
+    PANEL_BYTES,
+    Array,
+    Vectors,
+    multiply_panel,
+    routine,
+)
 
 # A panel of this many rows stays in the nearest cache.
 _STRETCH_ROWS = 128

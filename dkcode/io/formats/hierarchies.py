@@ -24,7 +24,7 @@ from dkcode.io.fetching import is_remote, quickened
 from dkcode.io.formats import hdf5
 from dkcode.io.formats.layout import Opened, Reading, Variable, arrange, choose_key, table_of
 from dkcode.io.sources import chunked
-from dkcode.io.sources.from_memory import csr_rows
+from dkcode.matrices import csr_rows
 from dkcode.io.sources.raw import RemoteFile, open_file
 from dkcode.io.sources.stored import StoredSource
 

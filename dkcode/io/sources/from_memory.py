@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 from dask.task_spec import DataNode, Task
-from scipy.sparse import csr_array, issparse
+from scipy.sparse import issparse
 
 from dkcode import places
 from dkcode.io.sources.base import Reads, Source
 from dkcode.io.sources.raw import RawArray
+from dkcode.matrices import csr_rows
 
 
 def in_memory(array: Any) -> Source:
@@ -55,11 +56,6 @@ class SparseSource(Source):
             views = array.data[part], array.indices[part], starts
             nodes.append(Task(None, csr_rows, *views, self.shape[1]))
         return Reads(nodes, {})
-
-
-def csr_rows(values: np.ndarray, columns: np.ndarray, starts: np.ndarray, width: int) -> csr_array:
-    """Some rows of a CSR matrix, from slices of its three arrays."""
-    return csr_array((values, columns, starts - starts[0]), shape=(len(starts) - 1, width))
 
 
 class MemmapSource(Source):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dkcode import tuning
 from dkcode.backends.cpu.encoders.active_set import bounded_encoder
 from dkcode.maths.codebooks.base import Encoder
 from dkcode.maths.codebooks.named import NonNegative
@@ -13,3 +14,6 @@ from dkcode.maths.codebooks.named import NonNegative
 class RoughNonNegative(NonNegative):
     def encoder(self, gram: np.ndarray) -> Encoder:
         return bounded_encoder(gram, 0, np.inf, may_be_rough=True)
+
+    def row_work(self, n_atoms: int, n_entries: int) -> int:
+        return tuning.descent_work(n_atoms, n_entries)

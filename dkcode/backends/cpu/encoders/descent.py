@@ -57,7 +57,10 @@ def _inverse(gram: np.ndarray) -> tuple[np.ndarray, float]:
 def _mix(builder: Any, amounts: Array, atom: Any, tile: Array, onto: Array, out: Array) -> None:
     """Set `out` to onto[atom] + amounts[atom] @ tile."""
     vectors, start = Vectors(builder, tile.dtype, _ROWS), atom.type(0)
-    total, own = cgutils.alloca_once_value(builder, vectors.load(onto.row(atom), start)), amounts.row(atom)
+    total, own = (
+        cgutils.alloca_once_value(builder, vectors.load(onto.row(atom), start)),
+        amounts.row(atom),
+    )
     with cgutils.for_range(builder, amounts.width) as loop:
         amount, codes = vectors.splat_at(own, loop.index), vectors.load(tile.row(loop.index), start)
         builder.store(vectors.multiply_add(amount, codes, builder.load(total)), total)
