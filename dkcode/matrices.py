@@ -41,6 +41,26 @@ def stack(parts: Sequence[Rows]) -> Rows:
     return vstack(parts, format="csr") if issparse(parts[0]) else np.concatenate(parts)
 
 
+class _Room(np.ndarray):
+    """An array that is filled from its start, so far up to `n_used` rows."""
+
+    n_used = 0
+
+
+def extended(rows: Rows, parts: Sequence[Rows]) -> Rows:
+    """As `stack`, with room to spare, so that the next call seldom copies the first rows again."""
+    if issparse(rows):
+        return stack([rows, *parts])
+    room, n_rows = rows.base, len(rows) + sum(map(len, parts))
+    # Another holder of these rows may have put its own after them.
+    if not (isinstance(room, _Room) and room.n_used == len(rows) and n_rows <= len(room)):
+        room = _Room((n_rows + n_rows // 3, *rows.shape[1:]), rows.dtype)
+        room[: len(rows)] = rows
+    room.n_used = n_rows
+    np.concatenate(parts, out=room[len(rows) : n_rows])
+    return np.ndarray((n_rows, *rows.shape[1:]), rows.dtype, room)
+
+
 def taken(rows: Rows, numbers: np.ndarray) -> Rows:
     return rows[numbers] if issparse(rows) else rows.take(numbers, axis=0)  # twice as fast
 

@@ -132,14 +132,16 @@ def block_work(n_atoms: int, width: int) -> int:
     return max(TASK_WORK, 1536 * n_atoms * width)
 
 
-def batch_size(n_rows: int, n_atoms: int, width: int, row_work: int, mixes_atoms: bool) -> int:
+def batch_size(
+    n_rows: int, n_atoms: int, width: int, row_work: int, mixes_atoms: bool, effort: float
+) -> int:
     """With fewer rows an atom, atoms settle on single rows; with less work, threads idle."""
     least, n_tasks = (8 * n_atoms, 1) if mixes_atoms else (32 * n_atoms, 2)
     least = min(least, max(n_rows // 6, 8 * n_atoms))  # few rows still give several steps
     work = max(n_tasks * TASK_WORK, 2 * update_work(n_atoms, width, mixes_atoms))
     # k-means gains nothing from more than 20 steps a round, and longer ones keep more threads busy.
     longer = 0 if mixes_atoms else min(n_rows // 20, 4 * TASK_WORK // row_work)
-    return max(least, longer, min(work // row_work, 2**14))
+    return max(least, int(effort * max(longer, min(work // row_work, 2**14))))
 
 
 def batch_size_within(most_rows: int, n_atoms: int, least_an_atom: int) -> int:
@@ -218,11 +220,17 @@ FIRST_BATCH_BYTES, BATCH_BYTES = 2**15, 2**24
 # A review is due when the weight has grown by this share, the mean loss has risen by this one,
 # or it has fallen by this one, as shorter rows shrink an automatic radius.
 REVIEW_GROWTH, REVIEW_RISE, REVIEW_FALL = 0.5, 0.03, 0.15
+# While new rows are like the old, reviews take this share of the effort, and wait for the weight
+# to grow by this factor; or by this one, if the reservoir is full and would show little that is new.
+STEADY_EFFORT, STEADY_GROWTH, STEADY_GROWTH_OF_SAMPLED = 1 / 16, 4, 32
 REVIEW_ROUNDS = 5  # full ones at a review's end, so that new and old atoms can be compared
 STALE_SUMS = 0.1  # sums whose loss is further than this share from the reservoir's are made again
-RESERVOIR_INTAKE = 2  # times its size are drawn, so that thinning has rows to choose from
+RESERVOIR_INTAKE = 2  # times its share are drawn of a changing stream, for thinning to choose from
 THINNED_SHARE = 0.75  # of a full reservoir is kept, so that it is not full again at once
 SURPRISING_ROW = 4  # rows are drawn by error too, if that makes the worst this much likelier
+# That encodes them again, so in a steady stream it takes a block, or a row, with this many times
+# the usual loss.
+UNUSUAL_BLOCK, UNUSUAL_ROW = 1.5, 32
 
 
 def reservoir_rows(n_atoms: int, row_bytes: int) -> int:
@@ -230,7 +238,12 @@ def reservoir_rows(n_atoms: int, row_bytes: int) -> int:
     return max(min(max(256 * n_atoms, 8192), 2**26 // row_bytes), 16 * n_atoms)
 
 
-def sampling_bias(n_atoms: int, n_rows: int) -> float:
+def steady_usage_gap(n_atoms: int, n_earlier: float, n_later: float) -> float:
+    """The share of their usage in which two sets of like rows may differ: a little over chance."""
+    return min(0.05 + 0.5 * sqrt(n_atoms / n_earlier + n_atoms / n_later), 0.3)
+
+
+def sampling_bias(n_atoms: int, n_rows: float) -> float:
     """The share by which atoms fit the rows that they were trained on better than the others."""
     return min(3 * n_atoms / n_rows, 0.2)
 

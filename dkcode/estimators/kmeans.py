@@ -1,24 +1,26 @@
 """The k-means estimator."""
 
 from dataclasses import KW_ONLY, dataclass
-from functools import partial
+from functools import cached_property, partial
+from typing import Self
 
 import numpy as np
 from sklearn.base import ClusterMixin
 from sklearn.utils import Tags
 
-from dkcode import parameters
+from dkcode import parameters, tuning
 from dkcode.datasets.table import require_matrix
 from dkcode.estimators import inputs
 from dkcode.estimators.alternating import AlternatingEstimator
 from dkcode.estimators.trainable import Data
 from dkcode.fitting.fits import Result
 from dkcode.fitting.schemes import KMeansSpec
-from dkcode.io.sources import MappedSource
+from dkcode.io.sources import MappedSource, Source, in_memory
+from dkcode.io.sources.from_memory import ArraySource
 from dkcode.maths.codebooks.named import OneHot
 from dkcode.maths.objectives import Objective, objective_of
 from dkcode.maths.operators import FreeAtoms, UnitAtoms
-from dkcode.models.applying import Output, decoded
+from dkcode.models.applying import Output, decoded, numbers
 from dkcode.models.centres import ClusterCentres
 
 
@@ -79,6 +81,13 @@ class KMeans(ClusterMixin, AlternatingEstimator):
     def components_(self) -> np.ndarray:  # type: ignore[override]
         return self.cluster_centers_
 
+    @cached_property
+    def labels_(self) -> Output:
+        if not (waiting := vars(self).pop("_last_batch", None)):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute 'labels_'")
+        model, rows = waiting
+        return numbers(model, model.labels, in_memory(rows), self._title("predict"), np.int32)
+
     def predict(self, X: Data) -> Output:
         """Return the index of each row's nearest centre, shape (n_rows,)."""
         return self._labels(self._open(X))
@@ -105,6 +114,19 @@ class KMeans(ClusterMixin, AlternatingEstimator):
 
     def _adopt_model(self, result: Result) -> None:
         self.cluster_centers_ = result.model.atoms
+
+    def _label_batch(self, rows: Source) -> None:
+        """Labelling takes as long as learning, so a small batch waits until its labels are read."""
+        for name in ("labels_", "_last_batch"):
+            vars(self).pop(name, None)
+        if type(rows) is ArraySource and rows.array.nbytes <= tuning.BATCH_BYTES:
+            self._last_batch = self._model(), rows.array.copy()  # the user may fill it again
+        else:
+            super()._label_batch(rows)
+
+    def _without_rows(self) -> Self:
+        getattr(self, "labels_", None)  # in place of the batch that waits for them
+        return super()._without_rows()
 
     def _given_atoms(self) -> np.ndarray:
         atoms = super()._given_atoms()

@@ -104,7 +104,7 @@ class Trainable(BaseEstimator, ABC):
         with self._undone_on_failure():
             rows = self._take(X, sample_weight, parameters.integer("start", start, 0))
             if rows and self.__sklearn_is_fitted__():
-                self._label(rows, None)
+                self._label_batch(rows)
         return self
 
     @abstractmethod
@@ -242,7 +242,9 @@ class Trainable(BaseEstimator, ABC):
 
     def _forget(self) -> None:
         for name in list(vars(self)):
-            if name in ("_stream", "_recipe") or (name.endswith("_") and name[0] != "_"):
+            if name in ("_stream", "_recipe", "_last_batch") or (
+                name.endswith("_") and name[0] != "_"
+            ):
                 delattr(self, name)
 
     def _label(self, rows: Source, known: np.ndarray | None) -> None:
@@ -250,6 +252,9 @@ class Trainable(BaseEstimator, ABC):
         if isinstance(self, ClusterMixin):
             is_known = known is not None and not rows.skips_missing
             self.labels_ = known if is_known else self._labels(rows)
+
+    def _label_batch(self, rows: Source) -> None:
+        self._label(rows, None)
 
     def _labels(self, rows: Source) -> applying.Output:
         model = self._model()

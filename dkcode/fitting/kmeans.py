@@ -28,7 +28,8 @@ class KMeansTrainer(Trainer):
         return Alternation, partial(levelled_off, tol)
 
     def _minibatch_rounds(self, steps_a_round: int) -> int:
-        return tuning.kmeans_minibatch_rounds(steps_a_round, self._free_rounds(self.sample))
+        free_rounds = self._free_rounds(self.sample) if self.effort == 1 else 0
+        return tuning.kmeans_minibatch_rounds(steps_a_round, free_rounds)
 
     def _escape(self, n_steps: int, batch_size: float) -> Callable[[State], State]:
         planned: dict[int, tuple[float, float]] = {}

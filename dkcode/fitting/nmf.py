@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
@@ -21,8 +21,6 @@ class NMFTrainer(Trainer):
     def train_thoroughly(self, atoms: np.ndarray) -> Trained:
         """Take minibatches only if there are many rows, and a few rounds show that it is slow."""
         tol, size = self.problem.tol, self._batch_rows
-        if isinstance(self.problem.init, str):
-            atoms = self.run.part("subspace").once(partial(self._from_subspace, atoms))
         state, is_slow = State.at(atoms), False
         if len(self.sample) > tuning.FEW_BATCHES * size:
             few, rough_tol = self.sample.thinned(size), tuning.PROBE_SLACK * tol
@@ -33,11 +31,13 @@ class NMFTrainer(Trainer):
             state = self.settle("settle", self.sample, state.atoms, tol, n_rounds, is_shown=True)
         return Trained(state)
 
-    @cached_property
-    def objective(self) -> Objective:
-        exact = self.problem.objective.on_sample()[0]
-        is_strict = self.problem.tol < tuning.ROUGH_TOL
-        return exact if is_strict else replace(exact, codebook=RoughNonNegative())
+    def prepared(self, seeds: np.ndarray) -> np.ndarray:
+        return self.run.part("subspace").once(partial(self._from_subspace, seeds))
+
+    @staticmethod
+    def for_steps(objective: Objective, tol: float) -> Objective:
+        is_strict = tol < tuning.ROUGH_TOL
+        return objective if is_strict else replace(objective, codebook=RoughNonNegative())
 
     def _settling(self, tol: float) -> tuple[type[Alternation], Callable[[State], bool]]:
         return Extrapolation, partial(has_little_left, tol)

@@ -35,11 +35,12 @@ class SchemeLearner(Learner):
         self._atoms = self.spec.given_atoms(rows.dtype)
         if model := earlier.model:
             self._atoms = model.atoms.astype(np.result_type(model.atoms, rows.dtype))
+        #: That of a review. It is full only where a model must follow a change.
+        self._effort = 1.0 if model else tuning.STEADY_EFFORT
         # Now, as the batch may change the codebook's radius.
         if isinstance(anchor := earlier.stream.anchor, Anchor):
             objective = self.spec.objective
-            with one_blas_thread():
-                points = stand_ins(anchor, objective.codebook, objective.operators, run.rng)
+            points = stand_ins(anchor, objective.codebook, objective.operators, run.rng)
             self.earlier = replace(earlier, stream=replace(earlier.stream, anchor=points))
 
     def demand(self) -> Demand:
@@ -51,15 +52,17 @@ class SchemeLearner(Learner):
         self.spec = self.spec.measured(blocks, self.run, self.earlier.stream.weight)
         return self._summariser(self._atoms) if self.earlier.model else None
 
-    @one_blas_thread()
     def update(self, stream: Stream, fresh: Statistics | None, blocks: Blocks) -> Result:
         before, atoms = self.earlier.stream, self._atoms
         sums: Any = None
         if fresh:  # a fit leaves no memory, so then the earlier rows are summed anew
             sums = (before.memory or self._sums(before.with_points(), atoms)) + fresh
-        if is_reviewed := not sums or stream.needs_review:
+        is_reviewed = not sums or stream.needs_review
+        if is_reviewed and sums and stream.is_steady(sums.usage):
+            is_reviewed, self._effort = stream.has_outgrown_review, tuning.STEADY_EFFORT
+        if is_reviewed:
             atoms, sums = self._after_review(stream, sums, fresh, blocks)
-            stream = stream.as_reviewed(sums.loss)
+            stream = stream.as_reviewed(sums.loss, sums.usage.copy())
         if self.spec.stages.learns:  # the batch has been read, so the step reads nothing
             rule = Alternation(self.spec.objective, shards(1, 1), 1, tuning.WORST_ROWS)
             (state,) = alternate([rule], [atoms], lambda *_: [sums], self.run)
@@ -94,7 +97,8 @@ class SchemeLearner(Learner):
         return result
 
     def _summariser(self, atoms: np.ndarray) -> Callable[[Block], Statistics]:
-        return self.spec.objective.summariser(atoms, tuning.WORST_ROWS, self.rows.is_sparse)
+        objective = self.spec.stages.trainer.for_steps(self.spec.objective, self.spec.tol)
+        return objective.summariser(atoms, tuning.WORST_ROWS, self.rows.is_sparse)
 
     @cached_property
     def _constant_loss(self) -> Anchor | None:
@@ -124,16 +128,23 @@ class SchemeLearner(Learner):
         if not problem.stages.learns and atoms is not None:
             return atoms, before
         sample = Sample(shuffled(run.next_seed(), [held]), Origin.of(blocks), is_whole=False)
-        trainer = problem.stages.trainer(problem, sample, run.stage("review"), anchor=beyond)
-        seeds = trainer.seed(problem.init if isinstance(problem.init, str) else "k-means++")
+        kind, stage = problem.stages.trainer, run.stage("review")
+        trainer = kind(problem, sample, stage, anchor=beyond, effort=self._effort)
+        init = problem.init if isinstance(problem.init, str) else "k-means++"
         if not problem.stages.learns:
-            return seeds, loss(seeds)
-        if atoms is None:
-            starts = [seeds]
-        elif beyond and problem.objective.mixes_atoms and stream.has_changed:
-            starts = [atoms, seeds]  # stand-ins favour the old atoms, however those were placed
-        else:  # after a great change, new seeds are a better start than the old atoms
-            starts = [seeds if loss(seeds) < before else atoms]
+            return (seeds := trainer.seed(init)), loss(seeds)
+        starts = [atoms]
+        if atoms is None or self._effort == 1:
+            seeds = trainer.prepared(trainer.seed(init))
+            if (
+                atoms is not None
+                and beyond
+                and problem.objective.mixes_atoms
+                and stream.has_changed
+            ):
+                starts.append(seeds)  # stand-ins favour the old atoms, however those were placed
+            elif atoms is None or loss(seeds) < before:  # as after a great change
+                starts = [seeds]
         trained = (trainer.train_thoroughly(start).state.atoms for start in starts)
         tol, n_rounds = tuning.TRIAL_TOL, tuning.REVIEW_ROUNDS
         settled = (trainer.settle("review", sample, own, tol, n_rounds).atoms for own in trained)

@@ -120,12 +120,12 @@ class Problem(Spec):
         # The fused one-hot path works in the rows' type; the others take atoms as they are.
         return atoms.astype(np.result_type(atoms, dtype) if self.objective.mixes_atoms else dtype)
 
-    def batch_rows(self, width: int, row_entries: int, n_rows: int) -> int:
+    def batch_rows(self, width: int, row_entries: int, n_rows: int, effort: float = 1) -> int:
         """The size of a minibatch, among that many rows of the data."""
         width, entries = self.objective.space(width, row_entries)
         work = self.objective.codebook.row_work(self.n_atoms, entries)
-        mixes = self.objective.mixes_atoms
-        return self.batch_size or tuning.batch_size(n_rows, self.n_atoms, width, work, mixes)
+        sizes = n_rows, self.n_atoms, width, work
+        return self.batch_size or tuning.batch_size(*sizes, self.objective.mixes_atoms, effort)
 
     def n_worst(self, rows: Source) -> int:
         if self.stages.is_textbook:

@@ -45,7 +45,7 @@ def stages_of(solver: Any, max_iter: Any, objective: Objective) -> Stages:
     budget = None if max_iter is None else parameters.passes(max_iter, name == "minibatch", 0)
     trainer = _trainer_of(objective)
     train, most_passes = {
-        "auto": (trainer.train_thoroughly, tuning.AUTO_PASSES),
+        "auto": (trainer.train_from_start, tuning.AUTO_PASSES),
         "minibatch": (trainer.train_on_minibatches, tuning.MINIBATCH_PASSES),
         "full": (None, tuning.FULL_PASSES),
     }[name]

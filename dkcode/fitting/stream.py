@@ -22,7 +22,7 @@ from dkcode.io.sources import Source
 from dkcode.maths.kernels import SpanPoints
 from dkcode.maths.objectives import SumsOf
 from dkcode.maths.statistics import Anchor, Points, Statistics
-from dkcode.matrices import Block, dense, stack
+from dkcode.matrices import Block, dense, extended, stack, taken
 from dkcode.models.base import Model
 from dkcode.runtime import Blocks, Demand, Run, Several, Weighted
 from dkcode.runtime.drawing import chances_for, drawn
@@ -50,6 +50,8 @@ class Stream:
     #: batch makes `Points`. k-means has those from the start, and a kernel model `SpanPoints`.
     anchor: Anchor | Points | SpanPoints | None = None
     n_batches: int = 0
+    #: `memory.usage` at the last review.
+    reviewed_usage: np.ndarray | None = None
 
     @classmethod
     def after_fit(cls, kept: Weighted, weight: float, loss: float) -> Self:
@@ -75,6 +77,7 @@ class Stream:
             weight=factor * self.weight,
             loss=factor * self.loss,
             reviewed=(factor * self.reviewed[0], factor * self.reviewed[1]),
+            reviewed_usage=None if self.reviewed_usage is None else factor * self.reviewed_usage,
             memory=self.memory and self.memory.scaled(factor),
             anchor=anchor if anchor and anchor.weight > _LEAST_WEIGHT else None,
         )
@@ -86,12 +89,33 @@ class Stream:
     @property
     def has_changed(self) -> bool:
         """Whether the mean loss has moved since the last review."""
+        return self._has_loss_moved(tuning.REVIEW_RISE)
+
+    def is_steady(self, usage: np.ndarray) -> bool:
+        """Whether the rows since the last review are like those before, given all rows' `usage`."""
+        then, share = self.reviewed_usage, self.reviewed[0] / self.weight
+        if then is None or not (then.any() and (since := usage - then).sum() > 0 and share < 1):
+            return False
+        n_atoms, n_rows = len(usage), len(self.reservoir.weights)
+        n_then = max(share * n_rows if self.is_whole and not self.anchor else n_rows, 1)
+        gap = np.abs(since / since.sum() - then / then.sum()).sum() / 2
+        if gap > tuning.steady_usage_gap(n_atoms, n_then, max((1 - share) * n_rows, 1)):
+            return False
+        return not self._has_loss_moved(tuning.REVIEW_RISE + tuning.sampling_bias(n_atoms, n_then))
+
+    @property
+    def has_outgrown_review(self) -> bool:
+        """For a steady stream, which a review can improve only by knowing more rows."""
+        growth = tuning.STEADY_GROWTH if self.is_whole else tuning.STEADY_GROWTH_OF_SAMPLED
+        return self.weight >= growth * self.reviewed[0]
+
+    def as_reviewed(self, loss: float, usage: np.ndarray | None = None) -> Self:
+        return replace(self, loss=loss, reviewed=(self.weight, loss), reviewed_usage=usage)
+
+    def _has_loss_moved(self, rise: float) -> bool:
         weight, loss = self.reviewed
         then, now = loss / (weight or np.inf), self.loss / self.weight
-        return not (1 - tuning.REVIEW_FALL) * then <= now <= (1 + tuning.REVIEW_RISE) * then
-
-    def as_reviewed(self, loss: float) -> Self:
-        return replace(self, loss=loss, reviewed=(self.weight, loss))
+        return not (1 - tuning.REVIEW_FALL) * then <= now <= (1 + rise) * then
 
     def with_points(self) -> Weighted:
         """The reservoir's rows, and after them any points that stand for other rows."""
@@ -108,13 +132,15 @@ class Stream:
         """Read a batch once. Return the stream with it, and its statistics if there is a model."""
         fresh_weight, anchored = blocks.total_weight, self.anchor.weight if self.anchor else 0
         held_weight = max(self.weight + fresh_weight - anchored, fresh_weight)
-        wanted = tuning.RESERVOIR_INTAKE * size * fresh_weight / held_weight
+        is_steady = self.memory and self.is_steady(self.memory.usage)
+        wanted = (1 if is_steady else tuning.RESERVOIR_INTAKE) * size * fresh_weight / held_weight
         if self.is_whole and len(self.reservoir.weights) + blocks.n_weighted <= size:
             wanted = blocks.n_weighted
         even, seed, loss = chances_for(wanted, blocks), run.next_seed(), self.loss
-        draw = partial(_draw, even, seed, summarise, errors, size, loss, len(blocks))
+        usual = self.loss / self.weight if is_steady else 0.0
+        draw = partial(_draw, even, seed, summarise, errors, size, loss, usual, len(blocks))
         pieces, counted, *fresh = blocks.reduce(draw, run).summaries
-        joined = map(stack, zip(self.reservoir, *pieces, strict=True))
+        joined = map(extended, self.reservoir, zip(*pieces, strict=True), strict=True)
         return replace(
             self,
             reservoir=Weighted(*joined),
@@ -129,16 +155,16 @@ class Stream:
         rows, weights = self.reservoir
         if len(weights) <= size:
             return self
-        labels = model.labels(block := Block(rows, weights, 0))
-        losses, sizes = weights * model.precise().errors(block), np.bincount(labels, weights)
+        labels, errors = model.labels_and_errors(Block(rows, weights, 0))
+        losses, sizes = weights * errors, np.bincount(labels, weights)
         terms = weights, losses, weights / sizes[labels]
         importance = np.sum([term / (term.sum() or 1) for term in terms], axis=0)
         chances = _chances_for(int(tuning.THINNED_SHARE * size), importance)
         # Even steps through the chances, cluster by cluster, keep each cluster's weight.
-        order = np.lexsort((rng.random(len(labels)), labels))
+        order = np.argsort(labels + rng.random(len(labels)))
         steps = np.floor(np.append(0, np.cumsum(chances[order])) + rng.random())
         kept = np.sort(order[np.diff(steps) > 0])
-        reservoir = Weighted(rows[kept], weights[kept] / chances[kept])
+        reservoir = Weighted(taken(rows, kept), weights[kept] / chances[kept])
         return replace(self, reservoir=reservoir, is_whole=False)
 
 
@@ -149,10 +175,14 @@ def _draw(
     errors: Errors | None,
     size: int,
     earlier_loss: float,
+    usual_loss: float,
     n_blocks: int,
     block: Block,
 ) -> Several:
-    """Return the rows for the reservoir, the block's weight, and any model's sums."""
+    """Return the rows for the reservoir, the block's weight, and any model's sums.
+
+    `usual_loss` is the mean of a steady stream, and otherwise 0.
+    """
     chances = chances_of(block)
     if not (summarise and errors):
         return Several(((drawn(block, chances, seed),), block.weights.sum()))
@@ -160,7 +190,9 @@ def _draw(
     # Rows of a new kind must get in at once, however long the stream is.
     per_error = size / (earlier_loss + n_blocks * fresh.loss or 1)
     worst = per_error * fresh.worst.weights[:1] @ fresh.worst.errors[:1]
-    if chances.min() < 1 and worst > tuning.SURPRISING_ROW * chances.mean():
+    is_usual = fresh.loss < tuning.UNUSUAL_BLOCK * usual_loss * fresh.weight
+    is_usual = is_usual and fresh.worst.errors.max(initial=0) < tuning.UNUSUAL_ROW * usual_loss
+    if not is_usual and chances.min() < 1 and worst > tuning.SURPRISING_ROW * chances.mean():
         chances = chances + per_error * block.weights * errors(block)
     return Several(((drawn(block, chances, seed),), block.weights.sum(), fresh))
 
@@ -199,6 +231,7 @@ class Learner(ABC):
         """The stream now holds the batch, whose sums are `fresh`."""
 
 
+@one_blas_thread()
 def learn_from_batch(
     kind: type[Learner], spec: Any, earlier: Result, rows: Source, weights: Source | None, run: Run
 ) -> Result:
@@ -214,8 +247,7 @@ def learn_from_batch(
     result = learner.update(stream, fresh, blocks)
     if not result.model:
         return result
-    with one_blas_thread():
-        stream = result.stream.thinned(learner.size, result.model, run.rng)
+    stream = result.stream.thinned(learner.size, result.model, run.rng)
     return replace(result, stream=stream, n_passes=blocks.passes(run), is_estimate=True)
 
 

@@ -28,7 +28,7 @@ class Search(NamedTuple):
 
 @dataclass(frozen=True)
 class Trainer:
-    """For any objective. `kmeans.py` overrides the moves."""
+    """For any objective. `kmeans.py` overrides the moves, and `nmf.py` the start."""
 
     problem: Problem
     sample: Sample
@@ -37,6 +37,8 @@ class Trainer:
     observe: Callable[[State], None] = ignore
     #: In a stream, it stands for earlier rows beside those of the sample.
     anchor: Anchor | None = None
+    #: Scales the work that counts as free, and that of a minibatch.
+    effort: float = 1.0
 
     def seed(self, method: str, effort: int = 1) -> np.ndarray:
         """Pick rows of the sample as atoms, from `effort` times as many rows as usual."""
@@ -46,11 +48,16 @@ class Trainer:
         rows = dense(part.rows[SEEDINGS[method](*self._as_seen_by_seeding(part), n_atoms, rng)])
         return self.objective.operators.adopt(rows).astype(rows.dtype)
 
+    def train_from_start(self, atoms: np.ndarray) -> Trained:
+        """As `train_thoroughly`. Only atoms that the user gave are taken as they are."""
+        is_given = not isinstance(self.problem.init, str)
+        return self.train_thoroughly(atoms if is_given else self.prepared(atoms))
+
     def train_thoroughly(self, atoms: np.ndarray) -> Trained:
         """Take minibatches; and try moves and take full rounds, as far as those cost little."""
         state, free_rounds = State.at(atoms), self._free_rounds(self.sample)
         stages, is_small = self.problem.stages, len(self._search_rows) == len(self.sample)
-        is_small = is_small and free_rounds >= tuning.FREE_ROUNDS_OF_SMALL_SAMPLE
+        is_small = is_small and self.effort * free_rounds >= tuning.FREE_ROUNDS_OF_SMALL_SAMPLE
         if not is_small:
             state, _ = self._minibatches(atoms, self._batch_rows)
         is_cheap = is_small or self._free_rounds(self._search_rows) >= stages.rounds_to_search
@@ -99,7 +106,7 @@ class Trainer:
 
     @cached_property
     def objective(self) -> Objective:
-        return self.problem.objective.on_sample()[0]
+        return self.for_steps(self.problem.objective.on_sample()[0], self.problem.tol)
 
     def _minibatches(self, atoms: np.ndarray, size: int, most: float = inf) -> tuple[State, float]:
         """Return the state, and how many rows were encoded: about `most` at most."""
@@ -162,8 +169,8 @@ class Trainer:
 
     @property
     def _batch_rows(self) -> int:
-        origin = self.sample.origin
-        return self.problem.batch_rows(origin.width, origin.row_entries, len(self.sample))
+        origin, problem = self.sample.origin, self.problem
+        return problem.batch_rows(origin.width, origin.row_entries, len(self.sample), self.effort)
 
     def _n_blocks(self, part: Sample) -> int:
         return min(len(part) * self._row_work // self._block_work, tuning.SAMPLE_BLOCKS)
@@ -171,9 +178,18 @@ class Trainer:
     def _free_rounds(self, part: Sample) -> int:
         """How many rounds over these rows cost too little to matter."""
         update = tuning.update_work(self.problem.n_atoms, part.shape[1], self.objective.mixes_atoms)
-        return tuning.FREE_WORK // (len(part) * self._row_work + update)
+        return int(self.effort * tuning.FREE_WORK) // (len(part) * self._row_work + update)
 
-    # k-means overrides the rest.
+    # k-means and NMF override the rest.
+
+    @staticmethod
+    def for_steps(objective: Objective, tol: float) -> Objective:
+        """Return one whose sums are quicker to find, and as good to within `tol`."""
+        return objective
+
+    def prepared(self, seeds: np.ndarray) -> np.ndarray:
+        """Return a better start than the seeds themselves, if there is one."""
+        return seeds
 
     @staticmethod
     def _as_seen_by_seeding(part: Weighted) -> Weighted:

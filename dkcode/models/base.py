@@ -46,6 +46,9 @@ class Model(ABC):
         """Return each row's cluster. A model that does not cluster has only one."""
         return np.zeros(len(block.weights), np.int32)
 
+    def labels_and_errors(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
+        return self.labels(block), self.precise().errors(block)
+
     def total_score(self, block: Block) -> float:
         """Return the weighted sum of the rows' scores, of which higher is better."""
         return -(block.weights @ self.errors(block))

@@ -36,6 +36,9 @@ class ClusterCentres(Model):
     def errors(self, block: Block) -> np.ndarray:
         return self._match(self._as_compared(block)).errors
 
+    def labels_and_errors(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
+        return self._match(self._as_compared(block))[:2]
+
     def total_score(self, block: Block) -> float:
         block = self._as_compared(block)
         return -(block.weights @ self._match(block).errors)

@@ -127,6 +127,14 @@ def _from_parts(
 def _merge_equal(rows: Rows, weights: np.ndarray) -> tuple[Rows, np.ndarray]:
     # Sorted by value, the rows come in an order that no change of units alters.
     values = dense(rows)
-    order = np.lexsort(values.T)
+    order = _order_by_value(values)
     first = np.flatnonzero(np.append(True, np.diff(values[order], axis=0).any(axis=1)))
     return rows[order[first]], np.add.reduceat(weights[order], first)
+
+
+def _order_by_value(rows: np.ndarray) -> np.ndarray:
+    """That of `np.lexsort(rows.T)`, which would sort every column. Text stops at a difference."""
+    bits = (rows[:, ::-1] + rows.dtype.type(0)).view(f"i{rows.itemsize}")  # adding zero mends −0
+    rising = np.where(bits < 0, ~bits, bits | np.iinfo(bits.dtype).min)
+    text = rising.astype(bits.dtype.newbyteorder(">"), order="C").view(f"S{rows[0].nbytes}")
+    return text[:, 0].argsort(kind="stable")
