@@ -6,6 +6,9 @@ workers" can change the bits of a fit.
 
 from math import ceil, isqrt, log, sqrt
 
+from dkcode.tuning_encoders import *  # noqa: F403
+from dkcode.tuning_pca import *  # noqa: F403
+
 # --- Blocks and memory
 BLOCK_BYTES = 2**25  # its read dwarfs the cost of a task, and many fit in memory at once
 TASK_WORK = 2**27  # takes a few milliseconds, and so dwarfs the cost of a task
@@ -207,39 +210,6 @@ def sampling_bias(n_atoms: int, n_rows: int) -> float:
     return min(3 * n_atoms / n_rows, 0.2)
 
 
-# --- PCA
-PCA_NARROW_WIDTH = 2048  # up to here the d × d matrix is cheap, and is kept for `partial_fit`
-# From this width products take most of the time, so float32 ones are tried; if K leaves this many
-# columns for each component, and their rounding stays under this share of each eigenvalue.
-FLOAT32_WIDTH, FLOAT32_COLUMNS_A_COMPONENT, FLOAT32_ROUNDING = 256, 4, 1e-5
-# Krylov probes with this many vectors beyond K, and restarts at a basis this many probes wide.
-EXTRA_PROBES, BASIS_PROBES = 10, 6
-# From this size, with this many columns for each pair, it matches LAPACK even on a flat spectrum.
-LANCZOS_SIZE, LANCZOS_COLUMNS_A_PAIR = 700, 14
-# A restart keeps this many pairs beyond those wanted, as near rivals would slow the last ones.
-LANCZOS_SPARE = 16
-# A panel has at least this many multiply-adds, to dwarf waking a thread; and more panels than this
-# would only add calls.
-PANEL_WORK, MOST_PANELS = 2**22, 16
-# One call of LAPACK is as fast below this size, or for under this share of the eigenpairs.
-TRIDIAGONAL_SIZE, TRIDIAGONAL_SHARE = 512, 0.1
-# Reflections are applied this many at once, to this many vectors: fewer make slow products.
-REFLECTIONS, REFLECTED_VECTORS = 128, 200
-MOMENTS_OVERHEAD = 32  # centring an entry costs as much as this many columns of the product
-KRYLOV_PASSES = 100  # at most, where `max_iter` is a share of the blocks
-# For a fraction of the variance, K is not known. Krylov starts with the first of these; is costed
-# as if it ended with the second; and makes room for the largest of the rest that fits.
-FIRST_COMPONENTS, LIKELY_COMPONENTS = 32, 256
-COMPONENT_LIMITS = (2048, 1024, 512, 256, 128, 64, 32)
-
-
-def is_scatter_cheaper(n_rows: int, width: int, entries: int, n_probes: int, sparse: bool) -> bool:
-    """Than Krylov's dozen passes, whose reads are each worth 300 multiply-adds an entry."""
-    effort = 8 if sparse else 1  # of a product, for each entry
-    krylov = 12 * (n_rows * entries * (2 * effort * n_probes + 300) + 50 * width * n_probes**2)
-    return n_rows * (effort * entries) ** 2 / 2 + 5 * width**3 <= krylov
-
-
 # --- Kernels
 # Landmarks by default: at least, and for each atom; and those that only start an exact fit.
 LANDMARKS, LANDMARKS_AN_ATOM, ROUGH_LANDMARKS = 512, 4, 256
@@ -294,10 +264,6 @@ DISTANCE_TILE_ENTRIES = 2**20  # limits the memory for the distances among atoms
 
 # --- Encoders and updates
 ACTIVE_SET_WARM_SWEEPS = 10  # of coordinate descent, after which few atoms enter or leave
-GRADIENT_MOST_STEPS = 20_000  # only nearly dependent atoms need more
-GRADIENT_STEPS_PER_CHECK = 8  # a check costs about as much as a step
-GRADIENT_FLAT_SLOPE, GRADIENT_DUALITY_GAP = 1e-10, 1e-8  # either, relative, settles a code
-GRADIENT_EFFORT, LP_BALL_EFFORT = 20, 200  # their time, in that of an active-set method
 ATOM_SWEEPS = 2  # the codes change next, so an exact update would be wasted
 LARGE_COLUMNS = 64  # that PCA may always treat apart, as they dwarf the others
 EIGEN_SUBSET_SHARE = 1 / 4  # for more of the eigenpairs, finding them all is faster
