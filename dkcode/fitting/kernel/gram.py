@@ -15,7 +15,7 @@ from dkcode import tuning
 from dkcode.fitting.kernel.landmarks import stored_diagonal
 from dkcode.maths.kernels import Kernel, membership, mutual_sums, sums_at
 from dkcode.matrices import Block, slices
-from dkcode.runtime import Blocks, Kept, OnWorkers, Run, same, usable, visits
+from dkcode.runtime import Blocks, Kept, OnWorkers, Run, pairs, same, usable, visits
 
 
 @dataclass(frozen=True)
@@ -91,26 +91,10 @@ class ComputedGram(Gram):
         return cls._of(blocks, kernel, run, points, diagonal, *own)
 
     def sweep(self, labels: np.ndarray, run: Run) -> list[Kept]:
-        """Pair each band with the next, then with the one after, and so on halfway round."""
         members = (self.members(labels, band) for band in self.bands)
-        sides = list(zip(self.rows, members, strict=True))
-        count, progress = len(sides), run.progress
-        between = partial(mutual_sums, self.kernel, n_threads=self.task_threads)
-        progress.begin("Gram sums", count // 2 + 1)
-        saved, observe = run.resume_from_workers(lambda gap: (gap, self.gather(sums)))
-        if saved:
-            done, sums = saved[0], self.workers.put("sums", saved[1])
-        else:
-            done, sums = 0, self.workers.keep("gram", partial(_within, between), sides)
-        progress.advance(done + 1)
-        left = range(done + 1, count // 2 + 1)
-        for gaps in (left[part] for part in slices(len(left), self._gaps_at_once())):
-            sums = self._with_pairs(sums, between, sides, gaps)
-            if gaps[-1] < left[-1]:  # so that results do not pile up
-                self.workers_for(0).fetch("wait", len, zip(sums))
-            observe(gaps[-1])
-            progress.advance(len(gaps))
-        return sums
+        add = partial(self._with_pairs, list(zip(self.rows, members, strict=True)))
+        rounds, put = pairs.by_gap(len(self.bands)), partial(self.workers.put, "sums")
+        return pairs.sweep(rounds, self._gaps_at_once(), add, [], run, self.gather, put)
 
     def update(self, sums: list[Kept], before: np.ndarray, after: np.ndarray) -> list[Kept]:
         moved = np.flatnonzero(before != after)
@@ -152,14 +136,17 @@ class ComputedGram(Gram):
         )
         return max(min(by_work, self.spare_bytes // (16 * self.n_clusters * n_rows)), 1)
 
-    def _with_pairs(self, sums: list[Kept], between: Any, sides: list, gaps: range) -> list[Kept]:
-        count = len(sides)
-        pairs = [(i, (i + gap) % count) for gap in gaps for i in range(count)]
-        if 2 * gaps[-1] == count:  # halfway round, each pair comes twice
-            del pairs[-gaps[-1] :]
-        found = self.workers.keep("gram", between, [(*sides[i], *sides[j]) for i, j in pairs])
+    def _with_pairs(self, sides: list, sums: list[Kept], which: list[pairs.Pair]) -> list[Kept]:
+        between = partial(mutual_sums, self.kernel, n_threads=self.task_threads)
+        if sums:  # so that results do not pile up
+            self.workers_for(0).fetch("wait", len, zip(sums))
+        else:  # the first round pairs each band with itself
+            sums = self.workers.keep("gram", partial(_within, between), sides)
+        if not (which := [(i, j) for i, j in which if i != j]):
+            return sums
+        found = self.workers.keep("gram", between, [(*sides[i], *sides[j]) for i, j in which])
         calls = [[own] for own in sums]
-        for pair, result in zip(pairs, found, strict=True):
+        for pair, result in zip(which, found, strict=True):
             for side, band in enumerate(pair):
                 calls[band] += [result, side]
         return self.workers_for(4 * self.n_clusters).keep("add", _add_sides, calls)
