@@ -3,6 +3,7 @@
 import numpy as np
 
 from dkcode.backends.cpu.compiled import compiled
+from dkcode.backends.cpu.parts import in_parts
 from dkcode.backends.cpu.products import Csr
 
 
@@ -43,6 +44,33 @@ def column_sums(rows: Csr, weights: np.ndarray, width: int) -> tuple[np.ndarray,
             sums[columns[entry]] += weights[row] * value
             squares[columns[entry]] += weights[row] * value * value
     return sums, squares
+
+
+@compiled
+def column_sums_about(
+    rows: np.ndarray, origin: np.ndarray, weights: np.ndarray, start: int, stop: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The same for these columns of dense rows − origin."""
+    sums, squares, centre = np.zeros(stop - start), np.zeros(stop - start), origin[start:stop]
+    for row in range(len(rows)):
+        own, weight = rows[row, start:stop], weights[row]
+        for column in range(len(own)):
+            value = np.float64(own[column]) - centre[column]
+            sums[column] += weight * value
+            squares[column] += weight * value * value
+    return sums, squares
+
+
+@in_parts()
+def subtract_origin(
+    start: int, stop: int, out: np.ndarray, rows: np.ndarray, origin: np.ndarray, left: int
+) -> None:
+    """Fill `out` with rows − origin, from the column `left` on."""
+    centre = origin[left:]
+    for row in range(max(start, 0), stop):
+        own, target = rows[row, left:], out[row]
+        for column in range(len(target)):
+            target[column] = np.float64(own[column]) - centre[column]
 
 
 @compiled

@@ -44,12 +44,10 @@ def _add_rows(
     pairs = list(product(range(_ROWS), range(N_VECTORS)))
     amounts = {(r, i): simd.splat_at(ins[i], rows[r]) for r, i in pairs}
     sums = {pair: cgutils.alloca_once_value(builder, simd.constant(0)) for pair in pairs}
-    to_read_soon = [ir.IntType(32)(flag) for flag in (0, 2, 1)]
     with simd.loop(stop) as (column, _):
         entries = [simd.load(matrix.row(row), column) for row in rows[:_ROWS]]
         for row in rows[_ROWS:]:  # asking for the next rows saves a third; they need not exist
-            address = builder.bitcast(builder.gep(matrix.row(row), [column]), cgutils.voidptr_t)
-            simd.call("llvm.prefetch.p0", ir.VoidType(), address, *to_read_soon)
+            prefetch_at(simd, matrix.row(row), column)
         for i in range(N_VECTORS):
             given, image = simd.load(ins[i], column), simd.load(outs[i], column)
             for r, entry in enumerate(entries):
@@ -57,6 +55,17 @@ def _add_rows(
                 image = simd.multiply_add(entry, amounts[r, i], image)
             simd.store(image, outs[i], column)
     for (r, i), total in sums.items():
-        place, name = builder.gep(outs[i], [rows[r]]), f"llvm.vector.reduce.fadd.{simd.suffix}"
-        terms = builder.load(place), builder.load(total)
-        builder.store(simd.call(name, simd.type.element, *terms, fastmath=("reassoc",)), place)
+        add_total(simd, builder.load(total), builder.gep(outs[i], [rows[r]]))
+
+
+def prefetch_at(simd: Vectors, data: Any, offset: Any) -> None:
+    """Emit a request for one cache line, which need not exist."""
+    address = simd.builder.bitcast(simd.builder.gep(data, [offset]), cgutils.voidptr_t)
+    to_read_soon = [ir.IntType(32)(flag) for flag in (0, 2, 1)]
+    simd.call("llvm.prefetch.p0", ir.VoidType(), address, *to_read_soon)
+
+
+def add_total(simd: Vectors, vector: Any, place: Any) -> None:
+    """Emit the addition of all of a vector's lanes to one number."""
+    name, terms = f"llvm.vector.reduce.fadd.{simd.suffix}", (simd.builder.load(place), vector)
+    simd.builder.store(simd.call(name, simd.type.element, *terms, fastmath=("reassoc",)), place)
