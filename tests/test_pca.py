@@ -82,15 +82,15 @@ def test_equal_weights_that_sum_to_one_change_nothing():
     assert_allclose(weighted.explained_variance_, PCA(3).fit(rows).explained_variance_)
 
 
-def test_wide_data_needs_no_square_matrix():
+@pytest.mark.parametrize("solver", ["auto", "krylov"])
+def test_wide_data_needs_no_square_matrix(solver):
     rows = decaying(200, 20_000).astype(np.float32)
-    PCA(2).fit(rows[:, :5])  # compiling is not part of the measure
+    PCA(2, solver=solver).fit(rows[:, :3000])  # compiling is not part of the measure
     tracemalloc.start()
-    model = PCA(5, random_state=0).fit(rows)
+    model = PCA(5, solver=solver, random_state=0).fit(rows)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     exact = np.linalg.svd(rows - rows.mean(axis=0, dtype=float), compute_uv=False)
-    assert model.solver_ == "krylov"
     assert peak < 20_000**2 * 8 / 20
     assert_allclose(model.singular_values_, exact[:5], rtol=1e-6)
 

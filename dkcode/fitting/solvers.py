@@ -17,6 +17,8 @@ class PCAMethods(NamedTuple):
 
     scatter: bool
     krylov: bool
+    gram: bool
+    lanczos: bool
     float32: bool
     #: The share of the blocks that is read, and the most passes over those.
     share: float
@@ -72,11 +74,14 @@ def stages_of(solver: Any, max_iter: Any, objective: Objective) -> Stages:
 
 
 def pca_methods(solver: Any, max_iter: Any) -> PCAMethods:
-    name = parameters.choice("solver", solver, ("auto", "full", "krylov", "minibatch"))
+    name = parameters.choice("solver", solver, ("auto", "full", "gram", "krylov", "minibatch"))
     budget = parameters.passes(max_iter, name == "minibatch", 1)
+    may_choose = name in ("auto", "minibatch")
     return PCAMethods(
-        scatter=name != "krylov",
-        krylov=name != "full",
+        scatter=may_choose or name == "full",
+        krylov=may_choose or name == "krylov",
+        gram=may_choose or name == "gram",
+        lanczos=may_choose and budget >= 1,
         float32=name == "auto",
         share=min(budget, 1),
         most_passes=budget if budget >= 1 else tuning.KRYLOV_PASSES,
@@ -99,4 +104,4 @@ def kernel_methods(solver: Any, max_iter: Any, objective: Objective) -> KernelMe
 
 def can_stream(solver: Any) -> bool:
     """Some solvers need several passes over all the rows."""
-    return solver not in ("krylov", "exact")
+    return solver not in ("gram", "krylov", "exact")

@@ -11,13 +11,14 @@ import numpy as np
 import scipy.linalg
 from scipy.sparse import issparse
 
+from dkcode import tuning
 from dkcode.maths.moments import Centred, Moments, centred, probed
 from dkcode.matrices import Rows, squared_lengths
 
 #: Squares that differ by more than this factor are kept apart, which leaves ten digits.
 LARGE = 1e6
-# If all directions but one hold less than this share of the scatter, squaring rounds them away.
-_DWARFED = 1e-9
+#: If all directions but one hold less than this share of the scatter, squaring rounds them away.
+DWARFED = 1e-9
 # What QR leaves of a column that repeats another, as a share of its length.
 _QR_ROUNDING = 4 * np.finfo(float).eps
 
@@ -106,9 +107,8 @@ def moments_of_rows(
     block = centred(rows, weights)
     # Large columns are made dense, so sparse rows may have only a few.
     most_large = room if issparse(rows) else _most_large(block.squares, room)
-    squares = block.squares
-    largest = (squares + weights.sum() * np.square(block.mean)).max()
-    if largest > LARGE * squares.min() and largest > LARGE * _small_scatter(squares, most_large):
+    sizes = block.squares + weights.sum() * np.square(block.mean)
+    if has_large_columns(sizes, block.squares, most_large):
         moments: Moments = _graded(block, probe, room, most_large)
     else:
         moments = Moments.of(block, probe)
@@ -124,6 +124,18 @@ def factor_of(moments: Moments) -> np.ndarray:
     return np.empty((0, len(moments.mean)))
 
 
+def has_large_columns(sizes: np.ndarray, squares: np.ndarray, most_large: int | None) -> bool:
+    """Whether a column's squares about some point dwarf the scatter of the small columns.
+
+    By default, half of the columns may be large.
+    """
+    if (largest := sizes.max()) <= LARGE * squares.min():
+        return False
+    if most_large is None:
+        most_large = _most_large(squares, tuning.LARGE_COLUMNS)
+    return bool(largest > LARGE * _small_scatter(squares, most_large))
+
+
 def are_graded(squares: np.ndarray) -> bool:
     """Whether any of these columns is large beside any other."""
     return bool(squares.max() > LARGE * _small_scatter(squares, len(squares)))
@@ -131,7 +143,7 @@ def are_graded(squares: np.ndarray) -> bool:
 
 def _has_one_direction(moments: Moments) -> bool:
     """Whether the columns share something that dwarfs all else, such as a time or a far row."""
-    nearly_all = (1 - _DWARFED) * moments.trace
+    nearly_all = (1 - DWARFED) * moments.trace
     row = moments.scatter[widest := moments.scatter.diagonal().argmax()]
     if moments.n_rows <= 2 or row[widest] >= nearly_all:
         return False

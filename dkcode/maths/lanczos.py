@@ -1,7 +1,13 @@
-"""A few leading eigenpairs of a large matrix, by block Lanczos with thick restarts.
+"""A few leading eigenpairs from products alone, by block Lanczos with thick restarts.
 
-LAPACK first reduces the whole matrix, on one thread. This needs only products, which threads share.
+LAPACK first reduces the whole matrix, on one thread. Threads share the products, and the matrix
+need not even be formed.
 """
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Self
 
 import numpy as np
 
@@ -15,37 +21,82 @@ _RESIDUAL, _TIE = 1e-15, 1e-11
 _SLIGHT = 1e-9
 
 
+@dataclass(frozen=True)
+class Lanczos:
+    """Vectors are rows. A step writes to the basis only beyond the rows that are in use."""
+
+    basis: np.ndarray  # with room for twice the vectors that a restart keeps
+    projected: np.ndarray  # the lower triangle of the matrix, within the rows that are in use
+    residuals: np.ndarray  # what the last block's images have outside the basis
+
+    @classmethod
+    def random(cls, size: int, least_kept: int, block: int, rng: np.random.Generator) -> Self:
+        room = 2 * block * -(-least_kept // block)
+        return cls(np.zeros((room, size)), np.empty((0, 0)), rng.standard_normal((block, size)))
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.projected) == len(self.basis)
+
+    @property
+    def values(self) -> np.ndarray:
+        return np.maximum(self._pairs[0], 0)
+
+    def vectors(self, count: int) -> np.ndarray:
+        return self._pairs[1][:count] @ self.basis[: len(self.projected)]
+
+    def errors(self, count: int) -> np.ndarray:
+        """The lengths of the leading pairs' residuals. An eigenvalue lies that near each value."""
+        scaled = self.residuals / (unit := np.abs(self.residuals).max() or 1)  # no square overflows
+        last = self._pairs[1][:count, -len(scaled) :]
+        return unit * np.sqrt(np.abs(np.einsum("ij,ij->i", last @ (scaled @ scaled.T), last)))
+
+    def has_converged(self, count: int, tol: float) -> bool:
+        values = self.values[:count]
+        limits = tol * values + _RESIDUAL * values.max(initial=0)
+        return len(values) == count and bool((self.errors(count) <= limits).all())
+
+    def may_miss_copies(self, count: int, tol: float) -> bool:
+        """A block finds only as many copies of an eigenvalue as it has vectors."""
+        later = self.values[len(self.residuals) - 1 :][:count]
+        values = self.values[: len(later)]
+        return bool((values - later <= tol * values + _TIE * self.values[0]).any())
+
+    def step(self, times: Callable[[np.ndarray], np.ndarray]) -> Self | None:
+        """Multiply one more block by the matrix. Return None if no new block can be found."""
+        basis, earlier, size = self.basis, self.projected, len(self.residuals)
+        # Rounding aside, the images lie at right angles to the rows before `coupled`.
+        coupled = max(len(earlier) - size, 0)
+        if self.is_full:
+            basis, n_kept, coupled = np.zeros(basis.shape), len(basis) // 2, 0
+            basis[:n_kept], earlier = self.vectors(n_kept), np.diag(self._pairs[0][:n_kept])
+        start, end = len(earlier), len(earlier) + size
+        if (block := _next_block(self.residuals, basis[:start])) is None:
+            return None
+        basis[start:end], images, projected = block, times(block), np.zeros((end, end))
+        projected[:start, :start] = earlier
+        projected[start:, coupled:] = along = images @ basis[coupled:end].T
+        return type(self)(basis, projected, images - along @ basis[coupled:end])
+
+    @cached_property
+    def _pairs(self) -> tuple[np.ndarray, np.ndarray]:
+        """Of `projected`, largest first."""
+        values, rotation = np.linalg.eigh(self.projected)
+        return values[::-1], rotation.T[::-1].copy()
+
+
 def by_lanczos(matrix: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray] | None:
     """Return values, largest first, and vectors as columns; or None where LAPACK must do it."""
-    size, step = len(matrix), N_VECTORS
-    if size < max(tuning.LANCZOS_SIZE, tuning.LANCZOS_COLUMNS_A_PAIR * count):
+    if (size := len(matrix)) < max(tuning.LANCZOS_SIZE, tuning.LANCZOS_COLUMNS_A_PAIR * count):
         return None
-    matrix, n_kept = (
-        np.ascontiguousarray(matrix, float),
-        -(-(count + tuning.LANCZOS_SPARE) // step) * step,
-    )
-    basis, projected = np.empty((2 * n_kept, size)), np.zeros((2 * n_kept, 2 * n_kept))
-    residuals, end, coupled = np.random.default_rng(0).standard_normal((step, size)), 0, 0
-    for _ in range(size // step):  # any more would take longer than LAPACK
-        if (block := _next_block(residuals, basis[:end])) is None:
+    times = partial(times_symmetric, matrix=np.ascontiguousarray(matrix, float))
+    state = Lanczos.random(size, count + tuning.LANCZOS_SPARE, N_VECTORS, np.random.default_rng(0))
+    for _ in range(size // N_VECTORS):  # any more would take longer than LAPACK
+        new = state.step(times)
+        if new is None or (new.is_full and new.may_miss_copies(count, 0)):
             return None
-        start, end = end, end + step
-        basis[start:end], images = block, times_symmetric(block, matrix)
-        # Rounding aside, the images lie at right angles to the rows before `coupled`.
-        projected[start:end, coupled:end] = along = images @ basis[coupled:end].T
-        residuals, coupled = images - along @ basis[coupled:end], start
-        if end < len(basis):
-            continue
-        values, rotation = np.linalg.eigh(projected)
-        values, rotation = values[::-1][:n_kept], rotation.T[::-1][:n_kept].copy()
-        # A block finds only as many copies of an eigenvalue as it has vectors.
-        if (values[:count] - values[step - 1 :][:count] <= _TIE * values[0]).any():
-            return None
-        basis[:n_kept] = rotation @ basis
-        errors = rotation[:count, start:] @ (residuals / values[0])
-        if np.linalg.norm(errors, axis=1).max() <= _RESIDUAL:
-            return np.maximum(values[:count], 0), basis[:count].copy().T
-        projected, end, coupled = np.diag(np.pad(values, (0, n_kept))), n_kept, 0
+        if (state := new).is_full and state.has_converged(count, 0):
+            return state.values[:count], state.vectors(count).T
     return None
 
 

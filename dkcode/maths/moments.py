@@ -8,7 +8,8 @@ from scipy.linalg.blas import dger
 from scipy.sparse import csr_array, issparse
 
 from dkcode.backends.cpu.centring import centre, column_sums, scatter_times
-from dkcode.backends.cpu.products import csr_parts, product, transposed_product
+from dkcode.backends.cpu.products import csr_parts, transposed_product
+from dkcode.backends.cpu.sparse_scatter import sparse_scatter, sparse_scatter_times
 from dkcode.matrices import Rows, dense, recentred, scaled
 
 
@@ -52,13 +53,12 @@ class SparseCentred:
         return (self._pivot - self.mean) + self._shift
 
     def scatter(self, probe: np.ndarray | None) -> np.ndarray:
-        rows, weights, shift = self._rows, self.weights, self._shift
+        rows, weights, shift = csr_parts(self._rows), self.weights, self._shift
         if probe is None:
-            raw, probed_shift = transposed_product(scaled(rows, weights), rows), shift
+            raw = sparse_scatter(rows, weights, len(shift))
         else:
-            raw = transposed_product(rows, weights[:, None] * product(rows, probe))
-            probed_shift = shift @ probe
-        return add_outer(np.ascontiguousarray(raw), -self._total * shift, probed_shift)
+            raw = sparse_scatter_times(rows, weights, np.ascontiguousarray(probe))
+        return add_outer(raw, -self._total * shift, probed(shift, probe))
 
     def columns(self, which: np.ndarray) -> np.ndarray:
         return scaled(dense(self._rows[:, which]) - self._shift[which], np.sqrt(self.weights))
@@ -118,8 +118,7 @@ class Moments:
 
     @property
     def most_components(self) -> int:
-        """The lesser of the columns and the rows, where a weight of 2 counts a row twice."""
-        return min(len(self.mean), round(max(self.weight, self.n_rows)))
+        return most_components(self.n_rows, self.weight, len(self.mean))
 
     @property
     def total(self) -> float:
@@ -157,6 +156,11 @@ class Moments:
         scatter = add_outer(self.scatter.copy(), weight * mean, probed_mean)
         zeros = np.zeros_like(mean), np.zeros_like(probed_mean)
         return Moments(self.n_rows, weight, *zeros, scatter, self.trace + weight * (mean @ mean))
+
+
+def most_components(n_rows: int, weight: float, width: int) -> int:
+    """The lesser of the columns and the rows, where a weight of 2 counts a row twice."""
+    return min(width, round(max(weight, n_rows)))
 
 
 def probed(rows: np.ndarray, probe: np.ndarray | None) -> np.ndarray:

@@ -10,10 +10,11 @@ from scipy.sparse import csr_array, issparse
 from dkcode.datasets.cleaning import Cleaning
 from dkcode.datasets.table import Recipe
 from dkcode.fitting import fits, problem, step, stream, training
+from dkcode.fitting.pca.in_memory import Iterations
 from dkcode.fitting.pca.krylov import Krylov
 from dkcode.io import grid
 from dkcode.io.formats import Reading
-from dkcode.maths import graded, moments, spectrum, statistics
+from dkcode.maths import graded, lanczos, moments, shifted, spectrum, statistics
 from dkcode.maths.kernels import SpanPoints
 from dkcode.runtime import run, sample, tree
 
@@ -37,7 +38,10 @@ RECORDS: dict[str, Any] = {
     "WorstRows": statistics.WorstRows,
     # Only in checkpoints
     "Choice": fits.Choice,
+    "ColumnSums": shifted.ColumnSums,
+    "Iterations": Iterations,
     "Krylov": Krylov,
+    "Lanczos": lanczos.Lanczos,
     "PartialSum": tree.PartialSum,
     "Score": statistics.Score,
     "Search": training.Search,

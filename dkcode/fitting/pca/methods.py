@@ -10,6 +10,7 @@ import numpy as np
 from dkcode import tuning
 from dkcode.fitting.partial_reads import mean_of_all
 from dkcode.fitting.pca.krylov import Krylov, KrylovStep
+from dkcode.io.sources import Source
 from dkcode.maths.graded import moments_of_rows
 from dkcode.maths.moments import Moments
 from dkcode.maths.spectrum import Spectrum, diagonalise
@@ -30,10 +31,13 @@ class Goal(NamedTuple):
         return isinstance(self.wanted, float)
 
     def n_components(self, values: np.ndarray, moments: Moments) -> int:
+        return self.among(values, moments.most_components, moments.total)
+
+    def among(self, values: np.ndarray, most: int, total: float) -> int:
         """The number of components asked for; one more than `values` if they fall short."""
         if not isinstance(self.wanted, float):
-            return self.wanted or moments.most_components
-        wanted = self.wanted * moments.total
+            return self.wanted or most
+        wanted = self.wanted * total
         return int(np.searchsorted(np.cumsum(values), wanted, "right")) + 1 if wanted else 1
 
     def diagonalise(self, moments: Moments) -> Spectrum:
@@ -95,6 +99,11 @@ def moments_of(
         raise ValueError("There is nothing to fit: the rows that were read have no weight.")
     is_all = len(which) == len(blocks)
     return moments if is_all else moments.scaled(blocks.total_weight / moments.weight)
+
+
+def most_large_columns(rows: Source) -> int | None:
+    """That other methods could treat apart. None stands for half of them."""
+    return tuning.LARGE_COLUMNS if rows.is_sparse else None
 
 
 def estimated_losses(
