@@ -14,7 +14,7 @@ SCHEMES = {
     "kernel-kmeans": "KernelKMeans",
 }
 _SCALES = "standardise columns, only divide them by their deviations, or normalise rows"
-_SOLVERS = "auto (default), full, minibatch; pca: krylov; kernel-kmeans: exact, nystroem"
+_SOLVERS = "auto (default), full, minibatch; pca: gram, krylov; kernel-kmeans: exact, nystroem"
 _KERNELS = "rbf (default), linear, poly, laplacian, cosine, chi2 or precomputed"
 # Options that were not given stay None, so that a scheme can refuse those of another.
 _SETS_TRUE: dict[str, Any] = {"action": "store_const", "const": True}
