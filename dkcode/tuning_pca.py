@@ -5,6 +5,9 @@ PCA_NARROW_WIDTH = 2048  # up to here the d × d matrix is cheap, and is kept fo
 # From this width products take most of the time, so float32 ones are tried; if K leaves this many
 # columns for each component, and their rounding stays under this share of each eigenvalue.
 FLOAT32_WIDTH, FLOAT32_COLUMNS_A_COMPONENT, FLOAT32_ROUNDING = 256, 4, 1e-5
+# Lanczos on such rows tries them after this many iterations, which have then found the directions
+# that round the worst; and keeps them if their rounding leaves this margin to the tolerance.
+FLOAT64_ITERATIONS, FLOAT32_MARGIN = 2, 10
 # Krylov probes with this many vectors beyond K, and restarts at a basis this many probes wide.
 EXTRA_PROBES, BASIS_PROBES = 10, 6
 # From this size, with this many columns for each pair, it matches LAPACK even on a flat spectrum.
@@ -24,17 +27,26 @@ KRYLOV_PASSES = 100  # at most, where `max_iter` is a share of the blocks
 # as if it ended with the second; and makes room for the largest of the rest that fits.
 FIRST_COMPONENTS, LIKELY_COMPONENTS = 32, 256
 COMPONENT_LIMITS = (2048, 1024, 512, 256, 128, 64, 32)
-# A strip of centred rows has this many numbers, which stay in cache; but is wide enough for BLAS.
-STRIP_NUMBERS, LEAST_STRIP_COLUMNS = 2**16, 512
+SIGN_NUMBERS = 2**16  # of the components, whose signs are fixed at once: their copies stay small
+# A strip of centred rows has between so many numbers, to dwarf a call and to stay in some cache.
+LEAST_STRIP_NUMBERS, MOST_STRIP_NUMBERS = 2**16, 2**19
+STRIP_COLUMNS = 512  # within those limits, as BLAS is slow on fewer
 TALL_GRAM_BLOCK = 40  # from so many rows, BLAS's products repay the copies that they need
 GRAM_BLOCK_WORK = (
     8  # for an entry, as the plan is told: far too little, as tall blocks make fast tiles
 )
-ENTRIES_TO_IMAGES = 32  # in number, in a thread's part of a product; or adding would take the time
+ENTRIES_TO_IMAGES = 16  # in number, in a thread's part of a product; or adding would take the time
 COMPONENT_TASKS = 16  # whose results the client fetches at once
 # PCA's costs count float64 multiply-adds. Reading an entry from a store is worth this many, and
 # one in memory this many; and a multiply-add of a sparse product, this many.
 STORED_READ_COST, RESIDENT_READ_COST, SPARSE_PRODUCT_COST = 300, 20, 5
+GRAM_OVERHEAD = 2**28  # the cost of the Gram solver's many small tasks
+
+
+def strip_columns(n_rows: int, is_thin: bool) -> int:
+    """A thin strip has a call for each block that it meets, and so is as large as may be."""
+    numbers = min(max(n_rows * STRIP_COLUMNS, LEAST_STRIP_NUMBERS), MOST_STRIP_NUMBERS)
+    return max((MOST_STRIP_NUMBERS if is_thin else numbers) // n_rows, 1)
 
 
 def band_rows(row_bytes: int) -> int:
@@ -49,12 +61,17 @@ def gram_passes(n_rows: int, row_bytes: int) -> float:
 
 def component_columns(count: int, width: int) -> int:
     """That one task combines: few enough for a small result, and for several tasks."""
-    return max(min(2**18 // count, width // 8), 2 * LEAST_STRIP_COLUMNS)
+    return max(min(2**18 // count, width // 8), 2 * STRIP_COLUMNS)
 
 
 def kept_vectors(count: int) -> int:
     """By a restart of Lanczos on rows, whose products cost far more than a larger basis."""
     return count + max(2 * LANCZOS_SPARE, count // 2)
+
+
+def eigen_cost(size: int, count: int) -> float:
+    """By LAPACK, or by Lanczos."""
+    return min(5 * size, 20 * (count + EXTRA_PROBES)) * size**2
 
 
 def scatter_cost(n_rows: int, width: int, entries: int, effort: int) -> float:
@@ -72,8 +89,8 @@ def gram_cost(
 ) -> float:
     """Sparse rows meet in few columns, but more often than if those were all alike."""
     products = (n_rows * entries * effort**2) ** 2 / width / 2
-    eigenpairs = min(5 * n_rows, 60 * (count + EXTRA_PROBES)) * n_rows**2
-    return products + eigenpairs + n_rows * entries * (effort * count + reads)
+    combining = n_rows * entries * (effort * count + reads)
+    return products + eigen_cost(n_rows, count) + combining + GRAM_OVERHEAD
 
 
 def lanczos_cost(n_entries: int, size: int, effort: int, count: int) -> float:

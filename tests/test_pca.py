@@ -193,7 +193,8 @@ def test_components_of_a_large_matrix_are_exact(name, k, turn):
 
 def test_a_fraction_of_a_large_matrix_with_constant_columns():
     rows = np.random.default_rng(0).normal(size=(300, 703)) / RANKS**0.5 * (RANKS % 5 != 1)
-    ours, theirs = PCA(0.8).fit(rows), sklearn.decomposition.PCA(0.8, svd_solver="full").fit(rows)
+    ours = PCA(0.8, solver="full").fit(rows)
+    theirs = sklearn.decomposition.PCA(0.8, svd_solver="full").fit(rows)
     assert_allclose(ours.explained_variance_, theirs.explained_variance_)
     assert_allclose(ours.components_, theirs.components_, atol=1e-9)
 

@@ -107,8 +107,24 @@ def test_auto_chooses_by_shape_and_place():
     sparse.data *= 100 / (1 + sparse.indices)
     assert PCA(3).fit(WIDE).solver_ == PCA().fit(da.from_array(WIDE, 10)).solver_ == "gram"
     assert PCA(3).fit(sparse).solver_ == "lanczos"
-    assert PCA(3).fit(WIDE[:, :300]).partial_fit(WIDE[:1, :300]).solver_ == "full"
     assert not hasattr(PCA(solver="gram"), "partial_fit")
+
+
+def test_partial_fit_goes_on_after_few_rows_of_up_to_2048_columns():
+    rows = WIDE[:, :1000]
+    model = PCA(10).fit(rows[:30])
+    assert_is_the_svd(model, rows[:30])
+    assert_is_the_svd(model.partial_fit(rows[30:]), rows)
+
+
+def test_lanczos_multiplies_in_float32_only_where_that_rounds_little(lanczos):
+    rows = np.random.default_rng(0).normal(size=(200, 300)).astype("f4")
+    for own in (rows, rows.T.copy()):
+        for scale, tol, is_rough in ((1, 1e-5, True), (1, 1e-9, False), (1e-24, 1e-5, False)):
+            model = PCA(5, tol=tol, random_state=0).fit(data := np.float32(scale) * own)
+            lengths = np.linalg.svd(data - data.mean(axis=0, dtype=float), compute_uv=False)
+            assert model.in_float32_ == is_rough
+            assert_allclose(model.singular_values_, lengths[:5], rtol=1e-7)
 
 
 def test_sparse_rows_with_unsorted_and_repeated_columns(lanczos):
@@ -147,7 +163,7 @@ def test_large_columns_are_never_rounded_away(lanczos, solver, offset, spread, c
 
 
 def test_large_columns_with_no_room_for_another_solver():
-    with room_for_arrays("3MB"), pytest.raises(MemoryError, match="Scale the columns"):
+    with room_for_arrays("4MB"), pytest.raises(MemoryError, match="Scale the columns"):
         PCA(3).fit(WIDE * np.append(1e12, np.ones(2100)))
 
 
@@ -175,6 +191,7 @@ def test_a_budget_reads_a_part_of_the_rows(tmp_path, budget):
     model = PCA(3, **budget).fit(store(tmp_path / "x", WIDE, chunks=(1, 2101)))
     assert (model.solver_, model.loss_is_estimate_) == ("gram", True)
     assert model.loss_ == pytest.approx(model.reconstruction_error(WIDE).mean(), rel=0.2)
+    assert np.square(model.mean_ - WIDE.mean(axis=0)).sum() < WIDE.var(axis=0).sum() / 10
 
 
 def test_several_k_share_the_gram_matrix():
@@ -190,10 +207,10 @@ def test_bad_values_are_found(small_bands):
 
 
 def test_a_store_larger_than_the_budget(tmp_path, capsys):
-    rows = decaying(120, 20_000, rank=30).astype("f4")
+    rows = decaying(240, 20_000, rank=30).astype("f4")
     path = store(tmp_path / "x.zarr", rows, chunks=(1, 20_000), compressors=None)
     expected = PCA(5).fit(rows)  # compiling is not part of the measure
-    with room_for_arrays("7MB"):
+    with room_for_arrays("16MB"):
         assert main(["fit", "pca", str(path), "-k", "5", "-o", f"{path}.npz", "--dry-run"]) == 0
         PCA(1).fit(open_array(path)[:8])
         tracemalloc.start()
@@ -201,7 +218,7 @@ def test_a_store_larger_than_the_budget(tmp_path, capsys):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     assert "gram" in capsys.readouterr().out
-    assert peak < rows.nbytes
+    assert peak < 16e6 < rows.nbytes
     assert_allclose(model.components_, expected.components_, atol=1e-7)
 
 

@@ -31,18 +31,20 @@ class PCA(CodingEstimator):
     whiten : bool, default=False
         Scale codes to unit variance. Components whose variance is lost in rounding get the
         code 0, and a warning names them.
-    solver : {"auto", "full", "krylov", "minibatch"}, default="auto"
-        "full" is exact, in one pass, and holds a matrix of n_features × n_features. "krylov"
-        holds none, and takes one pass an iteration. "auto" picks by cost and memory.
+    solver : {"auto", "full", "gram", "krylov", "minibatch"}, default="auto"
+        "full" is exact, in one pass, and holds a matrix of n_features × n_features. "gram" is
+        exact, in a few passes, and holds one of n_rows × n_rows. "krylov" holds neither, and takes
+        one pass an iteration. "auto" picks by cost and memory, and may also pick "lanczos", which
+        iterates on an array in memory.
         "minibatch" picks alike, and takes a fraction as `max_iter`.
     max_iter : number, default=100
-        The most passes that "krylov" makes. Under 1, the share of the blocks that is read.
+        The most iterations of "krylov" or "lanczos". Under 1, the share of the blocks that is read.
     tol : float, default=1e-5
-        "krylov" stops when every residual is under `tol` times its eigenvalue. For a wide float32
+        They stop when every residual is under `tol` times its eigenvalue. For a wide float32
         array in memory, "auto" keeps the result of float32 products if it meets the same test.
     {budgets}
     random_state : int, RandomState or Generator, optional
-        Seeds "krylov".
+        Seeds "krylov" and "lanczos".
     verbose : int, default=0
         Print each iteration's loss to stderr.
 
@@ -58,14 +60,14 @@ class PCA(CodingEstimator):
     n_components_, n_samples_ : int
     loss_ : float
         The weighted mean of the training rows' squared reconstruction errors.
-    solver_ : {"full", "krylov"}
+    solver_ : {"full", "gram", "krylov", "lanczos"}
     in_float32_ : bool
         Whether `fit` kept the result of float32 products.
     mean_remainder_ : array of shape (n_features,), or None
         Where some columns dwarf the least variance, in spread or in offset: what rounding took
         from `mean_`. That and `components_` are then float64, whatever the rows' type.
     history_ : array of shape (n_iter_,)
-        The loss after each pass.
+        The loss after each iteration.
     n_iter_, n_passes_ : int
     converged_ : bool
     {counts}

@@ -81,7 +81,7 @@ def other_directions(taken: np.ndarray, count: int) -> np.ndarray:
     if not count:
         return taken[:, :0]
     fixed = np.random.default_rng(0).standard_normal((len(taken), count))
-    return without(np.linalg.qr(np.hstack([taken, fixed])).Q[:, -count:], taken)
+    return without(np.linalg.qr(without(fixed, taken)).Q, taken)
 
 
 def without(columns: np.ndarray, basis: np.ndarray) -> np.ndarray:

@@ -51,6 +51,11 @@ class Lanczos:
         last = self._pairs[1][:count, -len(scaled) :]
         return unit * np.sqrt(np.abs(np.einsum("ij,ij->i", last @ (scaled @ scaled.T), last)))
 
+    def last_product(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the last block, and its images."""
+        used, size = self.basis[: len(self.projected)], len(self.residuals)
+        return used[-size:], self.projected[-size:] @ used + self.residuals
+
     def has_converged(self, count: int, tol: float) -> bool:
         values = self.values[:count]
         limits = tol * values + _RESIDUAL * values.max(initial=0)

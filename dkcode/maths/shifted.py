@@ -38,6 +38,9 @@ class ColumnSums:
     def __add__(self, other: Self) -> Self:
         return type(self)(self.sums + other.sums, self.squares + other.squares)
 
+    def scaled(self, factor: float) -> Self:
+        return type(self)(factor * self.sums, factor * self.squares)
+
     def centred_squares(self, weight: float) -> np.ndarray:
         return np.maximum(self.squares - self.sums * (self.sums / weight), 0)
 
@@ -87,7 +90,9 @@ def gram_tile(block: Block, origin: np.ndarray, *band: Block) -> np.ndarray:
         vectors = _strip([own], origin, columns, -len(own) % GROUP)
         return np.vstack([strip_times(rows, origin, vectors, columns.start) for rows in held])
 
-    return reduce(iadd, map(share, strips(slice(0, len(origin)), len(own))))[:, : len(own)]
+    height = sum(map(len, held)) if is_tall else len(own)
+    cuts = strips(slice(0, len(origin)), height, is_thin=not is_tall)
+    return reduce(iadd, map(share, cuts))[:, : len(own)]
 
 
 def combined(
@@ -117,9 +122,9 @@ def mixes(
     return found
 
 
-def strips(columns: slice, n_rows: int) -> list[slice]:
+def strips(columns: slice, n_rows: int, is_thin: bool = False) -> list[slice]:
     """Cut columns, so that a strip of this many rows stays in cache."""
-    size = max(tuning.STRIP_NUMBERS // n_rows, tuning.LEAST_STRIP_COLUMNS)
+    size = tuning.strip_columns(n_rows, is_thin)
     starts = range(columns.start, columns.stop, size)
     return [slice(start, min(start + size, columns.stop)) for start in starts]
 

@@ -1,8 +1,10 @@
 """Multiply a few vectors by the scatter or the Gram matrix of rows that are all in memory."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import reduce
 from operator import iadd
+from typing import Self
 
 import numpy as np
 from scipy.sparse import issparse
@@ -27,38 +29,58 @@ class WholeRows:
     rows: Rows
     weights: np.ndarray
     center: bool
-    origin: np.ndarray  # zero for sparse rows
-    shift: np.ndarray  # from the origin to the mean, or zero without `center`
+    #: Zero for sparse rows. Its type is that of the products.
+    origin: np.ndarray
+    #: From the origin to the mean, or zero without `center`.
+    shift: np.ndarray
 
-    def times_scatter(self, vectors: np.ndarray) -> np.ndarray:
-        rows, weights = self.rows, self.weights
-        if issparse(rows):
-            (values, columns, starts), given = csr_parts(rows), np.ascontiguousarray(vectors.T)
+    @property
+    def is_wide(self) -> bool:
+        return is_wide(self.rows.shape, issparse(self.rows))
+
+    def in_float32(self) -> Self:
+        """For dense float32 rows, which have an origin that float32 can hold."""
+        return replace(self, origin=self.origin.astype(np.float32))
+
+    def times(self, vectors: np.ndarray) -> np.ndarray:
+        """By the Gram matrix if the rows are wide, and else by the scatter matrix."""
+        return self._times_gram(vectors) if self.is_wide else self._times_scatter(vectors)
+
+    def _times_scatter(self, vectors: np.ndarray) -> np.ndarray:
+        rows, weights, origin = self.rows, self.weights, self.origin
+        given = np.ascontiguousarray(vectors.T if issparse(rows) else vectors, origin.dtype)
 
         def share(part: slice) -> np.ndarray:
-            if issparse(rows):
-                own = values, columns, starts[part.start : part.stop + 1]
-                return sparse_scatter_times(own, weights[part], given).T
-            return thin_products.scatter_times(rows[part], self.origin, weights[part], vectors)
+            if not issparse(rows):
+                return thin_products.scatter_times(rows[part], origin, weights[part], given)
+            values, columns, starts = csr_parts(rows)
+            own = values, columns, starts[part.start : part.stop + 1]
+            return sparse_scatter_times(own, weights[part], given).T
 
-        images = np.ascontiguousarray(reduce(iadd, threads.each(share, self._parts(0))))
+        images = np.ascontiguousarray(self._sum_of_parts(share, axis=0))
         return add_outer(images, -weights.sum() * (vectors @ self.shift), self.shift)
 
-    def times_gram(self, vectors: np.ndarray) -> np.ndarray:
-        """For dense rows."""
-        weights = self.weights
-        amounts = np.ascontiguousarray(as_amounts(vectors, weights, self.center).T)
+    def _times_gram(self, vectors: np.ndarray) -> np.ndarray:
+        weights, origin = self.weights, self.origin
+        amounts = np.ascontiguousarray(as_amounts(vectors, weights, self.center).T, origin.dtype)
 
         def share(part: slice) -> np.ndarray:
-            return thin_products.gram_times(self.rows, self.origin, amounts, part.start, part.stop)
+            return thin_products.gram_times(self.rows, origin, amounts, part.start, part.stop)
 
-        images = reduce(iadd, threads.each(share, self._parts(1)))
+        images = self._sum_of_parts(share, axis=1)
         if self.center:
             images -= weights @ images / weights.sum()
         return np.sqrt(weights) * images.T
 
-    def _parts(self, axis: int) -> list[slice]:
-        """Each gives images of its own, which its entries must dwarf."""
+    def _sum_of_parts(self, share: Callable[[slice], np.ndarray], axis: int) -> np.ndarray:
+        """Each part gives images of its own, which its entries must dwarf."""
         length, n_entries = self.rows.shape[axis], self.rows.size
         most = n_entries // (tuning.ENTRIES_TO_IMAGES * N_VECTORS * self.rows.shape[1 - axis])
-        return panels(length, 2 * N_VECTORS * -(-n_entries // length), most=max(most, 2))
+        parts = panels(length, 2 * N_VECTORS * -(-n_entries // length), most=max(most, 2))
+        first, *others = threads.each(share, parts)
+        return reduce(iadd, others, first.astype(np.float64, copy=False))
+
+
+def is_wide(shape: Sequence[int], is_sparse: bool) -> bool:
+    """Whether vectors have an entry for each row. Sparse rows cannot be cut into columns."""
+    return shape[0] < shape[1] and not is_sparse

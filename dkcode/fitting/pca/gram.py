@@ -47,7 +47,8 @@ class _GramFit:
         self._goal, self._blocks, self._which, self._run = goal, blocks, which, run
         edges, weights = blocks.plan.edges, blocks.all_weights(run.stage("weights"))
         numbers = np.concatenate([np.arange(edges[i], edges[i + 1]) for i in which])
-        self._weights = weights[numbers] * (weights.sum() / weights[numbers].sum())
+        self._scale = weights.sum() / weights[numbers].sum()
+        self._weights = self._scale * weights[numbers]
         #: Where each block's rows lie among those that are read.
         ends = np.cumsum([blocks.rows_in([index]) for index in which]).tolist()
         self._places = dict(zip(which, starmap(slice, pairwise([0, *ends])), strict=True))
@@ -131,7 +132,7 @@ class _GramFit:
         run.progress.begin("components", len(bands))
         for part in slices(len(bands), bands.at_once):
             add(range(len(bands))[part])
-        return components, sums
+        return components, sums.scaled(self._scale)
 
     def _bands(self, wanted_rows: int, beside: int) -> Bands:
         return Bands.of(self._blocks, self._which, wanted_rows, beside)

@@ -3,7 +3,6 @@
 Many passes with a few vectors then take less work than Krylov's few passes with many.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from dkcode import tuning
 from dkcode.fitting.pca.methods import Goal, most_large_columns
+from dkcode.fitting.solvers import PCAMethods
 from dkcode.io.sources import Source
 from dkcode.io.sources.from_memory import ArraySource, SparseSource
 from dkcode.maths.components import as_amounts, for_components, make_orthonormal, sound_spectrum
@@ -18,7 +18,7 @@ from dkcode.maths.lanczos import Lanczos
 from dkcode.maths.moments import Moments
 from dkcode.maths.shifted import ColumnSums, mixes
 from dkcode.maths.spectrum import Spectrum, mean_loss
-from dkcode.maths.whole_rows import N_VECTORS, WholeRows
+from dkcode.maths.whole_rows import N_VECTORS, WholeRows, is_wide
 from dkcode.runtime import Blocks, Run
 
 
@@ -27,6 +27,7 @@ class Iterations:
     #: None once Lanczos has failed.
     lanczos: Lanczos | None
     losses: tuple[float, ...] = ()
+    in_float32: bool = False
 
 
 def is_usable_in_place(rows: Source) -> bool:
@@ -40,52 +41,91 @@ def is_usable_in_place(rows: Source) -> bool:
 
 
 def lanczos_size(rows: Source) -> int:
-    """The length of its vectors. Dense rows may be the fewer, and then take the columns' place."""
-    return rows.shape[1] if rows.is_sparse else min(rows.shape)
+    """The length of its vectors."""
+    return rows.shape[0 if is_wide(rows.shape, rows.is_sparse) else 1]
 
 
 def by_lanczos_in_memory(
-    goal: Goal, count: int, blocks: Blocks, most_iterations: float, run: Run
-) -> Spectrum | None:
-    """Return None if tied eigenvalues or large columns call for another method."""
-    run, size = run.stage("lanczos"), lanczos_size(blocks.source)
+    goal: Goal, count: int, blocks: Blocks, methods: PCAMethods, run: Run
+) -> tuple[Spectrum | None, bool]:
+    """Also say whether some products were in float32.
+
+    There is no spectrum if tied eigenvalues or large columns call for another method.
+    """
+    run, source = run.stage("lanczos"), blocks.source
     blocks = replace(blocks, executor=blocks.executor.here().limited(blocks.plan.max_tasks))
     rows, sums = _measured(goal.center, blocks, run)
     moments = sums.moments(rows.origin, rows.weights, goal.center)
-    is_of_gram = size < blocks.source.shape[1]
-
-    def times(vectors: np.ndarray) -> np.ndarray:
-        run.clock.check()
-        run.progress.begin(f"pass {run.journal.rows_read // blocks.n_rows + 1}", 1)
-        run.journal.rows_read += blocks.n_rows
-        return rows.times_gram(vectors) if is_of_gram else rows.times_scatter(vectors)
 
     def stop(state: Iterations) -> bool:
-        if state.lanczos is None or len(state.losses) >= most_iterations:
+        if state.lanczos is None or len(state.losses) >= methods.most_passes:
             return True
-        return bool(state.losses) and state.lanczos.has_converged(count, goal.tol)
+        return state.lanczos.has_converged(count, goal.tol)
 
     def observe(state: Iterations) -> None:
         if state.losses:
             run.clock.offer(lambda: state)
             run.report(len(state.losses), state.losses[-1])
 
-    start = Iterations(Lanczos.random(size, tuning.kept_vectors(count), N_VECTORS, run.rng))
-    step = partial(_iteration, times, moments, count, goal.tol)
-    state = run.clock.best_effort(partial(run.part("steps").iterate, step, start, stop, [observe]))
-    if (found := state.lanczos) is None:
-        return None
-    converged = found.has_converged(count, goal.tol)
-    if converged and found.may_miss_copies(count, goal.tol):
-        return None
-    values, components = found.values[:count], found.vectors(count)
-    if is_of_gram:
+    may_round = methods.float32 and source.dtype == np.float32 and not source.is_sparse
+    step = _Iteration(rows, moments, count, goal.tol, may_round, run)
+    first = Lanczos.random(lanczos_size(source), tuning.kept_vectors(count), N_VECTORS, run.rng)
+    work = partial(run.part("steps").iterate, step, Iterations(first), stop, [observe])
+    state = run.clock.best_effort(work)
+    converged = (found := state.lanczos) is not None and found.has_converged(count, goal.tol)
+    if found is None or (converged and found.may_miss_copies(count, goal.tol)):
+        return None, False
+    if rows.is_wide:
         run.journal.rows_read += blocks.n_rows
         values, components = _from_gram(rows, found, count)
-    spectrum = sound_spectrum(moments, values, components, sums, most_large_columns(blocks.source))
-    if spectrum is None:
-        return None
-    return replace(spectrum, losses=state.losses[:-1] + spectrum.losses, converged=converged)
+    else:
+        values, components = found.values[:count], found.vectors(count)
+    if spectrum := sound_spectrum(moments, values, components, sums, most_large_columns(source)):
+        spectrum = replace(
+            spectrum, losses=state.losses[:-1] + spectrum.losses, converged=converged
+        )
+    return spectrum, state.in_float32
+
+
+@dataclass(frozen=True)
+class _Iteration:
+    """Multiplies as many vectors as one of Krylov's passes does, so `max_iter` means as much."""
+
+    rows: WholeRows
+    moments: Moments
+    count: int
+    tol: float
+    may_round: bool
+    run: Run
+
+    def __call__(self, state: Iterations) -> Iterations:
+        lanczos, in_float32 = state.lanczos, state.in_float32
+        assert lanczos
+        if self.may_round and len(state.losses) == tuning.FLOAT64_ITERATIONS:
+            in_float32 = self._rounds_little(lanczos)
+        times = partial(self._times, self.rows.in_float32() if in_float32 else self.rows)
+        for _ in range(0, self.count + tuning.EXTRA_PROBES, N_VECTORS):
+            if (lanczos := lanczos.step(times)) is None:
+                return Iterations(None)
+            if lanczos.has_converged(self.count, self.tol):
+                break
+        loss = mean_loss(self.moments, lanczos.values[: self.count])
+        return Iterations(lanczos, (*state.losses, loss), in_float32)
+
+    def _rounds_little(self, lanczos: Lanczos) -> bool:
+        """Repeat the last product in float32. The least value can only grow, and so its limit."""
+        block, exact = lanczos.last_product()
+        limit = min(self.tol, tuning.FLOAT32_ROUNDING) * lanczos.values[self.count - 1]
+        with np.errstate(all="ignore"):
+            errors = np.linalg.norm(self._times(self.rows.in_float32(), block) - exact, axis=1)
+        return bool(tuning.FLOAT32_MARGIN * errors.max() < limit)
+
+    def _times(self, rows: WholeRows, vectors: np.ndarray) -> np.ndarray:
+        run, n_rows = self.run, len(rows.weights)
+        run.clock.check()
+        run.progress.begin(f"pass {run.journal.rows_read // n_rows + 1}", 1)
+        run.journal.rows_read += n_rows
+        return rows.times(vectors)
 
 
 def _measured(center: bool, blocks: Blocks, run: Run) -> tuple[WholeRows, ColumnSums]:
@@ -95,28 +135,10 @@ def _measured(center: bool, blocks: Blocks, run: Run) -> tuple[WholeRows, Column
     origin = source.array[weights.argmax()].astype(float) if moves else np.zeros(source.shape[1])
     sums = blocks.reduce(partial(ColumnSums.of, origin), run.part("sums"))
     if moves:
-        mean = origin + sums.sums / weight
+        mean = (origin + sums.sums / weight).astype(source.dtype).astype(float)
         origin, sums = mean, sums.moved(mean - origin, weight)
     shift = sums.sums / weight if center else origin
     return WholeRows(source.array, weights, center, origin, shift), sums
-
-
-def _iteration(
-    times: Callable[[np.ndarray], np.ndarray],
-    moments: Moments,
-    count: int,
-    tol: float,
-    state: Iterations,
-) -> Iterations:
-    """Multiply as many vectors as one of Krylov's passes does, so that `max_iter` means as much."""
-    lanczos = state.lanczos
-    for _ in range(0, count + tuning.EXTRA_PROBES, N_VECTORS):
-        if (lanczos := lanczos and lanczos.step(times)) is None:
-            return Iterations(None)
-        if lanczos.has_converged(count, tol):
-            break
-    assert lanczos
-    return Iterations(lanczos, (*state.losses, mean_loss(moments, lanczos.values[:count])))
 
 
 def _from_gram(rows: WholeRows, found: Lanczos, count: int) -> tuple[np.ndarray, np.ndarray]:

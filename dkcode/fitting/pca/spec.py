@@ -72,6 +72,9 @@ class PCASpec(Spec):
         moments, in_float32 = None, False
         spectrum: Spectrum | None
         match way.name:
+            case "full" if way.diagonalises_gram:
+                moments = moments_of(blocks, which, run.stage("moments"))
+                spectrum = by_gram(goal, blocks, which, run) or goal.diagonalise(moments)
             case "full":
                 spectrum, moments, in_float32 = by_scatter(
                     goal, blocks, which, methods.float32, run
@@ -81,7 +84,7 @@ class PCASpec(Spec):
             case "gram":
                 spectrum = by_gram(goal, blocks, which, run)
             case _:
-                spectrum = by_lanczos_in_memory(goal, most, blocks, methods.most_passes, run)
+                spectrum, in_float32 = by_lanczos_in_memory(goal, most, blocks, methods, run)
         if spectrum is None:
             return self._fit_without(specs, way, blocks, run)
         losses, variance = None, 0.0
@@ -171,7 +174,7 @@ class PCASpec(Spec):
 def _with_fixed_signs(components: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Make each row's largest entry positive; of near ties, which rounding reorders, the first."""
     fixed = np.empty(components.shape, dtype)
-    for part in slices(len(fixed), max(tuning.STRIP_NUMBERS // fixed.shape[1], 1)):
+    for part in slices(len(fixed), max(tuning.SIGN_NUMBERS // fixed.shape[1], 1)):
         sizes = np.abs(own := components[part])
         leaders = np.argmax(sizes >= sizes.max(axis=1, keepdims=True) * (1 - 1e-6), axis=1)
         np.multiply(own, np.sign(own[np.arange(len(own)), leaders])[:, None], out=fixed[part])

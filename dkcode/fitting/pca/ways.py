@@ -18,6 +18,8 @@ class Way(NamedTuple):
     most: int  # the components for which it has room
     demand: Demand
     time_to_read: float  # the share of `max_time` for one read of its blocks
+    #: Whether "full" needs its scatter matrix only for `partial_fit`, as the rows are so few.
+    diagonalises_gram: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,9 @@ class Chooser:
             return [self.scatter()] if methods.scatter else self._krylov()
         ways, cost = self._by_columns()
         if width <= tuning.PCA_NARROW_WIDTH:  # `partial_fit` is promised the scatter matrix
+            is_small = methods.gram and not (self.rows.lazy or self.rows.is_sparse)
+            if is_small and self._gram_cost() < tuning.eigen_cost(width, self._likely):
+                ways[0] = ways[0]._replace(diagonalises_gram=2 * n_rows <= width)
             return ways
         if methods.gram and n_rows < width:
             gram, gram_cost = self._gram(), self._gram_cost()
@@ -104,11 +109,13 @@ class Chooser:
     def _gram(self) -> Way:
         rows, (n_rows, width) = self.rows, self.rows.shape
         count = 1 if self.goal.is_fraction else self._most  # the fit checks again, once it knows K
+        strips = 8 * min(2 * tuning.MOST_STRIP_NUMBERS, n_rows * width)
         demand = Demand(
             row_work=rows.row_entries * tuning.GRAM_BLOCK_WORK,
             # An estimated loss takes the rows' residuals, in float64.
             row_bytes=16 * rows.row_entries if self._is_partial else 0,
-            task_bytes=8 * width + rows.least_rows * rows.row_bytes,  # the origin, and a least band
+            # The origin, and the least band.
+            task_bytes=strips + 8 * width + rows.least_rows * rows.row_bytes,
             client_bytes=max(gram_bytes(n_rows, width, count, rows.dtype.itemsize)),
             is_partial=self._is_partial,
         )
