@@ -14,6 +14,7 @@ from workloads import CACHE, as_dask, documents, load, rows_for
 
 _K = 50
 _SPECTRA = ("climate", "low rank", "noise")
+_DENSE_SOLVERS = ("randomized", "arpack")
 _GRID = 721, 1440  # the globe, in quarters of a degree
 
 
@@ -34,7 +35,8 @@ def wide(n_rounds):
             exact = _variances(field(shape, spectrum, "float32"))[:k]
             for dtype in ("float32", "float64"):
                 make = partial(field, shape, spectrum, dtype)
-                runs = race(_systems(make, k, "randomized", "arpack"), rounds)
+                is_slow = shape[0] > 500 and dtype == "float64"  # `arpack` takes up to a minute
+                runs = race(_systems(make, k, *_DENSE_SOLVERS[: 1 if is_slow else 2]), rounds)
                 title = f"PCA, {shape[0]:,} × {shape[1]:,}, {spectrum}, {dtype}, K = {k}"
                 report(title, runs, **_scorers(exact))
 
@@ -56,7 +58,7 @@ def sparse(n_rounds):
     scale = 1 if n_rounds > 1 else 10
     for name, make, k, solvers in (
         ("uniform", partial(counts, 200_000 // scale, 2000, 210, 1), 50, ["covariance_eigh"]),
-        ("skewed", partial(counts, 200_000 // scale, 2000, 230, 2), 50, []),
+        ("skewed", partial(counts, 200_000 // scale, 2000, 230, 2), 50, ["covariance_eigh"]),
         ("skewed", partial(counts, 100_000 // scale, 20_000, 1000, 2), 20, []),
         ("documents", partial(documents, 1_000_000 // scale), 32, []),
     ):
