@@ -8,6 +8,11 @@ FLOAT32_WIDTH, FLOAT32_COLUMNS_A_COMPONENT, FLOAT32_ROUNDING = 256, 4, 1e-5
 # Lanczos on such rows tries them after this many iterations, which have then found the directions
 # that round the worst; and keeps them if their rounding leaves this margin to the tolerance.
 FLOAT64_ITERATIONS, FLOAT32_MARGIN = 2, 10
+# It forms the Gram matrix in float32 if the least variance is under so many times the mean of the
+# later ones, which makes it slow; unless the first is so many times it, and rounding would show.
+FLAT_SPECTRUM, STEEPEST_FOR_FLOAT32 = 2, 1000
+# From strips that dwarf adding their products up, in parts that each hold a matrix of their own.
+GRAM_STRIP_COLUMNS, GRAM_PARTS = 4096, 8
 # Krylov probes with this many vectors beyond K, and restarts at a basis this many probes wide.
 EXTRA_PROBES, BASIS_PROBES = 10, 6
 # From this size, with this many columns for each pair, it matches LAPACK even on a flat spectrum.
@@ -72,6 +77,11 @@ def kept_vectors(count: int) -> int:
 def eigen_cost(size: int, count: int) -> float:
     """By LAPACK, or by Lanczos."""
     return min(5 * size, 20 * (count + EXTRA_PROBES)) * size**2
+
+
+def is_float32_gram_cheap(n_rows: int, count: int) -> bool:
+    """Beside the passes that a flat spectrum would take; and small beside the rows."""
+    return n_rows <= min(16 * (5 * count + 90), GRAM_STRIP_COLUMNS)
 
 
 def scatter_cost(n_rows: int, width: int, entries: int, effort: int) -> float:

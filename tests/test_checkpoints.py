@@ -506,7 +506,7 @@ RECORDS = {
     "WorstRows": "rows weights errors limit numbers",
     "Choice": "solver place edges sample_rows",
     "ColumnSums": "sums squares",
-    "Iterations": "lanczos losses in_float32",
+    "Iterations": "lanczos losses products",
     "Krylov": "basis images probe spectrum",
     "Lanczos": "basis projected residuals",
     "PartialSum": "n_blocks levels",

@@ -118,8 +118,9 @@ def test_partial_fit_goes_on_after_few_rows_of_up_to_2048_columns():
 
 
 def test_lanczos_multiplies_in_float32_only_where_that_rounds_little(lanczos):
-    rows = np.random.default_rng(0).normal(size=(200, 300)).astype("f4")
-    for own in (rows, rows.T.copy()):
+    rows = np.random.default_rng(0).normal(size=(200, 3000)).astype("f4")
+    sloped = rows * np.arange(1, 201, dtype="f4")[:, None] ** -0.15
+    for own in (rows, sloped, rows.T.copy(), rows.astype(float)):
         for scale, tol, is_rough in ((1, 1e-5, True), (1, 1e-9, False), (1e-24, 1e-5, False)):
             model = PCA(5, tol=tol, random_state=0).fit(data := np.float32(scale) * own)
             lengths = np.linalg.svd(data - data.mean(axis=0, dtype=float), compute_uv=False)
@@ -272,10 +273,10 @@ def test_a_sweep_resumes_from_its_checkpoint(small_bands, tune, tmp_path):
         assert reads.total() < most_reads
 
 
-@pytest.mark.parametrize("large", [1, 1e12])
-def test_lanczos_resumes_from_its_checkpoint(lanczos, large, tmp_path):
-    rows = decaying(200, 300, ratio=0.99) * np.append(large, np.ones(299))
+@pytest.mark.parametrize(("large", "words"), [(1, "iteration 4"), (1e12, "iteration 1")])
+def test_lanczos_resumes_from_its_checkpoint(lanczos, large, words, tmp_path):
+    rows = np.random.default_rng(0).normal(size=(160, 2000)) * np.append(large, np.ones(1999))
     model = PCA(3, random_state=0, verbose=1)
-    with in_mid_fit(stop), pytest.raises(Stop):
+    with in_mid_fit(stop, words), pytest.raises(Stop):
         clone(model).fit(rows, checkpoint=tmp_path / "c")
     assert_same_model(clone(model).fit(rows, checkpoint=tmp_path / "c"), model.fit(rows))

@@ -40,7 +40,7 @@ class PCA(CodingEstimator):
     max_iter : number, default=100
         The most iterations of "krylov" or "lanczos". Under 1, the share of the blocks that is read.
     tol : float, default=1e-5
-        They stop when every residual is under `tol` times its eigenvalue. For a wide float32
+        They stop when every residual is under `tol` times its eigenvalue. For a large dense
         array in memory, "auto" keeps the result of float32 products if it meets the same test.
     {budgets}
     random_state : int, RandomState or Generator, optional

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from operator import iadd
 from typing import Self
 
@@ -11,9 +11,10 @@ from scipy.sparse import issparse
 
 from dkcode import threads, tuning
 from dkcode.backends.cpu import thin_products
+from dkcode.backends.cpu.centring import subtract_origin
 from dkcode.backends.cpu.products import csr_parts
 from dkcode.backends.cpu.sparse_scatter import LINE, sparse_scatter_times
-from dkcode.maths.components import as_amounts
+from dkcode.maths.components import as_amounts, centre_gram
 from dkcode.maths.moments import add_outer
 from dkcode.maths.panels import panels
 from dkcode.matrices import Rows
@@ -41,6 +42,21 @@ class WholeRows:
     def in_float32(self) -> Self:
         """For dense float32 rows, which have an origin that float32 can hold."""
         return replace(self, origin=self.origin.astype(np.float32))
+
+    def gram_in_float32(self) -> np.ndarray:
+        """Of dense rows. Only the products are in float32."""
+        (n_rows, width), size = self.rows.shape, tuning.GRAM_STRIP_COLUMNS
+
+        def of_strip(part: slice, left: int) -> np.ndarray:
+            strip = np.empty((n_rows, min(size, part.stop - left)), np.float32)
+            subtract_origin(n_rows, 0, strip, self.rows, self.origin, left)
+            return strip @ strip.T
+
+        def share(part: slice) -> np.ndarray:
+            return reduce(iadd, map(partial(of_strip, part), range(part.start, part.stop, size)))
+
+        first, *others = threads.each(share, panels(width, n_rows**2, most=tuning.GRAM_PARTS))
+        return centre_gram(reduce(iadd, others, first.astype(float)), self.weights, self.center)
 
     def times(self, vectors: np.ndarray) -> np.ndarray:
         """By the Gram matrix if the rows are wide, and else by the scatter matrix."""

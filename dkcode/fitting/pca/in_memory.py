@@ -4,7 +4,8 @@ Many passes with a few vectors then take less work than Krylov's few passes with
 """
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
+from typing import Literal
 
 import numpy as np
 
@@ -16,10 +17,14 @@ from dkcode.io.sources.from_memory import ArraySource, SparseSource
 from dkcode.maths.components import as_amounts, for_components, make_orthonormal, sound_spectrum
 from dkcode.maths.lanczos import Lanczos
 from dkcode.maths.moments import Moments
+from dkcode.maths.panels import times
 from dkcode.maths.shifted import ColumnSums, mixes
 from dkcode.maths.spectrum import Spectrum, mean_loss
 from dkcode.maths.whole_rows import N_VECTORS, WholeRows, is_wide
 from dkcode.runtime import Blocks, Run
+
+#: How vectors are multiplied: by the rows in either type, or by a matrix that is formed once.
+type Products = Literal["float64", "float32", "float32 gram"]
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,7 @@ class Iterations:
     #: None once Lanczos has failed.
     lanczos: Lanczos | None
     losses: tuple[float, ...] = ()
-    in_float32: bool = False
+    products: Products = "float64"
 
 
 def is_usable_in_place(rows: Source) -> bool:
@@ -67,7 +72,7 @@ def by_lanczos_in_memory(
             run.clock.offer(lambda: state)
             run.report(len(state.losses), state.losses[-1])
 
-    may_round = methods.float32 and source.dtype == np.float32 and not source.is_sparse
+    may_round = methods.float32 and not source.is_sparse
     step = _Iteration(rows, moments, count, goal.tol, may_round, run)
     first = Lanczos.random(lanczos_size(source), tuning.kept_vectors(count), N_VECTORS, run.rng)
     work = partial(run.part("steps").iterate, step, Iterations(first), stop, [observe])
@@ -84,7 +89,7 @@ def by_lanczos_in_memory(
         spectrum = replace(
             spectrum, losses=state.losses[:-1] + spectrum.losses, converged=converged
         )
-    return spectrum, state.in_float32
+    return spectrum, state.products != "float64"
 
 
 @dataclass(frozen=True)
@@ -99,33 +104,53 @@ class _Iteration:
     run: Run
 
     def __call__(self, state: Iterations) -> Iterations:
-        lanczos, in_float32 = state.lanczos, state.in_float32
+        lanczos, products = state.lanczos, state.products
         assert lanczos
         if self.may_round and len(state.losses) == tuning.FLOAT64_ITERATIONS:
-            in_float32 = self._rounds_little(lanczos)
-        times = partial(self._times, self.rows.in_float32() if in_float32 else self.rows)
+            products = self._fastest_products(lanczos)
         for _ in range(0, self.count + tuning.EXTRA_PROBES, N_VECTORS):
-            if (lanczos := lanczos.step(times)) is None:
+            if (lanczos := lanczos.step(partial(self._times, products))) is None:
                 return Iterations(None)
             if lanczos.has_converged(self.count, self.tol):
                 break
         loss = mean_loss(self.moments, lanczos.values[: self.count])
-        return Iterations(lanczos, (*state.losses, loss), in_float32)
+        return Iterations(lanczos, (*state.losses, loss), products)
 
-    def _rounds_little(self, lanczos: Lanczos) -> bool:
-        """Repeat the last product in float32. The least value can only grow, and so its limit."""
+    def _fastest_products(self, lanczos: Lanczos) -> Products:
+        """Try them on the last block. The least value can only grow, and so can its limit."""
+        rows, values = self.rows.rows, lanczos.values[: self.count]
+        later = (self.moments.total - values.sum()) / (min(rows.shape) - self.count)
+        is_flat = (
+            values[0] / tuning.STEEPEST_FOR_FLOAT32 < values[-1] < tuning.FLAT_SPECTRUM * later
+        )
+        products: Products = "float32"
+        if is_flat and self.rows.is_wide and tuning.is_float32_gram_cheap(len(rows), self.count):
+            products = "float32 gram"
+            self._begin_pass()
+        elif rows.dtype != np.float32:
+            return "float64"
         block, exact = lanczos.last_product()
-        limit = min(self.tol, tuning.FLOAT32_ROUNDING) * lanczos.values[self.count - 1]
+        limit = min(self.tol, tuning.FLOAT32_ROUNDING) / tuning.FLOAT32_MARGIN
         with np.errstate(all="ignore"):
-            errors = np.linalg.norm(self._times(self.rows.in_float32(), block) - exact, axis=1)
-        return bool(tuning.FLOAT32_MARGIN * errors.max() < limit)
+            errors = np.linalg.norm((self._times(products, block) - exact) / values[-1], axis=1)
+        return products if errors.max() < limit else "float64"
 
-    def _times(self, rows: WholeRows, vectors: np.ndarray) -> np.ndarray:
-        run, n_rows = self.run, len(rows.weights)
+    def _times(self, products: Products, vectors: np.ndarray) -> np.ndarray:
+        if products == "float32 gram":
+            self.run.clock.check()
+            return times([self._gram], vectors.T).T
+        self._begin_pass()
+        return (self.rows.in_float32() if products == "float32" else self.rows).times(vectors)
+
+    @cached_property
+    def _gram(self) -> np.ndarray:
+        return self.rows.gram_in_float32()
+
+    def _begin_pass(self) -> None:
+        run, n_rows = self.run, len(self.rows.weights)
         run.clock.check()
         run.progress.begin(f"pass {run.journal.rows_read // n_rows + 1}", 1)
         run.journal.rows_read += n_rows
-        return rows.times(vectors)
 
 
 def _measured(center: bool, blocks: Blocks, run: Run) -> tuple[WholeRows, ColumnSums]:

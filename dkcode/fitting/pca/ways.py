@@ -9,7 +9,7 @@ from dkcode.fitting.pca.in_memory import is_usable_in_place, lanczos_size
 from dkcode.fitting.pca.methods import Goal
 from dkcode.fitting.solvers import PCAMethods
 from dkcode.io.sources import Source
-from dkcode.maths.whole_rows import N_VECTORS
+from dkcode.maths.whole_rows import N_VECTORS, is_wide
 from dkcode.runtime import Demand
 
 
@@ -130,6 +130,10 @@ class Chooser:
             5 * (tuning.kept_vectors(count) + N_VECTORS) + 2 * tuning.MOST_PANELS * N_VECTORS
         )
         numbers = n_vectors * lanczos_size(rows) + (2 * count + 8) * width + 2 * n_rows
+        if is_wide(rows.shape, rows.is_sparse) and tuning.is_float32_gram_cheap(n_rows, count):
+            # In float32, each part has a strip, its product, and their sum.
+            strip = min(tuning.GRAM_STRIP_COLUMNS, width // tuning.GRAM_PARTS)
+            numbers += n_rows * (tuning.GRAM_PARTS * (strip + 2 * n_rows) // 2 + n_rows)
         row_work = rows.row_entries * tuning.MOMENTS_OVERHEAD
         demand = Demand(row_work=row_work, summary_bytes=16 * width, client_bytes=8 * numbers)
         return Way("lanczos", count, demand, 1)
