@@ -54,17 +54,17 @@ def wide_store(n_rounds):
 
 
 def sparse(n_rounds):
-    """`arpack` stops at the rounding of the rows' type. The error is beside dkcode's own values."""
+    """`covariance_eigh` is slower than `arpack` on these. Errors are from dkcode's values."""
     scale = 1 if n_rounds > 1 else 10
-    for name, make, k, solvers in (
-        ("uniform", partial(counts, 200_000 // scale, 2000, 210, 1), 50, ["covariance_eigh"]),
-        ("skewed", partial(counts, 200_000 // scale, 2000, 230, 2), 50, ["covariance_eigh"]),
-        ("skewed", partial(counts, 100_000 // scale, 20_000, 1000, 2), 20, []),
-        ("documents", partial(documents, 1_000_000 // scale), 32, []),
+    for name, make, k in (
+        ("uniform", partial(counts, 200_000 // scale, 2000, 210, 1), 50),
+        ("skewed", partial(counts, 200_000 // scale, 2000, 230, 2), 50),
+        ("skewed", partial(counts, 100_000 // scale, 20_000, 1000, 2), 20),
+        ("documents", partial(documents, 1_000_000 // scale), 32),
     ):
         (n_rows, width), n_entries = (rows := make()).shape, rows.nnz
         del rows
-        runs = race(_systems(make, k, "arpack", *solvers), 1)
+        runs = race(_systems(make, k, "arpack"), 1)
         title = f"PCA, {n_rows:,} × {width:,}, {name}, {n_entries // n_rows} entries a row, K = {k}"
         report(title, runs, **_scorers(runs["dkcode"].results[0]))
 
