@@ -168,6 +168,14 @@ def test_large_columns_with_no_room_for_another_solver():
         PCA(3).fit(WIDE * np.append(1e12, np.ones(2100)))
 
 
+def test_a_fraction_that_needs_more_components_than_fit():
+    rows = np.random.default_rng(0).normal(size=(60, 20_000))
+    with room_for_arrays("16MB"):
+        assert PCA(0.1).fit(rows).solver_ == "gram"
+        with pytest.raises(MemoryError, match="needs a memory limit"):
+            PCA(0.99).fit(rows)
+
+
 @pytest.mark.parametrize("k", [5, 20])
 def test_lanczos_misses_no_copy_of_an_eigenvalue(lanczos, k):
     sizes = np.maximum(np.arange(240), 15) ** -1.0

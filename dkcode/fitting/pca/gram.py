@@ -61,7 +61,9 @@ class _GramFit:
         (values, vectors), width = self._eigenpairs(), rows.shape[1]
         _, beside = gram_bytes(len(weights), width, len(values), rows.dtype.itemsize)
         if goal.is_fraction:  # the plan could only guess at K
-            require_room("this process", self._blocks.executor.budget().client, beside)
+            budget, tallest = self._blocks.executor.budget(), max(np.diff(self._blocks.plan.edges))
+            read = 0 if budget.workers else rows.read_bytes(int(tallest))
+            require_room("this process", budget.client, beside + read)
         bands = self._bands(tuning.band_rows(rows.row_bytes) // 2, beside)
         components, sums = self._combined(bands, as_amounts(vectors, weights, goal.center))
         (origin,) = bands.workers(self._run).fetch("origin", same, [(self._origin,)])
