@@ -221,7 +221,7 @@ FIRST_BATCH_BYTES, BATCH_BYTES = 2**15, 2**24
 # or it has fallen by this one, as shorter rows shrink an automatic radius.
 REVIEW_GROWTH, REVIEW_RISE, REVIEW_FALL = 0.5, 0.03, 0.15
 # While new rows are like the old, reviews take this share of the effort, and wait for the weight
-# to grow by this factor; or by this one, if the reservoir is full and would show little that is new.
+# to grow by this factor; or by this one, if the reservoir is full and shows little that is new.
 STEADY_EFFORT, STEADY_GROWTH, STEADY_GROWTH_OF_SAMPLED = 1 / 16, 4, 32
 REVIEW_ROUNDS = 5  # full ones at a review's end, so that new and old atoms can be compared
 STALE_SUMS = 0.1  # sums whose loss is further than this share from the reservoir's are made again
@@ -407,6 +407,28 @@ SPLIT_ROUNDS = 4  # of 2-means, enough to tell what splitting a cluster would ga
 MOVE_NOISE = 0.2  # log-normal, on gains and costs, so that random moves differ but stay likely
 MERGE_MOST_GAINED = 0.1  # share of its weight that a cluster can take in and barely move
 DISTANCE_TILE_ENTRIES = 2**20  # limits the memory for the distances among atoms
+RELOCATION_CHAINS = 2  # they end in different optima, and run side by side
+# Transfers end at a sweep that gains this share of the loss, or when this many more like it could
+# not beat the best partition.
+TRANSFER_TOL, TRANSFER_PATIENCE = 1e-6, 20
+TRIAL_OVERHEAD = 2**18  # the Python around a trial's transfers, in their multiply-adds
+RELOCATION_NUMBERS = 2**22  # at most, in the dense rows and in the chains' bounds
+
+
+def relocation_work(n_rows: int, n_atoms: int, width: int) -> int:
+    """For each chain, in float64: some 20 ms, or a number of plain rounds."""
+    return max(2**26, 16 * n_rows * n_atoms * width)
+
+
+def relocation_failures(n_atoms: int) -> int:
+    """In a row, after which a chain ends. More centres have more moves to try."""
+    return 8 * n_atoms
+
+
+def n_relocated(n_atoms: int, uniform: float) -> int:
+    """Mostly one centre moves. Few centres may all have to, as where a whole pattern must turn."""
+    return 1 if uniform < 0.5 else 2 if uniform < max(0.6, 1 - 2 / n_atoms) else n_atoms
+
 
 # --- Encoders and updates
 # Up to this condition number of the atoms, the codes of coordinate descent serve for training; if

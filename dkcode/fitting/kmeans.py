@@ -10,7 +10,9 @@ from dkcode import tuning
 from dkcode.fitting.step import Alternation, State, levelled_off
 from dkcode.fitting.training import Trainer
 from dkcode.maths.moves import move_atoms, propose_outliers, propose_splits
-from dkcode.runtime import Weighted
+from dkcode.maths.relocations import relocated
+from dkcode.matrices import dense
+from dkcode.runtime import Run, Weighted
 
 
 def claim_rare_clusters(state: State) -> State:
@@ -56,6 +58,21 @@ class KMeansTrainer(Trainer):
             return state._replace(atoms=move_atoms(state.atoms, counts, splits, discount=discount))
 
         return escape
+
+    def _search(self, atoms: np.ndarray, patience: int | None = None) -> State:
+        """On few rows, random relocations take over once the likeliest move has failed."""
+        part, n_atoms = self._search_rows, len(atoms)
+        is_large = len(part) * (part.shape[1] + 4 * n_atoms) > tuning.RELOCATION_NUMBERS
+        if self.objective.has_atoms_off_means or n_atoms < 2 or is_large:
+            return super()._search(atoms, patience)
+        found = super()._search(atoms, patience=0)
+
+        def relocate(run: Run) -> np.ndarray:
+            work = int(self.effort * tuning.relocation_work(len(part), *atoms.shape))
+            return relocated(dense(part.held.rows), part.held.weights, found.atoms, work, run.rng)
+
+        tried = self.settle("relocated", part, self.run.part("relocations").once(relocate), 0, 1)
+        return tried if tried.losses[-1] < found.losses[-1] else found
 
     def _move(self, state: State, n_failures: int) -> np.ndarray:
         """After a failure, the move is a random one."""

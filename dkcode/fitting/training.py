@@ -131,8 +131,9 @@ class Trainer:
         (state,) = step.alternate([rule], [atoms], read, run, observers)
         return state, n_steps * n_rows / n_batches
 
-    def _search(self, atoms: np.ndarray) -> State:
+    def _search(self, atoms: np.ndarray, patience: int | None = None) -> State:
         """Try moves, each followed by a few full rounds, and keep what helps."""
+        most_failures = tuning.SEARCH_FAILURES if patience is None else patience
         most_rounds = max(self._free_rounds(self._search_rows), tuning.LEAST_SEARCH_ROUNDS)
 
         def settled(key: str, atoms: np.ndarray) -> State:
@@ -148,7 +149,7 @@ class Trainer:
             return Search(best, n_failures + 1, n_rounds + trial.n_steps)
 
         def stop(search: Search) -> bool:
-            return search.n_failures > tuning.SEARCH_FAILURES or search.n_rounds >= most_rounds
+            return search.n_failures > most_failures or search.n_rounds >= most_rounds
 
         first, observers = Search(settled("before search", atoms)), [lambda s: self.observe(s.best)]
         return self.run.part("search").iterate(attempt, first, stop, observers).best

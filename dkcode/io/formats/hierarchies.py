@@ -24,9 +24,9 @@ from dkcode.io.fetching import is_remote, quickened
 from dkcode.io.formats import hdf5
 from dkcode.io.formats.layout import Opened, Reading, Variable, arrange, choose_key, table_of
 from dkcode.io.sources import chunked
-from dkcode.matrices import csr_rows
 from dkcode.io.sources.raw import RemoteFile, open_file
 from dkcode.io.sources.stored import StoredSource
+from dkcode.matrices import csr_rows
 
 #: AnnData's mappings of arrays, and its parts whose columns are genes.
 MAPPINGS, GENE_PARTS = ("layers", "obsm", "obsp", "varm", "varp"), ("X", "layers", "raw")
