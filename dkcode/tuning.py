@@ -112,14 +112,16 @@ ROWS_BEFORE_MOVE, ROWS_AFTER_MOVE = 12, 100  # for each atom; with fewer, moves 
 
 
 def search_rows(n_atoms: int, row_work: int) -> int:
-    """Enough rows to judge a move, and more where 500 rounds on them are free."""
-    return max(128 * n_atoms, min(max(FREE_WORK // (500 * row_work), 4096), 2**14))
+    """Enough rows to judge a move, and more where rounds on them are cheap."""
+    least = min(FREE_WORK // (32 * row_work), 4096)
+    return max(128 * n_atoms, min(max(FREE_WORK // (500 * row_work), least), 2**14))
 
 
 def kmeans_minibatch_rounds(n_steps: int, free_rounds: int) -> int:
     """For rounds of that many steps. Where they are cheap, twice the steps gain a little more."""
-    cheap = min(2 * KMEANS_MINIBATCH_STEPS // n_steps, 4 * free_rounds)
-    return max(cheap, -(-KMEANS_MINIBATCH_STEPS // n_steps), KMEANS_LEAST_MINIBATCH_ROUNDS)
+    cheap = min(2 * KMEANS_MINIBATCH_STEPS // n_steps, free_rounds // 2)
+    least = LEAST_MINIBATCH_ROUNDS if final_rounds(free_rounds) else KMEANS_LEAST_MINIBATCH_ROUNDS
+    return max(cheap, -(-KMEANS_MINIBATCH_STEPS // n_steps), least)
 
 
 def final_rounds(free_rounds: int) -> int:
@@ -141,7 +143,8 @@ def batch_size(
     work = max(n_tasks * TASK_WORK, 2 * update_work(n_atoms, width, mixes_atoms))
     # k-means gains nothing from more than 20 steps a round, and longer ones keep more threads busy.
     longer = 0 if mixes_atoms else min(n_rows // 20, 4 * TASK_WORK // row_work)
-    return max(least, int(effort * max(longer, min(work // row_work, 2**14))))
+    most = 2**14 if mixes_atoms else min(max(n_rows // 8, TASK_WORK // (2 * row_work)), 2**14)
+    return max(least, int(effort * max(longer, min(work // row_work, most))))
 
 
 def batch_size_within(most_rows: int, n_atoms: int, least_an_atom: int) -> int:
