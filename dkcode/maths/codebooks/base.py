@@ -11,7 +11,8 @@ from scipy.sparse import issparse
 from dkcode import tuning
 from dkcode.backends.binding import CPU
 from dkcode.maths import tiles
-from dkcode.maths.encoders import ProximalGradient
+from dkcode.maths.polytopes import Polytope, recognise
+from dkcode.maths.proximal import ProximalSolver
 from dkcode.maths.statistics import Statistics
 from dkcode.matrices import Rows
 
@@ -99,11 +100,39 @@ class ProximalCodebook(PreparedCodebook):
         return self.project(codes)
 
     def encoder(self, gram: np.ndarray) -> Encoder:
-        return ProximalGradient(gram, self.prox, self.penalty)
+        polytope = self._polytope(len(gram))
+        return ProximalSolver(gram, self._prox_each, guess=polytope and polytope.encoder(gram))
 
     def row_work(self, n_atoms: int, n_entries: int) -> int:
-        steps = tuning.GRADIENT_EFFORT * super().row_work(n_atoms, 0)
-        return super().row_work(n_atoms, n_entries) + steps
+        effort = tuning.POLYTOPE_EFFORT if self._polytope(n_atoms) else tuning.PROXIMAL_EFFORT
+        return super().row_work(n_atoms, n_entries) + effort * super().row_work(n_atoms, 0)
+
+    @property
+    def _only_projects(self) -> bool:
+        return type(self).prox is ProximalCodebook.prox
+
+    def _polytope(self, n_atoms: int) -> Polytope | None:
+        return recognise(self._checked_prox, n_atoms) if self._only_projects else None
+
+    def _prox_each(self, points: np.ndarray, steps: np.ndarray, nearby: np.ndarray) -> np.ndarray:
+        """Call `prox` once for each distinct step."""
+        if self._only_projects:
+            return self._checked_prox(points)
+        codes = np.empty(points.shape)
+        for step in np.unique(steps):
+            alike = steps == step
+            codes[alike] = self._checked_prox(points[alike], float(step))
+        return codes
+
+    def _checked_prox(self, points: np.ndarray, step: float = 1.0) -> np.ndarray:
+        """Compiled loops take the result, and check no bounds."""
+        codes = as_float64(self.prox(points, step))
+        if codes.shape != points.shape:
+            raise ValueError(
+                f"{type(self).__name__} must give codes of shape {points.shape}, not "
+                f"{codes.shape}. dkcode.codebooks.check_codebook can tell what is wrong with it."
+            )
+        return codes
 
 
 def as_float64(array: np.ndarray) -> np.ndarray:

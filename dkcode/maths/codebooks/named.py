@@ -10,11 +10,12 @@ import numpy as np
 from dkcode import parameters, tuning
 from dkcode.backends.cpu import nearest
 from dkcode.backends.cpu.encoders.active_set import bounded_codes, l1_ball_encoder, l1_codes
-from dkcode.backends.cpu.encoders.lp_ball import project_on_unit_ball
+from dkcode.backends.cpu.encoders.lp_ball import lp_lengths, project_on_ball
 from dkcode.backends.cpu.encoders.pursuit import pursuit_encoder
 from dkcode.backends.cpu.sums import l1_lengths
 from dkcode.maths.codebooks.base import Codebook, Encoder, PreparedCodebook, Summariser, as_float64
-from dkcode.maths.encoders import ProximalGradient, Ridge
+from dkcode.maths.encoders import Ridge
+from dkcode.maths.proximal import ProximalSolver
 from dkcode.maths.statistics import Statistics
 
 
@@ -101,20 +102,17 @@ class LpBall(PreparedCodebook):
             return partial(Ridge(gram).codes, radius=self.radius)
         if self.p == np.inf:
             return partial(bounded_codes, gram=gram, lower=-self.radius, upper=self.radius)
-        return ProximalGradient(gram, self._project, self.penalty, self._support)
+        return ProximalSolver(gram, self._project, support=self._support)
 
     def row_work(self, n_atoms: int, n_entries: int) -> int:
         effort = 0 if self.p in (1, 2, np.inf) else tuning.LP_BALL_EFFORT
         return super().row_work(n_atoms, n_entries) + effort * super().row_work(n_atoms, 0)
 
-    def _project(self, codes: np.ndarray, step: float) -> np.ndarray:
-        return self.radius * project_on_unit_ball(as_float64(codes / self.radius), float(self.p))
+    def _project(self, points: np.ndarray, steps: np.ndarray, nearby: np.ndarray) -> np.ndarray:
+        return project_on_ball(points, nearby, self.p, self.radius)
 
     def _support(self, directions: np.ndarray) -> np.ndarray:
-        """The radius times the dual norm, of rows that are scaled so that no power overflows."""
-        largest = np.abs(directions).max(axis=1)
-        scaled = directions / np.where(largest > 0, largest, 1)[:, None]
-        return self.radius * (largest * np.linalg.norm(scaled, self.p / (self.p - 1), axis=1))
+        return self.radius * lp_lengths(directions, self.p / (self.p - 1))
 
 
 @dataclass(frozen=True)

@@ -1,72 +1,141 @@
-"""Projection onto the unit ℓp ball, for 1 < p < ∞.
+"""Lengths in the ℓp norm and projection onto its ball, for 1 < p < ∞.
 
-Each entry of size a shrinks to the u with u + μ·u^(p−1) = a, for the one μ that makes ‖u‖ = 1.
-Both equations are solved in logarithms, which keeps p near 1 and very large p in range.
+In the unit ball, each entry of size a shrinks to the u with u + μ·u^(p−1) = a, for the one μ that
+makes ‖u‖ = 1. Newton's steps solve for all of them at once. They work on logarithms to base two,
+which keeps p near 1 and very large p in range.
 """
+
+from math import log
 
 import numpy as np
 
-from dkcode.backends.cpu.compiled import compiled, helper
+from dkcode import tuning
+from dkcode.backends.cpu.compiled import helper
+from dkcode.backends.cpu.parts import in_parts
+from dkcode.backends.cpu.powers import exp2, largest_size, log2
+
+_LN2 = log(2)
+_ROUNDING = 1e-15
+_LOG_NEGLIGIBLE = -60.0  # an entry that must be smaller is zero beside the others
+# Rows of `work`: a, log a and log u; the Newton step of log u, and how fast it falls with log μ.
+_SIZE, _LOG_SIZE, _LOG, _STEP, _RATE = range(5)
+
+
+def lp_lengths(rows: np.ndarray, p: float) -> np.ndarray:
+    return _lengths(
+        len(rows), tuning.LP_LENGTH_WORK * rows.size, np.empty(len(rows)), rows, float(p)
+    )
+
+
+def project_on_ball(points: np.ndarray, nearby: np.ndarray, p: float, radius: float) -> np.ndarray:
+    """The results lie in the ball. The closer `nearby` is to one, the more exact it is."""
+    work, out = tuning.LP_PROJECTION_WORK * points.size, np.empty(points.shape)
+    numbers = float(p), float(radius), tuning.LP_LAST_STEP, tuning.LP_JOINT_SWEEPS
+    return _project(len(points), work, out, points, nearby, *numbers)
 
 
 @helper
-def _shrink(log_size: float, log_mu: float, p: float, guess: float) -> tuple[float, float]:
-    """Return log u, and how fast it falls as log μ rises."""
-    # The equation is convex in log u, so Newton's steps fall to the root from this ceiling.
-    ceiling = min(log_size, (log_size - log_mu) / (p - 1))
-    log_u = min(guess, ceiling)
-    for _ in range(100):
-        kept, taken = np.exp(log_u - log_size), np.exp(log_mu + (p - 1) * log_u - log_size)
-        slope = kept + (p - 1) * taken + 1e-300
-        step = (kept + taken - 1) / slope
-        log_u = min(log_u - step, ceiling)
-        if abs(step) * p < 1e-7 or abs(kept + taken - 1) < 1e-15:
-            break
-    return log_u, taken / slope
+def _log_length(sizes: np.ndarray, logs: np.ndarray, p: float) -> tuple[float, float]:
+    """Given entries and their logarithms, return those of the length and of the largest entry."""
+    top, total = log2(largest_size(sizes)), 0.0
+    for k in range(len(logs)):
+        # A vector's logarithm may round above `top`, which a huge p would make count.
+        total += exp2(p * min(logs[k] - top, 0.0))
+    return top + log2(max(total, 1.0)) / p, top
 
 
-@compiled
-def project_on_unit_ball(points: np.ndarray, p: float) -> np.ndarray:
-    n_rows, width = points.shape
-    result = points.copy()
-    log_sizes, logs, rates = np.empty(width), np.empty(width), np.empty(width)
-    places = np.empty(width, np.intp)
-    for row in range(n_rows):
-        count, top = 0, -np.inf
+@in_parts()
+def _lengths(first: int, stop: int, out: np.ndarray, rows: np.ndarray, p: float) -> None:
+    logs = np.empty(rows.shape[1])
+    for row in range(max(first, 0), stop):
+        for k in range(len(logs)):
+            logs[k] = log2(rows[row, k])
+        out[row] = np.exp2(_log_length(rows[row], logs, p)[0])
+
+
+@helper
+def _sweep(
+    work: np.ndarray, log_mu: float, change: float, p: float, last_step: float
+) -> tuple[float, float, bool]:
+    """Take the last steps, with those due to the `change` that led to `log_mu`, and find the next.
+
+    Return log ‖u‖ after them, how fast it falls with log μ, and whether they are the last.
+    """
+    mu, root = np.exp2(log_mu), 1 / (p - 1)
+    total = total_step = total_rate = n_rough = 0.0
+    for k in range(work.shape[1]):
+        size, log_size = work[_SIZE, k], work[_LOG_SIZE, k]
+        # Neither term exceeds a, and one of them is at least half of it.
+        log_ratio = root * (log_size - log_mu)
+        ceiling, floor = min(log_size, log_ratio), min(log_size - 1, log_ratio - root)
+        log_u = work[_LOG, k] - work[_STEP, k] - change * work[_RATE, k]
+        log_u = min(max(log_u, floor), ceiling)
+        u, normal = exp2(log_u), exp2((p - 1) * log_u)
+        both, slope = u + mu * normal, u + (p - 1) * mu * normal
+        # The equation's logarithm is nearly straight, and 2(x − 1) / (x + 1) is nearly ln x.
+        step = 2 / _LN2 * (both - size) / (both + size) * (both / slope)
+        rate = mu * normal / slope
+        work[_LOG, k], work[_STEP, k], work[_RATE, k] = log_u, step, rate
+        total += u * normal
+        total_step += u * normal * step
+        total_rate += u * normal * rate
+        is_rough = (p * abs(step) > last_step) & (abs(both - size) > _ROUNDING * size)
+        n_rough += 1.0 if is_rough & (ceiling > _LOG_NEGLIGIBLE) else 0.0
+    return log2(total) / p - total_step / total, total_rate / total, n_rough == 0
+
+
+@in_parts()
+def _project(
+    first: int,
+    stop: int,
+    out: np.ndarray,
+    points: np.ndarray,
+    nearby: np.ndarray,
+    p: float,
+    radius: float,
+    last_step: float,
+    n_joint_sweeps: int,
+) -> None:
+    width, work = points.shape[1], np.empty((5, points.shape[1]))
+    for row in range(max(first, 0), stop):
         for k in range(width):
-            if points[row, k] != 0:
-                places[count], log_sizes[count] = k, np.log(abs(points[row, k]))
-                top = max(top, log_sizes[count])
-                count += 1
-        total = 0.0
-        for i in range(count):
-            logs[i], rates[i] = log_sizes[i], 0.0
-            total += np.exp(p * (log_sizes[i] - top))
-        log_norm = top + np.log(total) / p
-        if not (count and log_norm > 1e-15):
+            work[_SIZE, k] = abs(points[row, k]) / radius
+            work[_LOG_SIZE, k] = log2(work[_SIZE, k])
+        log_length, top = _log_length(work[_SIZE], work[_LOG_SIZE], p)
+        if not log_length > _ROUNDING:
+            for k in range(width):
+                out[row, k] = points[row, k]
             continue
+        mu = 0.0
+        for k in range(width):
+            u = abs(nearby[row, k]) / radius
+            work[_LOG, k], work[_STEP, k], work[_RATE, k] = log2(u), 0.0, 0.0
+            mu += u * (work[_SIZE, k] - u)
         # μ is the dual norm of what the projection takes away, which gives these bounds.
-        low = log_norm + np.log(-np.expm1(-log_norm)) - np.log(count)
-        high = top + np.log(count)
-        log_mu, change = top + np.log(-np.expm1(-log_norm)), 0.0
-        for _ in range(200):
-            top = -np.inf
-            for i in range(count):
-                logs[i], rates[i] = _shrink(log_sizes[i], log_mu, p, logs[i] - change * rates[i])
-                top = max(top, logs[i])
-            total = rate = 0.0
-            for i in range(count):
-                power = np.exp(p * (logs[i] - top))
-                total += power
-                rate += power * rates[i]
-            log_norm = top + np.log(total) / p
-            low, high = (log_mu, high) if log_norm > 0 else (low, log_mu)
-            change = log_norm * total / rate
-            if abs(log_norm) < 1e-13 or high - low < 1e-15:
-                break
-            if not low < log_mu + change < high:
-                change = (low + high) / 2 - log_mu
-            log_mu += change
-        for i in range(count):
-            result[row, places[i]] = np.copysign(np.exp(logs[i] - log_norm), points[row, places[i]])
-    return result
+        log_share = log2(-np.expm1(-_LN2 * log_length))
+        low, high = log_length + log_share - log2(1.0 * width), top + log2(1.0 * width)
+        log_mu = min(max(log2(mu), low), high) if mu > 0 else top + log_share
+        change = 0.0
+        for count in range(1000):  # a guard: a few are enough
+            excess, rate, is_solved = _sweep(work, log_mu, change, p, last_step)
+            change = 0.0
+            # If the joint steps have not ended, μ waits for the entries, so that it can be bisected.
+            if is_solved or count < n_joint_sweeps:
+                if is_solved:
+                    low, high = (log_mu, high) if excess > 0 else (low, log_mu)
+                # The step is Newton's for μ itself, in which the length is convex.
+                change = log2(max(1 + _LN2 * excess / rate, 0.125))
+                if is_solved and max(abs(change), p * abs(change) * rate) < last_step:
+                    break
+                if is_solved and (abs(excess) < _ROUNDING or high - low < _ROUNDING):
+                    change = 0.0
+                    break
+                if not low < log_mu + change < high:
+                    change = ((high if change > 0 else low) - log_mu) / 2
+                log_mu += change
+        for k in range(width):
+            work[_LOG, k] -= work[_STEP, k] + change * work[_RATE, k]
+            work[_SIZE, k] = exp2(work[_LOG, k]) if work[_LOG, k] > _LOG_NEGLIGIBLE else 0.0
+        scale = radius * exp2(-_log_length(work[_SIZE], work[_LOG], p)[0])
+        for k in range(width):
+            out[row, k] = np.copysign(scale * work[_SIZE, k], points[row, k])
