@@ -5,7 +5,7 @@ SPLITTING_MOST_STEPS = 20_000  # only nearly dependent atoms need more
 SPLITTING_STEPS_A_CHECK = 3  # a check costs about half as much as a step
 SPLITTING_RELAXATION = 1.6  # 2 is best for a smooth penalty, and 1 for a polytope
 SPLITTING_NUMBERS = 2**16  # in the codes of rows that step together; they remember 20 times that
-STIFFNESS_MOST_FACTOR = 8  # in one change, as a code that does not move tells no curvature
+STIFFNESS_MOST_FACTOR = 8.0  # in one change, as a code that does not move tells no curvature
 LEAST_STIFFNESS = 0.01  # of the least eigenvalue; a step is then as good as a projection
 ANDERSON_DEPTH = 8  # steps that are mixed. More save few steps, and make each one slower
 ANDERSON_RIDGE = 1e-8  # limits the mix where the steps are nearly alike
@@ -14,7 +14,6 @@ ANDERSON_SETBACK = 1.5  # a mix is taken back if the next step's square grows by
 # from there, so they are exact by the time that a code settles.
 LP_LAST_STEP = 0.1
 LP_JOINT_SWEEPS = 8  # nearly always enough; after them the multiplier is safely bracketed
-LP_LENGTH_WORK, LP_PROJECTION_WORK = 128, 512  # for each entry
 # The time for a code, in that of an active-set method: of a user's box or simplex, beyond that
 # method's own; of a user's other codebooks; and of an ℓp ball that has no direct encoder.
 POLYTOPE_EFFORT, PROXIMAL_EFFORT, LP_BALL_EFFORT = 1, 20, 20

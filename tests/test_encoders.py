@@ -10,7 +10,7 @@ from scipy.optimize import lsq_linear, minimize, nnls
 from sklearn.linear_model import Lasso as ReferenceLasso
 
 from dkcode.backends.binding import CPU
-from dkcode.codebooks import OMP, Lasso, Linear, LpBall, NonNegative
+from dkcode.codebooks import OMP, Lasso, Linear, LpBall, NonNegative, ProximalCodebook
 from dkcode.maths.tiles import Tiler
 
 
@@ -40,6 +40,56 @@ def errors(atoms, rows, codes):
 def assert_as_good(atoms, rows, codes, reference, tolerance=1e-9):
     slack = tolerance * np.square(rows).sum(axis=1)
     assert (errors(atoms, rows, codes) <= errors(atoms, rows, np.array(reference)) + slack).all()
+
+
+def lengths(rows, p):
+    largest = np.abs(rows).max(axis=1) + 1e-300
+    return largest * np.linalg.norm(rows / largest[:, None], p, axis=1)
+
+
+def assert_gaps_closed(atoms, rows, codes, p, radius):
+    assert lengths(codes, p).max() <= radius * (1 + 1e-9)
+    slopes = (rows - codes @ atoms) @ atoms.T
+    dual = np.inf if p == 1 else 1 if p == np.inf else p / (p - 1)
+    gaps = radius * lengths(slopes, dual) - np.sum(slopes * codes, axis=1)
+    assert (gaps <= 1e-7 * (np.square(rows).sum(axis=1) + radius**2)).all()
+
+
+class HalfBall(ProximalCodebook):
+    def project(self, codes):
+        codes = np.maximum(codes, 0)
+        return codes / np.maximum(np.linalg.norm(codes, axis=1, keepdims=True), 1)
+
+    def support(self, slopes):
+        return np.linalg.norm(np.maximum(slopes, 0), axis=1)
+
+
+class Box(ProximalCodebook):
+    def __init__(self, lower, upper):
+        self.lower, self.upper = lower, upper
+
+    def project(self, codes):
+        return np.clip(codes, self.lower, self.upper)
+
+    def support(self, slopes):
+        return np.maximum(self.lower * slopes, self.upper * slopes).sum(axis=1)
+
+
+class ShiftedSimplex(Simplex):
+    def project(self, codes):
+        return 3 * super().project((codes + 0.1) / 3) - 0.1
+
+    def support(self, slopes):
+        return 3 * slopes.max(axis=1) - 0.1 * slopes.sum(axis=1)
+
+
+class UnderSimplex(Simplex):
+    def project(self, codes):
+        clipped = np.maximum(codes, 0)
+        return np.where(clipped.sum(axis=1, keepdims=True) > 1, super().project(codes), clipped)
+
+    def support(self, slopes):
+        return slopes.max(axis=1, initial=0)
 
 
 @given(problems())
@@ -75,11 +125,33 @@ def test_box_codes_equal_bounded_least_squares(problem, radius):
 def test_ball_codes_close_the_duality_gap(p, problem, radius):
     atoms, rows = problem
     codes = encode(LpBall(p, radius), *problem)
-    assert np.linalg.norm(codes, p, axis=1).max() <= radius * (1 + 1e-9)
-    slopes = (rows - codes @ atoms) @ atoms.T
-    dual = np.inf if p == 1 else 1 if p == np.inf else p / (p - 1)
-    gaps = radius * np.linalg.norm(slopes, dual, axis=1) - np.sum(slopes * codes, axis=1)
-    assert (gaps <= 1e-7 * (np.square(rows).sum(axis=1) + radius**2)).all()
+    assert_gaps_closed(atoms, rows, codes, p, radius)
+
+
+@settings(max_examples=60)
+@given(problems(), st.floats(-11, 11), st.sampled_from([0.05, 1, 5]))
+def test_a_ball_of_any_exponent_closes_the_gap(problem, power, radius):
+    p = 1 + 10**power
+    assert_gaps_closed(*problem, encode(LpBall(p, radius), *problem), p, radius)
+
+
+@pytest.mark.parametrize("p", [1.01, 1.5, 3, 100])
+@pytest.mark.parametrize("scale", [1e-100, 1e100])
+def test_ball_codes_hold_at_any_scale(p, scale):
+    rng = np.random.default_rng(0)
+    atoms, rows = rng.normal(size=(20, 9)) / 3, rng.normal(size=(15, 9))
+    codes = encode(LpBall(p), scale * atoms, scale * rows)
+    assert_gaps_closed(atoms, rows, codes, p, 1)
+    assert_gaps_closed(atoms, rows, encode(LpBall(p, scale), atoms, scale * rows) / scale, p, 1)
+
+
+@pytest.mark.parametrize("codebook", [LpBall(1.5), HalfBall()], ids=repr)
+def test_codes_that_do_not_settle_are_allowed_and_give_a_warning(codebook, tune):
+    tune(SPLITTING_MOST_STEPS=3)
+    rng = np.random.default_rng(0)
+    with pytest.warns(RuntimeWarning, match="had not settled after 3 steps"):
+        codes = encode(codebook, rng.normal(size=(20, 9)), 5 * rng.normal(size=(15, 9)))
+    assert 0 < np.linalg.norm(codes, axis=1).max() <= 1 + 1e-12
 
 
 @given(problems(), st.sampled_from([0, 0.01, 0.3, 50]))
@@ -134,9 +206,56 @@ def test_a_users_projection_gives_what_slsqp_gives(problem):
 
 
 @pytest.mark.parametrize(
+    "codebook", [HalfBall(), Box(-1, 2), Box(0.1, 1), ShiftedSimplex(), UnderSimplex()], ids=repr
+)
+@settings(max_examples=20)
+@given(problem=problems())
+def test_a_users_codes_close_the_duality_gap(codebook, problem):
+    atoms, rows = problem
+    codes = encode(codebook, *problem)
+    assert_allclose(codebook.project(codes), codes, atol=1e-12)
+    slopes = (rows - codes @ atoms) @ atoms.T
+    gaps = codebook.support(slopes) - np.sum(slopes * codes, axis=1)
+    assert (gaps <= 1e-7 * (np.square(rows).sum(axis=1) + 1)).all()
+
+
+@pytest.mark.parametrize(
+    ("codebook", "most_calls"),
+    [(Simplex(), 1), (ShiftedSimplex(), 1), (UnderSimplex(), 1), (Box(0, 1), 1), (HalfBall(), 60)],
+    ids=repr,
+)
+def test_one_huge_eigenvalue_costs_few_projections(codebook, most_calls):
+    class Counting(ProximalCodebook):
+        def project(self, codes):
+            sizes.append(len(codes))
+            return codebook.project(codes)
+
+    rng, sizes = np.random.default_rng(0), []
+    atoms = 5 + rng.random((8, 30))
+    rows = rng.dirichlet(np.ones(8), 200) @ atoms + rng.normal(size=(200, 30))
+    encoder = Counting().encoder(atoms @ atoms.T)
+    sizes.clear()
+    encoder(rows @ atoms.T)
+    assert sum(sizes) <= most_calls * len(rows)
+
+
+def test_a_set_that_only_looks_like_a_box_gets_its_own_codes():
+    class Chipped(ProximalCodebook):
+        """The square of side two about zero, less a tiny corner."""
+
+        def project(self, codes):
+            clipped, along = np.clip(codes, -1, 1), np.clip(codes.mean(axis=1), -1e-6, 1e-6)
+            on_chip = along[:, None] + (1 - 1e-6) * np.array([1, -1])
+            return np.where(clipped[:, :1] - clipped[:, 1:] > 2 - 2e-6, on_chip, clipped)
+
+    codes = encode(Chipped(), np.eye(2), np.array([[3, -3.0], [3, 0.5]]))
+    assert_allclose(codes, [[1 - 1e-6, 1e-6 - 1], [1, 0.5]], rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize(
     "codebook",
-    [Linear(), NonNegative(), Lasso(0.1), OMP(3), Simplex()]
-    + [LpBall(p, 2) for p in (1, 1.5, 2, np.inf)],
+    [Linear(), NonNegative(), Lasso(0.1), OMP(3), Simplex(), HalfBall()]
+    + [LpBall(p, 2) for p in (1, 1.5, 2, 3, np.inf)],
     ids=repr,
 )
 def test_a_code_does_not_depend_on_its_neighbours(codebook):

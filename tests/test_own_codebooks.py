@@ -127,9 +127,10 @@ def test_a_fit_calls_what_a_codebook_overrides(base, method):
     assert_array_equal(theirs.components_, ours.components_)
 
 
-def test_a_fit_refuses_codes_that_are_not_finite():
+@pytest.mark.parametrize("project", [lambda self, y: y * np.nan, lambda self, y: y[:, :1]])
+def test_a_fit_refuses_codes_that_are_not_finite_or_of_another_shape(project):
     with pytest.raises(ValueError, match="check_codebook"):
-        CodingScheme(2, codebook=own(project=lambda self, y: y * np.nan)).fit(ROWS)
+        CodingScheme(2, codebook=own(project=project)).fit(ROWS)
 
 
 @pytest.mark.parametrize("codebook", [None, codebooks.LpBall(np.inf, 0.3), codebooks.OMP(2)])

@@ -1,6 +1,11 @@
 """Least-squares codes in plain NumPy, from XTᵀ and TTᵀ."""
 
+from collections.abc import Callable
+
 import numpy as np
+
+#: Gives the codes of some rows, from their XTᵀ.
+Encoder = Callable[[np.ndarray], np.ndarray]
 
 
 class Ridge:

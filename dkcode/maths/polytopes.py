@@ -1,14 +1,13 @@
 """Recognise a box or a simplex from its projection, as an active-set method solves those."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from dkcode.backends.cpu.encoders.active_set import bounded_codes, l1_codes
-
-RowMap = Callable[[np.ndarray], np.ndarray]
+from dkcode.maths.encoders import Encoder
 
 _DISTANCES = 2.0 ** np.array([-10, 1, 10, 20, 30])
 _ROUNDING = 1e-12  # of a projection, as a share of the point's distance
@@ -23,7 +22,7 @@ class Polytope(NamedTuple):
     #: Whether the sum must be `total` exactly.
     is_flat: bool
 
-    def encoder(self, gram: np.ndarray) -> RowMap:
+    def encoder(self, gram: np.ndarray) -> Encoder:
         """Its codes are exact, except that those whose sum is `total` may exceed `upper`."""
         return partial(self._on_simplex if self.is_flat else self._within, gram=gram)
 
@@ -45,31 +44,38 @@ class Polytope(NamedTuple):
         return self.lower + l1_codes(targets + push[:, None], gram + longest, radius=radius)
 
 
-def recognise(project: RowMap, n_atoms: int) -> Polytope | None:
+def recognise(project: Callable[[np.ndarray], np.ndarray], n_atoms: int) -> Polytope | None:
     """Return the polytope that `project` seems to project on. Its codes must still be checked."""
-    directions, points = _probes(n_atoms)
     with np.errstate(all="ignore"):
-        found = project(points.reshape(-1, n_atoms).copy()).reshape(points.shape)
+        found = project(_probes(n_atoms)[1].copy())
+    return _explain(found.tobytes(), n_atoms)
+
+
+@lru_cache(8)  # a fit asks again at every step
+def _explain(projections: bytes, n_atoms: int) -> Polytope | None:
+    directions, points = _probes(n_atoms)
+    found = np.frombuffer(projections).reshape(-1, len(_DISTANCES), n_atoms)
     if not np.isfinite(found).all():
         return None
     reaches = np.einsum("ijk,ik->ij", found[: len(directions)], directions).tolist()
-    below, upper, least, total = (_limit(reach, n_atoms) for reach in reaches)
-    is_flat = abs(total + least) < _ROUNDING * n_atoms * abs(total)
-    if is_flat and not total + n_atoms * below > 0 or is_flat and below == np.inf:
+    below, upper, negated_least, total = (_limit(reach, n_atoms) for reach in reaches)
+    is_flat = abs(total + negated_least) < _ROUNDING * n_atoms * abs(total)
+    if is_flat and not 0 < total + n_atoms * below < np.inf:
         return None
     polytope = Polytope(0.0 - below, upper, total, is_flat)
-    own = polytope.encoder(np.eye(n_atoms))(points.reshape(-1, n_atoms)).reshape(points.shape)
+    own = polytope.encoder(np.eye(n_atoms))(points).reshape(found.shape)
     margins = _ROUNDING * n_atoms * (_DISTANCES[:, None] + np.abs(found))
     return polytope if (np.abs(own - found) <= margins).all() else None
 
 
 @cache
 def _probes(n_atoms: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the directions of the four bounds; and points along those and others, ever further."""
+    """Return the four bounds' directions; and points along those and others, ever further."""
     first, ones = np.eye(1, n_atoms)[0], np.ones(n_atoms)
     directions = np.array([-first, first, -ones, ones])
     others = np.random.default_rng(0).normal(size=(2, n_atoms))
-    return directions, np.vstack([directions, others])[:, None] * _DISTANCES[:, None]
+    points = np.vstack([directions, others])[:, None] * _DISTANCES[:, None]
+    return directions, points.reshape(-1, n_atoms)
 
 
 def _limit(reaches: list[float], n_atoms: int) -> float:

@@ -1,4 +1,4 @@
-"""The codes of any convex codebook, from its proximal map."""
+"""The codes of convex codebooks that have no direct encoder, by Douglas-Rachford splitting."""
 
 import warnings
 from collections.abc import Callable
@@ -8,108 +8,98 @@ from math import frexp
 import numpy as np
 
 from dkcode import tuning
-from dkcode.backends.cpu.encoders.douglas_rachford import Stepper, balance
+from dkcode.backends.cpu.encoders.douglas_rachford import Splitting, Steps, are_balanced
+from dkcode.backends.cpu.encoders.lp_ball import ball_codes
 from dkcode.backends.cpu.products import Correlator
-from dkcode.backends.cpu.sums import row_products
-from dkcode.maths.encoders import Ridge
+from dkcode.maths.encoders import Encoder, Ridge
 from dkcode.matrices import slices
 
-RowMap = Callable[[np.ndarray], np.ndarray]
-#: Given points, a step for each, and codes that may be near the result.
-Prox = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+#: Given points, and a step for each.
+Prox = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
-class ProximalSolver:
-    """Douglas-Rachford splitting, with Anderson's acceleration and a step size for each row.
+def ball_encoder(gram: np.ndarray, p: float, radius: float) -> Encoder:
+    """For 1 < p < ∞."""
+    scale = _scale_of(gram)
+    scaled = scale * gram
+    splitting = _splitting(scaled)
 
-    `guess` maps XTᵀ to codes, which are kept where one call of `prox` confirms them. By default
-    they are those of least squares. `support` gives each direction's largest inner product with
-    any code, and so a duality gap.
-    """
+    def encode(correlations: np.ndarray) -> np.ndarray:
+        codes, have_settled = ball_codes(scale * correlations, scaled, splitting, p, radius)
+        if not have_settled:
+            _warn_of_unsettled_codes()
+        return codes
 
-    def __init__(
-        self,
-        gram: np.ndarray,
-        prox: Prox,
-        guess: RowMap | None = None,
-        support: RowMap | None = None,
-    ) -> None:
-        self._prox, self._guess, self._support = prox, guess, support
-        # The objective is scaled so that the trace is about one, and no square overflows.
-        self._scale = 2.0 ** -frexp(gram.trace())[1]
+    return encode
+
+
+class ProximalEncoder:
+    """For any proximal map. The codes of `guess` are kept where one call of it confirms them."""
+
+    def __init__(self, gram: np.ndarray, prox: Prox, guess: Encoder | None) -> None:
+        self._prox, self._guess, self._scale = prox, guess, _scale_of(gram)
         self._gram = self._scale * gram
         self._times_gram = Correlator(self._gram, sparse=False)
 
     def __call__(self, correlations: np.ndarray) -> np.ndarray:
         targets = self._scale * correlations
-        guess = self._guess(correlations) if self._guess else self._ridge.codes(targets)
+        guess = self._guess(correlations) if self._guess else self._least_squares(targets)
         points, ones = guess + (targets - self._times_gram(guess)[0]), np.ones(len(guess))
-        codes = self._prox(points, self._scale * ones, guess)
-        (left,) = (~self._is_settled(targets, points, codes, ones)).nonzero()
+        codes = self._prox(points, self._scale * ones)
+        (left,) = (~self._are_settled(targets, points, codes, ones)).nonzero()
         for part in slices(len(left), max(tuning.SPLITTING_NUMBERS // len(self._gram), 1)):
             codes[left[part]] = self._split(targets[left[part]])
         return codes
 
     @cached_property
-    def _ridge(self) -> Ridge:
-        return Ridge(self._gram)
+    def _splitting(self) -> Splitting:
+        return _splitting(self._gram)
 
-    def _is_settled(
+    def _least_squares(self, targets: np.ndarray) -> np.ndarray:
+        return self._splitting.least_squares(self._splitting.separate(targets)[0])
+
+    def _are_settled(
         self, targets: np.ndarray, points: np.ndarray, codes: np.ndarray, stiffness: np.ndarray
     ) -> np.ndarray:
-        found = balance(targets, self._times_gram(codes)[0], points, codes, stiffness)
-        is_settled = ~(found.shares > tuning.SETTLED_IMBALANCE**2)
-        if self._support:
-            gaps = self._support(found.residuals) - found.pulls
-            is_settled |= gaps <= tuning.SETTLED_DUALITY_GAP * found.gains
-        return is_settled
+        return are_balanced(targets, self._times_gram(codes)[0], points, codes, stiffness)
 
     def _split(self, targets: np.ndarray) -> np.ndarray:
-        values, result = self._ridge.values, np.empty(targets.shape)
-        stepper = Stepper(values, self._ridge.vectors, targets)
-        rows, codes = np.arange(len(targets)), np.zeros(targets.shape)
-        stiffness = np.full(len(rows), tuning.first_stiffness(len(values)))
-        least_stiffness = tuning.LEAST_STIFFNESS * values.min(initial=1)
-        earlier_points, points = codes, stepper.step(rows, codes, codes, stiffness, 1.0)
-        stepper.forget(rows)
-        for count in range(1, tuning.SPLITTING_MOST_STEPS):
-            earlier_codes, codes = codes, self._prox(points, self._scale / stiffness, codes)
-            if count.bit_count() == 1:  # ever more seldom, as the steps converge at any fixed ρ
-                moves = points - earlier_points, codes - earlier_codes
-                factors = _stiffening(*moves, least_stiffness / stiffness)
-                (changed,) = (factors != 1).nonzero()
-                own, stiffness = codes[changed], stiffness * factors
-                points[changed] = own + (points[changed] - own) / factors[changed, None]
-                stepper.forget(rows[changed])
-            if count % tuning.SPLITTING_STEPS_A_CHECK == 0:
-                is_settled = self._is_settled(targets, points, codes, stiffness)
+        step, result = Steps(self._splitting, targets), np.empty(targets.shape)
+        rows, points = np.arange(len(targets)), np.zeros(targets.shape)
+        codes = points
+        for _ in range(0, tuning.SPLITTING_MOST_STEPS, tuning.SPLITTING_STEPS_A_CHECK):
+            for _ in range(tuning.SPLITTING_STEPS_A_CHECK):
+                points, stiffness = step(rows, points, codes), step.stiffness[rows]
+                codes = self._prox(points, self._scale / stiffness)
+            is_settled = self._are_settled(targets, points, codes, stiffness)
+            if is_settled.any():
                 result[rows[is_settled]] = codes[is_settled]
                 (left,) = (~is_settled).nonzero()
                 if not len(left):
                     return result
-                if len(left) < len(rows):
-                    each = rows, targets, points, codes, stiffness
-                    rows, targets, points, codes, stiffness = (a.take(left, 0) for a in each)
-            earlier_points = points
-            points = stepper.step(rows, points, codes, stiffness, tuning.SPLITTING_RELAXATION)
+                each = rows, targets, points, codes
+                rows, targets, points, codes = (array.take(left, axis=0) for array in each)
         result[rows] = codes
-        warnings.warn(
-            f"Some codes had not settled after {tuning.SPLITTING_MOST_STEPS:,} steps. "
-            "The atoms may be nearly dependent, or the codebook not convex.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
+        _warn_of_unsettled_codes()
         return result
 
 
-def _stiffening(point_moves: np.ndarray, code_moves: np.ndarray, least: np.ndarray) -> np.ndarray:
-    """Return factors for ρ that go half way, in its logarithm, to the penalty's curvature.
+def _scale_of(gram: np.ndarray) -> float:
+    """A factor for the objective that brings the trace to about one, with no rounding."""
+    return 2.0 ** -frexp(gram.trace())[1]
 
-    At that ρ a code moves as far as its offset from its point does. The factors are powers of two,
-    so that few steps are distinct.
-    """
-    offset_moves, most = point_moves - code_moves, tuning.STIFFNESS_MOST_FACTOR
-    with np.errstate(all="ignore"):
-        squares = row_products(offset_moves, offset_moves) / row_products(code_moves, code_moves)
-    factors = np.fmin(np.fmax(squares**0.25, np.maximum(least, 1 / most)), most)
-    return np.exp2(np.rint(np.log2(factors)))
+
+def _splitting(gram: np.ndarray) -> Splitting:
+    ridge = Ridge(gram)
+    if not len(ridge.values):  # every atom is zero, but a product needs a column
+        return Splitting(np.ones(1), np.zeros((len(gram), 1)))
+    return Splitting(ridge.values, ridge.vectors)
+
+
+def _warn_of_unsettled_codes() -> None:
+    warnings.warn(
+        f"Some codes had not settled after {tuning.SPLITTING_MOST_STEPS:,} steps. "
+        "The atoms may be nearly dependent, or the codebook not convex.",
+        RuntimeWarning,
+        stacklevel=1,
+    )

@@ -11,12 +11,12 @@ from scipy.sparse import issparse
 from dkcode import tuning
 from dkcode.backends.binding import CPU
 from dkcode.maths import tiles
+from dkcode.maths.encoders import Encoder
 from dkcode.maths.polytopes import Polytope, recognise
-from dkcode.maths.proximal import ProximalSolver
+from dkcode.maths.proximal import ProximalEncoder
 from dkcode.maths.statistics import Statistics
 from dkcode.matrices import Rows
 
-Encoder = Callable[[np.ndarray], np.ndarray]
 Summariser = Callable[[Rows, np.ndarray], Statistics]
 
 
@@ -101,7 +101,7 @@ class ProximalCodebook(PreparedCodebook):
 
     def encoder(self, gram: np.ndarray) -> Encoder:
         polytope = self._polytope(len(gram))
-        return ProximalSolver(gram, self._prox_each, guess=polytope and polytope.encoder(gram))
+        return ProximalEncoder(gram, self._prox_each, polytope.encoder(gram) if polytope else None)
 
     def row_work(self, n_atoms: int, n_entries: int) -> int:
         effort = tuning.POLYTOPE_EFFORT if self._polytope(n_atoms) else tuning.PROXIMAL_EFFORT
@@ -114,7 +114,7 @@ class ProximalCodebook(PreparedCodebook):
     def _polytope(self, n_atoms: int) -> Polytope | None:
         return recognise(self._checked_prox, n_atoms) if self._only_projects else None
 
-    def _prox_each(self, points: np.ndarray, steps: np.ndarray, nearby: np.ndarray) -> np.ndarray:
+    def _prox_each(self, points: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """Call `prox` once for each distinct step."""
         if self._only_projects:
             return self._checked_prox(points)

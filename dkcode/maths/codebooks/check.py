@@ -77,7 +77,7 @@ def _check_prox(codebook: ProximalCodebook, points: np.ndarray, rng: Generator) 
         # The proximal map of anything convex is firmly non-expansive.
         moved, apart = codes[:, None] - codes, both[:, None] - both
         if (np.sum(moved * (moved - apart), axis=2) > _TOLERANCE * np.abs(both).max() ** 2).any():
-            raise _Unsound("it is not convex, so gradient steps can miss the best code.")
+            raise _Unsound("it is not convex, so its solver can miss the best code.")
 
 
 def _check_encode(codebook: Codebook, atoms: np.ndarray, rows: np.ndarray, rng: Generator) -> None:

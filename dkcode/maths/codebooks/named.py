@@ -10,13 +10,15 @@ import numpy as np
 from dkcode import parameters, tuning
 from dkcode.backends.cpu import nearest
 from dkcode.backends.cpu.encoders.active_set import bounded_codes, l1_ball_encoder, l1_codes
-from dkcode.backends.cpu.encoders.lp_ball import lp_lengths, project_on_ball
 from dkcode.backends.cpu.encoders.pursuit import pursuit_encoder
 from dkcode.backends.cpu.sums import l1_lengths
-from dkcode.maths.codebooks.base import Codebook, Encoder, PreparedCodebook, Summariser, as_float64
-from dkcode.maths.encoders import Ridge
-from dkcode.maths.proximal import ProximalSolver
+from dkcode.maths.codebooks.base import Codebook, PreparedCodebook, Summariser, as_float64
+from dkcode.maths.encoders import Encoder, Ridge
+from dkcode.maths.proximal import ball_encoder
 from dkcode.maths.statistics import Statistics
+
+# Up to the first p, and from the second, a ball is that of 1 or of inf to within the duality gap.
+_NEARLY_ONE, _NEARLY_INFINITE = 1 + 1e-10, 1e10
 
 
 @dataclass(frozen=True)
@@ -96,23 +98,19 @@ class LpBall(PreparedCodebook):
     def encoder(self, gram: np.ndarray) -> Encoder:
         if self.radius == 0:
             return np.zeros_like
-        if self.p == 1:
+        if self.p <= _NEARLY_ONE:
             return l1_ball_encoder(gram, self.radius)
         if self.p == 2:
             return partial(Ridge(gram).codes, radius=self.radius)
-        if self.p == np.inf:
-            return partial(bounded_codes, gram=gram, lower=-self.radius, upper=self.radius)
-        return ProximalSolver(gram, self._project, support=self._support)
+        if self.p >= _NEARLY_INFINITE:
+            bound = self.radius / len(gram) ** (1 / self.p)
+            return partial(bounded_codes, gram=gram, lower=-bound, upper=bound)
+        return ball_encoder(gram, self.p, self.radius)
 
     def row_work(self, n_atoms: int, n_entries: int) -> int:
-        effort = 0 if self.p in (1, 2, np.inf) else tuning.LP_BALL_EFFORT
+        is_direct = self.p == 2 or not _NEARLY_ONE < self.p < _NEARLY_INFINITE
+        effort = 0 if is_direct else tuning.LP_BALL_EFFORT
         return super().row_work(n_atoms, n_entries) + effort * super().row_work(n_atoms, 0)
-
-    def _project(self, points: np.ndarray, steps: np.ndarray, nearby: np.ndarray) -> np.ndarray:
-        return project_on_ball(points, nearby, self.p, self.radius)
-
-    def _support(self, directions: np.ndarray) -> np.ndarray:
-        return self.radius * lp_lengths(directions, self.p / (self.p - 1))
 
 
 @dataclass(frozen=True)

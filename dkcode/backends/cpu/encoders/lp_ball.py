@@ -1,141 +1,107 @@
-"""Lengths in the ℓp norm and projection onto its ball, for 1 < p < ∞.
-
-In the unit ball, each entry of size a shrinks to the u with u + μ·u^(p−1) = a, for the one μ that
-makes ‖u‖ = 1. Newton's steps solve for all of them at once. They work on logarithms to base two,
-which keeps p near 1 and very large p in range.
-"""
-
-from math import log
+"""Codes in an ℓp ball, for 1 < p < ∞, by Douglas-Rachford splitting in one compiled loop."""
 
 import numpy as np
 
 from dkcode import tuning
 from dkcode.backends.cpu.compiled import helper
+from dkcode.backends.cpu.encoders.douglas_rachford import (
+    Splitting,
+    is_balanced,
+    multiply_group,
+    new_memory,
+    new_scratch,
+    step_group,
+)
+from dkcode.backends.cpu.encoders.lp_norm import length, new_work, project
 from dkcode.backends.cpu.parts import in_parts
-from dkcode.backends.cpu.powers import exp2, largest_size, log2
-
-_LN2 = log(2)
-_ROUNDING = 1e-15
-_LOG_NEGLIGIBLE = -60.0  # an entry that must be smaller is zero beside the others
-# Rows of `work`: a, log a and log u; the Newton step of log u, and how fast it falls with log μ.
-_SIZE, _LOG_SIZE, _LOG, _STEP, _RATE = range(5)
+from dkcode.backends.cpu.simd import GROUP_ROWS, pack_panels
 
 
-def lp_lengths(rows: np.ndarray, p: float) -> np.ndarray:
-    return _lengths(
-        len(rows), tuning.LP_LENGTH_WORK * rows.size, np.empty(len(rows)), rows, float(p)
-    )
-
-
-def project_on_ball(points: np.ndarray, nearby: np.ndarray, p: float, radius: float) -> np.ndarray:
-    """The results lie in the ball. The closer `nearby` is to one, the more exact it is."""
-    work, out = tuning.LP_PROJECTION_WORK * points.size, np.empty(points.shape)
-    numbers = float(p), float(radius), tuning.LP_LAST_STEP, tuning.LP_JOINT_SWEEPS
-    return _project(len(points), work, out, points, nearby, *numbers)
+def ball_codes(
+    correlations: np.ndarray, gram: np.ndarray, splitting: Splitting, p: float, radius: float
+) -> tuple[np.ndarray, bool]:
+    """Return the codes, and whether all of them have settled."""
+    n_rows, targets = len(correlations), splitting.separate(correlations)
+    codes, is_settled = splitting.least_squares(targets[0]), np.empty(n_rows, bool)
+    ball = float(p), float(radius), tuning.LP_LAST_STEP, tuning.LP_JOINT_SWEEPS
+    counts = tuning.SPLITTING_STEPS_A_CHECK, tuning.SPLITTING_MOST_STEPS
+    ending = tuning.SETTLED_IMBALANCE, tuning.SETTLED_DUALITY_GAP, *counts
+    given = correlations, targets, pack_panels(gram), splitting.rule, ball, ending
+    work = n_rows * tuning.LP_BALL_EFFORT * tuning.encoding_work(len(gram), 0)
+    _solve(n_rows, work, (codes, is_settled), *given, tuning.ANDERSON_DEPTH)
+    return codes, bool(is_settled.all())
 
 
 @helper
-def _log_length(sizes: np.ndarray, logs: np.ndarray, p: float) -> tuple[float, float]:
-    """Given entries and their logarithms, return those of the length and of the largest entry."""
-    top, total = log2(largest_size(sizes)), 0.0
-    for k in range(len(logs)):
-        # A vector's logarithm may round above `top`, which a huge p would make count.
-        total += exp2(p * min(logs[k] - top, 0.0))
-    return top + log2(max(total, 1.0)) / p, top
+def _closes_gap(
+    target: np.ndarray,
+    fitted: np.ndarray,
+    code: np.ndarray,
+    ball: tuple,
+    tolerance: float,
+    residual: np.ndarray,
+    work: np.ndarray,
+) -> bool:
+    (p, radius), pull, gain = ball[:2], 0.0, 0.0
+    for k in range(len(code)):
+        residual[k] = target[k] - fitted[k]
+        pull += residual[k] * code[k]
+        gain += target[k] * code[k]
+    return radius * length(residual, p / (p - 1), work) - pull <= tolerance * gain
 
 
-@in_parts()
-def _lengths(first: int, stop: int, out: np.ndarray, rows: np.ndarray, p: float) -> None:
-    logs = np.empty(rows.shape[1])
-    for row in range(max(first, 0), stop):
-        for k in range(len(logs)):
-            logs[k] = log2(rows[row, k])
-        out[row] = np.exp2(_log_length(rows[row], logs, p)[0])
-
-
-@helper
-def _sweep(
-    work: np.ndarray, log_mu: float, change: float, p: float, last_step: float
-) -> tuple[float, float, bool]:
-    """Take the last steps, with those due to the `change` that led to `log_mu`, and find the next.
-
-    Return log ‖u‖ after them, how fast it falls with log μ, and whether they are the last.
-    """
-    mu, root = np.exp2(log_mu), 1 / (p - 1)
-    total = total_step = total_rate = n_rough = 0.0
-    for k in range(work.shape[1]):
-        size, log_size = work[_SIZE, k], work[_LOG_SIZE, k]
-        # Neither term exceeds a, and one of them is at least half of it.
-        log_ratio = root * (log_size - log_mu)
-        ceiling, floor = min(log_size, log_ratio), min(log_size - 1, log_ratio - root)
-        log_u = work[_LOG, k] - work[_STEP, k] - change * work[_RATE, k]
-        log_u = min(max(log_u, floor), ceiling)
-        u, normal = exp2(log_u), exp2((p - 1) * log_u)
-        both, slope = u + mu * normal, u + (p - 1) * mu * normal
-        # The equation's logarithm is nearly straight, and 2(x − 1) / (x + 1) is nearly ln x.
-        step = 2 / _LN2 * (both - size) / (both + size) * (both / slope)
-        rate = mu * normal / slope
-        work[_LOG, k], work[_STEP, k], work[_RATE, k] = log_u, step, rate
-        total += u * normal
-        total_step += u * normal * step
-        total_rate += u * normal * rate
-        is_rough = (p * abs(step) > last_step) & (abs(both - size) > _ROUNDING * size)
-        n_rough += 1.0 if is_rough & (ceiling > _LOG_NEGLIGIBLE) else 0.0
-    return log2(total) / p - total_step / total, total_rate / total, n_rough == 0
-
-
-@in_parts()
-def _project(
+@in_parts(GROUP_ROWS)
+def _solve(
     first: int,
     stop: int,
-    out: np.ndarray,
-    points: np.ndarray,
-    nearby: np.ndarray,
-    p: float,
-    radius: float,
-    last_step: float,
-    n_joint_sweeps: int,
+    out: tuple,
+    correlations: np.ndarray,
+    targets: tuple,
+    gram: np.ndarray,
+    rule: tuple,
+    ball: tuple,
+    ending: tuple,
+    depth: int,
 ) -> None:
-    width, work = points.shape[1], np.empty((5, points.shape[1]))
-    for row in range(max(first, 0), stop):
-        for k in range(width):
-            work[_SIZE, k] = abs(points[row, k]) / radius
-            work[_LOG_SIZE, k] = log2(work[_SIZE, k])
-        log_length, top = _log_length(work[_SIZE], work[_LOG_SIZE], p)
-        if not log_length > _ROUNDING:
-            for k in range(width):
-                out[row, k] = points[row, k]
-            continue
-        mu = 0.0
-        for k in range(width):
-            u = abs(nearby[row, k]) / radius
-            work[_LOG, k], work[_STEP, k], work[_RATE, k] = log2(u), 0.0, 0.0
-            mu += u * (work[_SIZE, k] - u)
-        # μ is the dual norm of what the projection takes away, which gives these bounds.
-        log_share = log2(-np.expm1(-_LN2 * log_length))
-        low, high = log_length + log_share - log2(1.0 * width), top + log2(1.0 * width)
-        log_mu = min(max(log2(mu), low), high) if mu > 0 else top + log_share
-        change = 0.0
-        for count in range(1000):  # a guard: a few are enough
-            excess, rate, is_solved = _sweep(work, log_mu, change, p, last_step)
-            change = 0.0
-            # If the joint steps have not ended, μ waits for the entries, so that it can be bisected.
-            if is_solved or count < n_joint_sweeps:
-                if is_solved:
-                    low, high = (log_mu, high) if excess > 0 else (low, log_mu)
-                # The step is Newton's for μ itself, in which the length is convex.
-                change = log2(max(1 + _LN2 * excess / rate, 0.125))
-                if is_solved and max(abs(change), p * abs(change) * rate) < last_step:
-                    break
-                if is_solved and (abs(excess) < _ROUNDING or high - low < _ROUNDING):
-                    change = 0.0
-                    break
-                if not low < log_mu + change < high:
-                    change = ((high if change > 0 else low) - log_mu) / 2
-                log_mu += change
-        for k in range(width):
-            work[_LOG, k] -= work[_STEP, k] + change * work[_RATE, k]
-            work[_SIZE, k] = exp2(work[_LOG, k]) if work[_LOG, k] > _LOG_NEGLIGIBLE else 0.0
-        scale = radius * exp2(-_log_length(work[_SIZE], work[_LOG], p)[0])
-        for k in range(width):
-            out[row, k] = np.copysign(scale * work[_SIZE, k], points[row, k])
+    """`out` holds the least-squares codes at first.
+
+    A group of rows steps together, to share the products. At each check, new rows take the places
+    of those that have settled, so every row is checked after the same numbers of steps.
+    """
+    (result, is_settled), (imbalance, gap, steps_a_check, most_steps) = out, ending
+    n_atoms, (p, radius) = result.shape[1], ball[:2]
+    points, codes = np.zeros((GROUP_ROWS, n_atoms)), np.zeros((GROUP_ROWS, n_atoms))
+    memory, scratch = (
+        new_memory(GROUP_ROWS, n_atoms, depth),
+        new_scratch(n_atoms, len(rule[0]), depth),
+    )
+    (stiffness, counts), work, residual = memory[:2], new_work(n_atoms), np.zeros(n_atoms)
+    rows, slots = np.zeros(GROUP_ROWS, np.intp), np.arange(GROUP_ROWS)
+    size, next_row = 0, max(first, 0)
+    while size or next_row < stop:
+        while size < GROUP_ROWS and next_row < stop:
+            rows[size], counts[slots[size]] = next_row, 0
+            for k in range(n_atoms):
+                points[size, k] = codes[size, k] = 0.0
+            size, next_row = size + 1, next_row + 1
+        for _ in range(steps_a_check):
+            step_group(points, codes, rows[:size], slots, targets, memory, rule, scratch)
+            for i in range(size):
+                if counts[slots[i]] == 1 and length(result[rows[i]], p, work) <= radius:
+                    for k in range(n_atoms):
+                        points[i, k] = result[rows[i], k]
+                project(points[i], codes[i], ball, work)
+        fitted = multiply_group(codes, gram, scratch)
+        for i in range(size - 1, -1, -1):
+            row, slot, code = rows[i], slots[i], codes[i]
+            is_settled[row] = _closes_gap(
+                correlations[row], fitted[i], code, ball, gap, residual, work
+            ) or is_balanced(
+                correlations[row], fitted[i], points[i], code, stiffness[slot], imbalance
+            )
+            if is_settled[row] or counts[slot] >= most_steps:
+                size -= 1
+                rows[i], slots[i], slots[size] = rows[size], slots[size], slot
+                for k in range(n_atoms):
+                    result[row, k] = code[k]
+                    points[i, k], code[k] = points[size, k], codes[size, k]
