@@ -3,10 +3,13 @@
 SETTLED_IMBALANCE, SETTLED_DUALITY_GAP = 1e-10, 1e-8  # either, relative, settles a code
 SPLITTING_MOST_STEPS = 20_000  # only nearly dependent atoms need more
 SPLITTING_STEPS_A_CHECK = 3  # a check costs about half as much as a step
+# After this many, a gradient step checks a code too. It costs one more projection, but is content
+# with one that is rounded to float32.
+SPLITTING_LATE_STEPS = 60
 SPLITTING_RELAXATION = 1.6  # 2 is best for a smooth penalty, and 1 for a polytope
-SPLITTING_NUMBERS = 2**16  # in the codes of rows that step together; they remember 20 times that
+SPLITTING_NUMBERS = 2**14  # in the codes of rows that step together, whose history should be cached
 STIFFNESS_MOST_FACTOR = 8.0  # in one change, as a code that does not move tells no curvature
-LEAST_STIFFNESS = 0.01  # of the least eigenvalue; a step is then as good as a projection
+LEAST_STIFFNESS = 2.0**-40  # of the trace; with less, a step would magnify rounding
 ANDERSON_DEPTH = 8  # steps that are mixed. More save few steps, and make each one slower
 ANDERSON_RIDGE = 1e-8  # limits the mix where the steps are nearly alike
 ANDERSON_SETBACK = 1.5  # a mix is taken back if the next step's square grows by more than this

@@ -239,6 +239,24 @@ def test_one_huge_eigenvalue_costs_few_projections(codebook, most_calls):
     assert sum(sizes) <= most_calls * len(rows)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_projection_in_float32_settles():
+    class Rounded(HalfBall):
+        def project(self, codes):
+            return super().project(codes.astype(np.float32))
+
+    rng = np.random.default_rng(0)
+    problem = rng.random((8, 12)), 3 * rng.random((30, 12))
+    assert_allclose(encode(Rounded(), *problem), encode(HalfBall(), *problem), atol=1e-4)
+
+
+@pytest.mark.parametrize("p", [1 + 1e-9, 1 + 1e-5, 1e9])
+def test_extreme_exponents_close_the_gap(p):
+    rng = np.random.default_rng(0)
+    atoms, rows = rng.normal(size=(24, 12)) / 3, rng.normal(size=(50, 12))
+    assert_gaps_closed(atoms, rows, encode(LpBall(p), atoms, rows), p, 1)
+
+
 def test_a_set_that_only_looks_like_a_box_gets_its_own_codes():
     class Chipped(ProximalCodebook):
         """The square of side two about zero, less a tiny corner."""

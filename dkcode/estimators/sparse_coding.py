@@ -20,7 +20,7 @@ class SparseCoding(SchemeEstimator):
     n_components : int, optional
         K. By default, the number of atoms in `init`, or else of columns. It may exceed the width.
     p : float, default=1
-        From 1, which gives sparse codes, to inf. 1 and 2 are the fastest.
+        From 1, which gives sparse codes, to inf. 1, 2 and inf have direct encoders.
     radius : float or "auto", default="auto"
         "auto" is the training rows' root-mean-square length, which takes a pass to measure.
     sparse_output : bool, default=False

@@ -44,9 +44,8 @@ class ProximalEncoder:
     def __call__(self, correlations: np.ndarray) -> np.ndarray:
         targets = self._scale * correlations
         guess = self._guess(correlations) if self._guess else self._least_squares(targets)
-        points, ones = guess + (targets - self._times_gram(guess)[0]), np.ones(len(guess))
-        codes = self._prox(points, self._scale * ones)
-        (left,) = (~self._are_settled(targets, points, codes, ones)).nonzero()
+        codes, is_settled = self._confirm(targets, guess)
+        (left,) = (~is_settled).nonzero()
         for part in slices(len(left), max(tuning.SPLITTING_NUMBERS // len(self._gram), 1)):
             codes[left[part]] = self._split(targets[left[part]])
         return codes
@@ -58,6 +57,12 @@ class ProximalEncoder:
     def _least_squares(self, targets: np.ndarray) -> np.ndarray:
         return self._splitting.least_squares(self._splitting.separate(targets)[0])
 
+    def _confirm(self, targets: np.ndarray, guess: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Take a proximal gradient step, which leaves the best codes where they are."""
+        points, ones = guess + (targets - self._times_gram(guess)[0]), np.ones(len(guess))
+        codes = self._prox(points, self._scale * ones)
+        return codes, self._are_settled(targets, points, codes, ones)
+
     def _are_settled(
         self, targets: np.ndarray, points: np.ndarray, codes: np.ndarray, stiffness: np.ndarray
     ) -> np.ndarray:
@@ -67,18 +72,20 @@ class ProximalEncoder:
         step, result = Steps(self._splitting, targets), np.empty(targets.shape)
         rows, points = np.arange(len(targets)), np.zeros(targets.shape)
         codes = points
-        for _ in range(0, tuning.SPLITTING_MOST_STEPS, tuning.SPLITTING_STEPS_A_CHECK):
+        for count in range(0, tuning.SPLITTING_MOST_STEPS, tuning.SPLITTING_STEPS_A_CHECK):
             for _ in range(tuning.SPLITTING_STEPS_A_CHECK):
                 points, stiffness = step(rows, points, codes), step.stiffness[rows]
                 codes = self._prox(points, self._scale / stiffness)
             is_settled = self._are_settled(targets, points, codes, stiffness)
+            if count >= tuning.SPLITTING_LATE_STEPS:
+                is_settled |= self._confirm(targets, codes)[1]
             if is_settled.any():
                 result[rows[is_settled]] = codes[is_settled]
                 (left,) = (~is_settled).nonzero()
                 if not len(left):
                     return result
-                each = rows, targets, points, codes
-                rows, targets, points, codes = (array.take(left, axis=0) for array in each)
+                rows, targets = rows[left], targets.take(left, axis=0)
+                points, codes = points.take(left, axis=0), codes.take(left, axis=0)
         result[rows] = codes
         _warn_of_unsettled_codes()
         return result

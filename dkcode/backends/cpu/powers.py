@@ -10,7 +10,8 @@ from numba import types
 from dkcode.backends.cpu.compiled import helper
 from dkcode.backends.cpu.simd import routine
 
-_FRACTION_BITS, _ONE, _ROOT_HALF = 52, *np.array([1, 0.5**0.5]).view(np.int64).tolist()
+_FRACTION_BITS = 52
+_ONE, _ROOT_HALF = np.array([1, 0.5**0.5]).view(np.int64).tolist()  # their bits
 # Adding this to a whole number leaves it in the lowest bits.
 _ROUNDER = 1.5 * 2.0**_FRACTION_BITS
 # The series of 2 ** x, and that of log2((1 + x) / (1 − x)) / x in x².

@@ -103,14 +103,26 @@ class LpBall(PreparedCodebook):
         if self.p == 2:
             return partial(Ridge(gram).codes, radius=self.radius)
         if self.p >= _NEARLY_INFINITE:
-            bound = self.radius / len(gram) ** (1 / self.p)
-            return partial(bounded_codes, gram=gram, lower=-bound, upper=bound)
+            return _box_encoder(gram, self.radius / len(gram) ** (1 / self.p))
         return ball_encoder(gram, self.p, self.radius)
 
     def row_work(self, n_atoms: int, n_entries: int) -> int:
         is_direct = self.p == 2 or not _NEARLY_ONE < self.p < _NEARLY_INFINITE
         effort = 0 if is_direct else tuning.LP_BALL_EFFORT
         return super().row_work(n_atoms, n_entries) + effort * super().row_work(n_atoms, 0)
+
+
+def _box_encoder(gram: np.ndarray, bound: float) -> Encoder:
+    """Where the box holds the least-squares code, two products spare freeing every atom."""
+    least_squares = Linear().encoder(gram)
+
+    def encode(correlations: np.ndarray) -> np.ndarray:
+        codes = least_squares(correlations)
+        outside = ~(np.abs(codes) <= bound).all(axis=1)
+        codes[outside] = bounded_codes(correlations[outside], gram, -bound, bound)
+        return codes
+
+    return encode
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """The arithmetic of Douglas-Rachford splitting, between two calls of a proximal map.
 
-Each row has a point t and a stiffness ρ. Its code z is the proximal map of t with step 1 / ρ, and
-so ρ(t − z) is a subgradient of the penalty at z. The code is the best if its *imbalance*
-c − zG − ρ(t − z) is zero. A step moves t by the imbalance times (G + ρI)⁻¹. G has a trace of
+Each row has a point t and a stiffness s. Its code z is the proximal map of t with step 1 / s, and
+so s(t − z) is a subgradient of the penalty at z. The code is the best if its *imbalance*
+c − zG − s(t − z) is zero. A step moves t by the imbalance times (G + sI)⁻¹. G has a trace of
 about one, so that no square overflows.
 """
 
@@ -26,7 +26,7 @@ class Splitting:
         self.step_work = tuning.splitting_step_work(*vectors.shape)
         limits = (
             tuning.first_stiffness(len(values)),
-            tuning.LEAST_STIFFNESS * values.min(initial=1),
+            tuning.LEAST_STIFFNESS,
             tuning.STIFFNESS_MOST_FACTOR,
         )
         mixing = tuning.SPLITTING_RELAXATION, tuning.ANDERSON_RIDGE, tuning.ANDERSON_SETBACK
@@ -37,7 +37,7 @@ class Splitting:
         """Return c's coordinates in the basis, and the rest that nearly dependent atoms leave."""
         inside = self._to_basis(correlations)[0]
         outside = correlations - self._from_basis(inside)[0]
-        # Twice, as a tiny ρ would magnify the rounding.
+        # Twice, as a tiny stiffness would magnify the rounding.
         return inside, outside - self._from_basis(self._to_basis(outside)[0])[0]
 
     def least_squares(self, inside: np.ndarray) -> np.ndarray:
@@ -74,7 +74,7 @@ def are_balanced(
 
 @helper
 def new_memory(n_rows: int, n_atoms: int, depth: int) -> tuple:
-    """For each row: ρ, the steps so far, an earlier point and code, and Anderson's history."""
+    """For each row: its stiffness, its steps so far, an earlier point and code, and its history."""
     earlier, history = np.empty((n_rows, 2, n_atoms)), new_history(n_rows, n_atoms, depth)
     return np.empty(n_rows), np.zeros(n_rows, np.intp), earlier, history
 
@@ -114,10 +114,10 @@ def multiply_group(group: np.ndarray, panels: np.ndarray, scratch: tuple) -> np.
 
 @helper
 def _review(point: np.ndarray, code: np.ndarray, memory: tuple, slot: int, limits: tuple) -> None:
-    """Take ρ half way, in its logarithm, to the penalty's curvature along the last step.
+    """Take the stiffness half way, in logarithms, to the penalty's curvature along the last step.
 
-    That happens ever more seldom, as the steps converge at any fixed ρ. It stays a power of two,
-    so that few rows differ in it.
+    That happens ever more seldom, as the steps converge at any fixed stiffness. It stays a power
+    of two, so that many rows share it.
     """
     (stiffness, counts, earlier, history), (first, least, most_factor) = memory, limits
     count = counts[slot]
@@ -157,16 +157,16 @@ def step_group(
     values, to_basis, from_basis, limits, (relaxation, ridge, setback) = rule
     (inside, outside), (stiffness, counts, _, history) = targets, memory
     group, scaled, _, _, step, system = scratch
-    # The step leads from z to (c + ρ(2z − t))(G + ρI)⁻¹, which is found in G's basis.
+    # The step leads from z to (c + s(2z − t))(G + sI)⁻¹, which is found in G's basis.
     for i in range(len(rows)):
         _review(points[i], codes[i], memory, slots[i], limits)
         for k in range(len(step)):
             group[i, k] = 2 * codes[i, k] - points[i, k]
     product = multiply_group(group, to_basis, scratch)
     for i in range(len(rows)):
-        row, rho = rows[i], stiffness[slots[i]]
+        row, own = rows[i], stiffness[slots[i]]
         for k in range(len(values)):
-            scaled[i, k] = (inside[row, k] - values[k] * product[i, k]) / (values[k] + rho)
+            scaled[i, k] = (inside[row, k] - values[k] * product[i, k]) / (values[k] + own)
     product = multiply_group(scaled, from_basis, scratch)
     for i in range(len(rows)):
         row, slot = rows[i], slots[i]

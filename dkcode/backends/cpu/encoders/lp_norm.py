@@ -58,12 +58,12 @@ def _sweep(
         log_ratio = root * (log_size - log_mu)
         ceiling, floor = min(log_size, log_ratio), min(log_size - 1, log_ratio - root)
         log_u = work[_LOG, k] - work[_STEP, k] - change * work[_RATE, k]
-        log_u = min(max(log_u, floor), ceiling)
+        log_u = min(max(log_u, floor), ceiling) if log_u > _LOG_NEGLIGIBLE else ceiling
         u, normal = exp2(log_u), exp2((p - 1) * log_u)
         both, slope = u + mu * normal, u + (p - 1) * mu * normal
         # The equation's logarithm is nearly straight, and 2(x − 1) / (x + 1) is nearly ln x.
         step = 2 / _LN2 * (both - size) / (both + size) * (both / slope)
-        rate = mu * normal / slope
+        step, rate = max(step, log_u - ceiling), mu * normal / slope
         work[_LOG, k], work[_STEP, k], work[_RATE, k] = log_u, step, rate
         total += u * normal
         total_step += u * normal * step
@@ -112,7 +112,8 @@ def project(point: np.ndarray, code: np.ndarray, ball: tuple, work: np.ndarray) 
                 change = ((high if change > 0 else low) - log_mu) / 2
             log_mu += change
     for k in range(width):
-        work[_LOG, k] -= work[_STEP, k] + change * work[_RATE, k]
+        # Near p = 1 a tiny entry has a huge rate, which holds only while it stays tiny.
+        work[_LOG, k] -= work[_STEP, k] + max(change * work[_RATE, k], -1.0)
         work[_SIZE, k] = exp2(work[_LOG, k]) if work[_LOG, k] > _LOG_NEGLIGIBLE else 0.0
     scale = radius * exp2(-_log_length(work[_SIZE], work[_LOG], p)[0])
     for k in range(width):
