@@ -84,8 +84,7 @@ class ProximalEncoder:
                 (left,) = (~is_settled).nonzero()
                 if not len(left):
                     return result
-                rows, targets = rows[left], targets.take(left, axis=0)
-                points, codes = points.take(left, axis=0), codes.take(left, axis=0)
+                rows, targets, points, codes = rows[left], targets[left], points[left], codes[left]
         result[rows] = codes
         _warn_of_unsettled_codes()
         return result

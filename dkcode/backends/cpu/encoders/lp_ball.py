@@ -16,6 +16,8 @@ from dkcode.backends.cpu.encoders.lp_norm import length, new_work, project
 from dkcode.backends.cpu.parts import in_parts
 from dkcode.backends.cpu.simd import GROUP_ROWS, pack_panels
 
+_ROUNDING = 1e-13  # of the residual, as a share of the code's ℓ1 length
+
 
 def ball_codes(
     correlations: np.ndarray, gram: np.ndarray, splitting: Splitting, p: float, radius: float
@@ -42,12 +44,13 @@ def _closes_gap(
     residual: np.ndarray,
     work: np.ndarray,
 ) -> bool:
-    (p, radius), pull, gain = ball[:2], 0.0, 0.0
+    (p, radius), pull, gain, noise = ball[:2], 0.0, 0.0, 0.0
     for k in range(len(code)):
         residual[k] = target[k] - fitted[k]
         pull += residual[k] * code[k]
         gain += target[k] * code[k]
-    return radius * length(residual, p / (p - 1), work) - pull <= tolerance * gain
+        noise += _ROUNDING * abs(code[k])
+    return radius * (length(residual, p / (p - 1), work) - noise) - pull <= tolerance * gain
 
 
 @in_parts(GROUP_ROWS)
@@ -75,7 +78,7 @@ def _solve(
         new_memory(GROUP_ROWS, n_atoms, depth),
         new_scratch(n_atoms, len(rule[0]), depth),
     )
-    (stiffness, counts), work, residual = memory[:2], new_work(n_atoms), np.zeros(n_atoms)
+    counts, work, residual = memory[1], new_work(n_atoms), np.zeros(n_atoms)
     rows, slots = np.zeros(GROUP_ROWS, np.intp), np.arange(GROUP_ROWS)
     size, next_row = 0, max(first, 0)
     while size or next_row < stop:
@@ -94,11 +97,11 @@ def _solve(
         fitted = multiply_group(codes, gram, scratch)
         for i in range(size - 1, -1, -1):
             row, slot, code = rows[i], slots[i], codes[i]
-            is_settled[row] = _closes_gap(
-                correlations[row], fitted[i], code, ball, gap, residual, work
-            ) or is_balanced(
-                correlations[row], fitted[i], points[i], code, stiffness[slot], imbalance
-            )
+            target = correlations[row]
+            # Neither test trusts the projection, which may still be rough.
+            is_flat = is_balanced(target, fitted[i], code, code, 0.0, imbalance)
+            is_closed = _closes_gap(target, fitted[i], code, ball, gap, residual, work)
+            is_settled[row] = is_flat or is_closed
             if is_settled[row] or counts[slot] >= most_steps:
                 size -= 1
                 rows[i], slots[i], slots[size] = rows[size], slots[size], slot
