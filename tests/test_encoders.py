@@ -240,6 +240,15 @@ def test_one_huge_eigenvalue_costs_few_projections(codebook, most_calls):
 
 
 @pytest.mark.filterwarnings("error")
+def test_one_huge_atom_does_not_spoil_codes_on_a_simplex():
+    rng = np.random.default_rng(0)
+    atoms, rows = rng.random((16, 40)), rng.random((300, 40))
+    without = np.pad(encode(Simplex(), atoms[1:], rows), [(0, 0), (1, 0)])
+    atoms[0] *= 1e5
+    assert_as_good(atoms, rows, encode(Simplex(), atoms, rows), without, 1e-7)
+
+
+@pytest.mark.filterwarnings("error")
 def test_a_projection_in_float32_settles():
     class Rounded(HalfBall):
         def project(self, codes):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dkcode.backends.cpu.encoders.active_set import bounded_codes, l1_codes
+from dkcode.backends.cpu.sums import l1_lengths
 from dkcode.maths.encoders import Encoder
 
 _DISTANCES = 2.0 ** np.array([-10, 1, 10, 20, 30])
@@ -38,10 +39,15 @@ class Polytope(NamedTuple):
 
         Added to TTᵀ, it keeps a zero atom usable. Added to XTᵀ, it pushes the code onto that face.
         """
-        radius, longest = self.total - len(gram) * self.lower, gram.diagonal().max() or 1.0
+        radius, squares = self.total - len(gram) * self.lower, np.sort(gram.diagonal())
+        typical = squares[len(gram) // 2] or squares[-1] or 1.0
         targets = correlations - self.lower * gram.sum(axis=0) if self.lower else correlations
-        push = np.sqrt(np.einsum("ij,ij->i", targets, targets)) + 3 * radius * longest
-        return self.lower + l1_codes(targets + push[:, None], gram + longest, radius=radius)
+        # The push must exceed any atom's product with the best residual, but more costs digits.
+        # The best code beats the typical atom's corner, which bounds the length of yT.
+        sizes = l1_lengths(targets)
+        reaches = np.sqrt(radius) * np.sqrt(4 * sizes + radius * typical)
+        push = sizes + np.sqrt(squares[-1]) * reaches + 2 * radius * typical
+        return self.lower + l1_codes(targets + push[:, None], gram + typical, radius=radius)
 
 
 def recognise(project: Callable[[np.ndarray], np.ndarray], n_atoms: int) -> Polytope | None:
@@ -60,7 +66,8 @@ def _explain(projections: bytes, n_atoms: int) -> Polytope | None:
     reaches = np.einsum("ijk,ik->ij", found[: len(directions)], directions).tolist()
     below, upper, negated_least, total = (_limit(reach, n_atoms) for reach in reaches)
     is_flat = abs(total + negated_least) < _ROUNDING * n_atoms * abs(total)
-    if is_flat and not 0 < total + n_atoms * below < np.inf:
+    radius = total + n_atoms * below
+    if radius <= 0 or (is_flat and radius == np.inf):
         return None
     polytope = Polytope(0.0 - below, upper, total, is_flat)
     own = polytope.encoder(np.eye(n_atoms))(points).reshape(found.shape)
