@@ -32,7 +32,7 @@ def balls(n_rounds):
 
 
 def simplex(n_rounds):
-    for name, n_rows, n_atoms in (("patches", 200_000, 8), ("images", 10_000, 32)):
+    for name, n_rows, n_atoms in (("patches", 100_000, 8), ("images", 10_000, 32)):
         fit = partial(_fit, name, n_rows, n_atoms)
         runs = race({"NMF": partial(fit, False), "simplex": partial(fit, True)}, n_rounds)
         report(f"A user's simplex codebook, {n_rows:,} {name}, K = {n_atoms}", runs, loss=float)

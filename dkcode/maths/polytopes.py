@@ -47,7 +47,9 @@ class Polytope(NamedTuple):
         sizes = l1_lengths(targets)
         reaches = np.sqrt(radius) * np.sqrt(4 * sizes + radius * typical)
         push = sizes + np.sqrt(squares[-1]) * reaches + 2 * radius * typical
-        return self.lower + l1_codes(targets + push[:, None], gram + typical, radius=radius)
+        codes = l1_codes(targets + push[:, None], gram + typical, radius=radius)
+        # The push leaves rounding in the sum, which a projection would spread over unused atoms.
+        return self.lower + codes * (radius / l1_lengths(codes))[:, None]
 
 
 def recognise(project: Callable[[np.ndarray], np.ndarray], n_atoms: int) -> Polytope | None:
