@@ -1,72 +1,110 @@
-"""Projection onto the unit ℓp ball, for 1 < p < ∞.
-
-Each entry of size a shrinks to the u with u + μ·u^(p−1) = a, for the one μ that makes ‖u‖ = 1.
-Both equations are solved in logarithms, which keeps p near 1 and very large p in range.
-"""
+"""Codes in an ℓp ball, for 1 < p < ∞, by Douglas-Rachford splitting in one compiled loop."""
 
 import numpy as np
 
-from dkcode.backends.cpu.compiled import compiled, helper
+from dkcode import tuning
+from dkcode.backends.cpu.compiled import helper
+from dkcode.backends.cpu.encoders.douglas_rachford import (
+    Splitting,
+    is_balanced,
+    multiply_group,
+    new_memory,
+    new_scratch,
+    step_group,
+)
+from dkcode.backends.cpu.encoders.lp_norm import length, new_work, project
+from dkcode.backends.cpu.parts import in_parts
+from dkcode.backends.cpu.simd import GROUP_ROWS, pack_panels
+
+_ROUNDING = 1e-13  # of the residual, as a share of the code's ℓ1 length
+
+
+def ball_codes(
+    correlations: np.ndarray, gram: np.ndarray, splitting: Splitting, p: float, radius: float
+) -> tuple[np.ndarray, bool]:
+    """Return the codes, and whether all of them have settled."""
+    n_rows, targets = len(correlations), splitting.separate(correlations)
+    codes, is_settled = splitting.least_squares(targets[0]), np.empty(n_rows, bool)
+    ball = float(p), float(radius), tuning.LP_LAST_STEP, tuning.LP_JOINT_SWEEPS
+    counts = tuning.SPLITTING_STEPS_A_CHECK, tuning.SPLITTING_MOST_STEPS
+    ending = tuning.SETTLED_IMBALANCE, tuning.SETTLED_DUALITY_GAP, *counts
+    given = correlations, targets, pack_panels(gram), splitting.rule, ball, ending
+    work = n_rows * tuning.LP_BALL_EFFORT * tuning.encoding_work(len(gram), 0)
+    _solve(n_rows, work, (codes, is_settled), *given, tuning.ANDERSON_DEPTH)
+    return codes, bool(is_settled.all())
 
 
 @helper
-def _shrink(log_size: float, log_mu: float, p: float, guess: float) -> tuple[float, float]:
-    """Return log u, and how fast it falls as log μ rises."""
-    # The equation is convex in log u, so Newton's steps fall to the root from this ceiling.
-    ceiling = min(log_size, (log_size - log_mu) / (p - 1))
-    log_u = min(guess, ceiling)
-    for _ in range(100):
-        kept, taken = np.exp(log_u - log_size), np.exp(log_mu + (p - 1) * log_u - log_size)
-        slope = kept + (p - 1) * taken + 1e-300
-        step = (kept + taken - 1) / slope
-        log_u = min(log_u - step, ceiling)
-        if abs(step) * p < 1e-7 or abs(kept + taken - 1) < 1e-15:
-            break
-    return log_u, taken / slope
+def _closes_gap(
+    target: np.ndarray,
+    fitted: np.ndarray,
+    code: np.ndarray,
+    ball: tuple,
+    tolerance: float,
+    residual: np.ndarray,
+    work: np.ndarray,
+) -> bool:
+    (p, radius), pull, gain, noise = ball[:2], 0.0, 0.0, 0.0
+    for k in range(len(code)):
+        residual[k] = target[k] - fitted[k]
+        pull += residual[k] * code[k]
+        gain += target[k] * code[k]
+        noise += _ROUNDING * abs(code[k])
+    return radius * (length(residual, p / (p - 1), work) - noise) - pull <= tolerance * gain
 
 
-@compiled
-def project_on_unit_ball(points: np.ndarray, p: float) -> np.ndarray:
-    n_rows, width = points.shape
-    result = points.copy()
-    log_sizes, logs, rates = np.empty(width), np.empty(width), np.empty(width)
-    places = np.empty(width, np.intp)
-    for row in range(n_rows):
-        count, top = 0, -np.inf
-        for k in range(width):
-            if points[row, k] != 0:
-                places[count], log_sizes[count] = k, np.log(abs(points[row, k]))
-                top = max(top, log_sizes[count])
-                count += 1
-        total = 0.0
-        for i in range(count):
-            logs[i], rates[i] = log_sizes[i], 0.0
-            total += np.exp(p * (log_sizes[i] - top))
-        log_norm = top + np.log(total) / p
-        if not (count and log_norm > 1e-15):
-            continue
-        # μ is the dual norm of what the projection takes away, which gives these bounds.
-        low = log_norm + np.log(-np.expm1(-log_norm)) - np.log(count)
-        high = top + np.log(count)
-        log_mu, change = top + np.log(-np.expm1(-log_norm)), 0.0
-        for _ in range(200):
-            top = -np.inf
-            for i in range(count):
-                logs[i], rates[i] = _shrink(log_sizes[i], log_mu, p, logs[i] - change * rates[i])
-                top = max(top, logs[i])
-            total = rate = 0.0
-            for i in range(count):
-                power = np.exp(p * (logs[i] - top))
-                total += power
-                rate += power * rates[i]
-            log_norm = top + np.log(total) / p
-            low, high = (log_mu, high) if log_norm > 0 else (low, log_mu)
-            change = log_norm * total / rate
-            if abs(log_norm) < 1e-13 or high - low < 1e-15:
-                break
-            if not low < log_mu + change < high:
-                change = (low + high) / 2 - log_mu
-            log_mu += change
-        for i in range(count):
-            result[row, places[i]] = np.copysign(np.exp(logs[i] - log_norm), points[row, places[i]])
-    return result
+@in_parts(GROUP_ROWS)
+def _solve(
+    first: int,
+    stop: int,
+    out: tuple,
+    correlations: np.ndarray,
+    targets: tuple,
+    gram: np.ndarray,
+    rule: tuple,
+    ball: tuple,
+    ending: tuple,
+    depth: int,
+) -> None:
+    """`out` holds the least-squares codes at first.
+
+    A group of rows steps together, to share the products. At each check, new rows take the places
+    of those that have settled, so every row is checked after the same numbers of steps.
+    """
+    (result, is_settled), (imbalance, gap, steps_a_check, most_steps) = out, ending
+    n_atoms, (p, radius) = result.shape[1], ball[:2]
+    points, codes = np.zeros((GROUP_ROWS, n_atoms)), np.zeros((GROUP_ROWS, n_atoms))
+    memory, scratch = (
+        new_memory(GROUP_ROWS, n_atoms, depth),
+        new_scratch(n_atoms, len(rule[0]), depth),
+    )
+    counts, work, residual = memory[1], new_work(n_atoms), np.zeros(n_atoms)
+    rows, slots = np.zeros(GROUP_ROWS, np.intp), np.arange(GROUP_ROWS)
+    size, next_row = 0, max(first, 0)
+    while size or next_row < stop:
+        while size < GROUP_ROWS and next_row < stop:
+            rows[size], counts[slots[size]] = next_row, 0
+            for k in range(n_atoms):
+                points[size, k] = codes[size, k] = 0.0
+            size, next_row = size + 1, next_row + 1
+        for _ in range(steps_a_check):
+            step_group(points, codes, rows[:size], slots, targets, memory, rule, scratch)
+            for i in range(size):
+                if counts[slots[i]] == 1 and length(result[rows[i]], p, work) <= radius:
+                    for k in range(n_atoms):
+                        points[i, k] = result[rows[i], k]
+                project(points[i], codes[i], ball, work)
+        fitted = multiply_group(codes, gram, scratch)
+        for i in range(size - 1, -1, -1):
+            row, slot, code = rows[i], slots[i], codes[i]
+            target = correlations[row]
+            # Neither test trusts the projection, which may still be rough.
+            is_flat = is_balanced(target, fitted[i], code, code, 0.0, imbalance)
+            is_closed = _closes_gap(target, fitted[i], code, ball, gap, residual, work)
+            is_settled[row] = is_flat or is_closed
+            if is_settled[row] or counts[slot] >= most_steps:
+                size -= 1
+                rows[i], slots[i], slots[size] = rows[size], slots[size], slot
+                for k in range(n_atoms):
+                    result[row, k] = code[k]
+                    points[i, k], code[k] = points[size, k], codes[size, k]
