@@ -93,6 +93,7 @@ LEAST_STEPS_A_ROUND = 4  # under a budget, so that a round's loss is known
 # Minibatch steps that codes which mix atoms need, and the least rounds over which they are spread.
 MINIBATCH_STEPS, LEAST_MINIBATCH_ROUNDS = 200, 2
 KMEANS_MINIBATCH_STEPS, KMEANS_LEAST_MINIBATCH_ROUNDS = 32, 5  # the same for k-means
+WIDE_ATOMS = 4  # with this many numbers in the centres for each row, k-means takes no minibatches
 MOVE_DISCOUNT = 0.5  # neighbours adjust after a k-means move, so it costs less than it seems to
 # After what share of the minibatches centres move, judged on what share of the search's rows, and
 # at what discount. They start early, as wide rows leave most seeds alone in their clusters.
@@ -467,6 +468,8 @@ def first_stiffness(rank: int) -> float:
 def splitting_step_work(n_atoms: int, rank: int) -> int:
     """For one row: two float64 products, and the mix."""
     return 4 * n_atoms * (rank + 64)
+
+
 ATOM_SWEEPS = 2  # the codes change next, so an exact update would be wasted
 SETTLED_SWEEP = 1e-5  # sweeps end at one whose squared move is this share of the first's
 LARGE_COLUMNS = 64  # that PCA may always treat apart, as they dwarf the others

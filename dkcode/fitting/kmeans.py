@@ -1,10 +1,11 @@
 """What k-means does differently: it leaves local optima by merging and splitting clusters."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from math import ceil
 
 import numpy as np
+from scipy.sparse import issparse
 
 from dkcode import tuning
 from dkcode.fitting.step import Alternation, State, levelled_off
@@ -12,7 +13,7 @@ from dkcode.fitting.training import Trainer
 from dkcode.maths.moves import move_atoms, propose_outliers, propose_splits
 from dkcode.maths.relocations import relocated
 from dkcode.matrices import dense
-from dkcode.runtime import Run, Weighted
+from dkcode.runtime import Run, Sample, Weighted
 
 
 def claim_rare_clusters(state: State) -> State:
@@ -22,6 +23,21 @@ def claim_rare_clusters(state: State) -> State:
 
 
 class KMeansTrainer(Trainer):
+    @property
+    def _is_small(self) -> bool:
+        return self._is_wide or super()._is_small
+
+    @cached_property
+    def _search_rows(self) -> Sample:
+        return self.sample if self._is_wide else super()._search_rows
+
+    @property
+    def _is_wide(self) -> bool:
+        """Whether a minibatch's centres would be so noisy that one cluster took all the rows."""
+        (n_rows, width), is_dense = self.sample.shape, not issparse(self.sample.held.rows)
+        can_settle = tuning.final_rounds(self._free_rounds(self.sample)) > 0
+        return is_dense and can_settle and self.problem.n_atoms * width > tuning.WIDE_ATOMS * n_rows
+
     @staticmethod
     def _as_seen_by_seeding(part: Weighted) -> Weighted:
         return part
@@ -64,7 +80,8 @@ class KMeansTrainer(Trainer):
         part, n_atoms = self._search_rows, len(atoms)
         is_large = len(part) * (part.shape[1] + 4 * n_atoms) > tuning.RELOCATION_NUMBERS
         if self.objective.has_atoms_off_means or n_atoms < 2 or is_large:
-            return super()._search(atoms, patience)
+            is_dear = self._is_wide and not super()._is_small
+            return super()._search(atoms, 0 if is_dear else patience)
         found = super()._search(atoms, patience=0)
 
         def relocate(run: Run) -> np.ndarray:

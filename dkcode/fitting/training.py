@@ -56,8 +56,7 @@ class Trainer:
     def train_thoroughly(self, atoms: np.ndarray) -> Trained:
         """Take minibatches; and try moves and take full rounds, as far as those cost little."""
         state, free_rounds = State.at(atoms), self._free_rounds(self.sample)
-        stages, is_small = self.problem.stages, len(self._search_rows) == len(self.sample)
-        is_small = is_small and self.effort * free_rounds >= tuning.FREE_ROUNDS_OF_SMALL_SAMPLE
+        stages, is_small = self.problem.stages, self._is_small
         if not is_small:
             state, _ = self._minibatches(atoms, self._batch_rows)
         is_cheap = is_small or self._free_rounds(self._search_rows) >= stages.rounds_to_search
@@ -187,6 +186,12 @@ class Trainer:
     def for_steps(objective: Objective, tol: float) -> Objective:
         """Return one whose sums are quicker to find, and as good to within `tol`."""
         return objective
+
+    @property
+    def _is_small(self) -> bool:
+        """Whether full rounds and the search take the place of minibatches."""
+        is_free = self.effort * self._free_rounds(self.sample) >= tuning.FREE_ROUNDS_OF_SMALL_SAMPLE
+        return is_free and len(self._search_rows) == len(self.sample)
 
     def prepared(self, seeds: np.ndarray) -> np.ndarray:
         """Return a better start than the seeds themselves, if there is one."""

@@ -6,8 +6,8 @@ import numpy as np
 
 from dkcode import tuning
 from dkcode.backends.cpu.encoders.active_set import bounded_encoder
-from dkcode.maths.codebooks.base import Encoder
 from dkcode.maths.codebooks.named import NonNegative
+from dkcode.maths.encoders import Encoder
 
 
 @dataclass(frozen=True)
