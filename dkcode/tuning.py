@@ -172,7 +172,7 @@ PROBE_ROUNDS, PROBE_SLACK = 12, 10
 LEAST_TREND_ROUNDS, NO_GAIN = 4, 0.01
 
 
-def subspace_rows(n_atoms: int, width: int, n_entries: int) -> int:
+def varimax_rows(n_atoms: int, width: int, n_entries: int) -> int:
     """Enough to tell light topics from heavy ones. A sparse row tells less, and costs less."""
     return max(4096, 64 * n_atoms * width // n_entries)
 

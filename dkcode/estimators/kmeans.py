@@ -82,8 +82,8 @@ class KMeans(ClusterMixin, AlternatingEstimator):
         return self.cluster_centers_
 
     @cached_property
-    def labels_(self) -> Output:
-        if not (waiting := vars(self).pop("_last_batch", None)):
+    def labels_(self) -> Output:  # type: ignore[override]
+        if not (waiting := self.__dict__.pop("_last_batch", None)):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute 'labels_'")
         model, rows = waiting
         return numbers(model, model.labels, in_memory(rows), self._title("predict"), np.int32)
@@ -118,7 +118,7 @@ class KMeans(ClusterMixin, AlternatingEstimator):
     def _label_batch(self, rows: Source) -> None:
         """Labelling takes as long as learning, so a small batch waits until its labels are read."""
         for name in ("labels_", "_last_batch"):
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
         if type(rows) is ArraySource and rows.array.nbytes <= tuning.BATCH_BYTES:
             self._last_batch = self._model(), rows.array.copy()  # the user may fill it again
         else:

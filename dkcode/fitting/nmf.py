@@ -44,7 +44,7 @@ class NMFTrainer(Trainer):
 
     def _from_subspace(self, seeds: np.ndarray, run: Run) -> np.ndarray:
         """Where the rows span fewer directions than there are atoms, seeds make up the number."""
-        part = self.sample.thinned(tuning.subspace_rows(*seeds.shape, self.sample.entries)).held
+        part = self.sample.thinned(tuning.varimax_rows(*seeds.shape, self.sample.entries)).held
         spare = dense(part.rows[run.rng.integers(len(part.weights), size=tuning.SPARE_GUESSES)])
         found = varimax_atoms(*part, np.vstack([seeds, spare]), len(seeds))
         atoms = self.objective.operators.project(np.vstack([found, seeds[len(found) :]]))
