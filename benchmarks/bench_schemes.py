@@ -28,7 +28,8 @@ _ENCODERS = {
 def nmf(n_rounds):
     modules = {"dkcode": "dkcode", "scikit-learn": "sklearn.decomposition"}
     systems = {name: partial(_nmf, module) for name, module in modules.items()}
-    report("Default NMF, images, K = 32", race(systems, n_rounds), loss=nmf_loss)
+    loss = partial(nmf_loss, load("images"))
+    report("Default NMF, images, K = 32", race(systems, n_rounds), loss=loss)
 
 
 def encode(n_rounds):
@@ -58,9 +59,9 @@ def _nmf(module, seed, warm_up):
     return lambda: model.fit(rows).components_
 
 
-def nmf_loss(atoms):
+def nmf_loss(rows, atoms):
     """The mean error of each row's best code, by SciPy's solver in the atoms' span."""
-    rows, (frame, triangle) = load("images"), np.linalg.qr(atoms.T.astype(np.float64))
+    frame, triangle = np.linalg.qr(atoms.T.astype(np.float64))
     inside = rows @ frame
     outside = np.square(rows, dtype=np.float64).sum() - np.square(inside).sum()
     return (outside + sum(nnls(triangle, row)[1] ** 2 for row in inside)) / len(rows)

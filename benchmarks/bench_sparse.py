@@ -9,7 +9,7 @@ from timing import peak_memory, race, report
 from workloads import documents
 
 _K = 32
-_HOMES = {"KMeans": "cluster", "PCA": "decomposition", "NMF": "decomposition"}
+_HOMES = {"KMeans": "cluster", "NMF": "decomposition"}
 
 
 def sparse(n_rounds):
@@ -18,7 +18,8 @@ def sparse(n_rounds):
     for kind, home in _HOMES.items():
         modules = {"dkcode": "dkcode", "scikit-learn": f"sklearn.{home}"}
         systems = {name: partial(_fit, module, kind, n_rows) for name, module in modules.items()}
-        scorers = {"loss": partial(_loss, kind, rows), "MB beyond the data": lambda fit: fit[1]}
+        scorers = {"loss": lambda fit: sparse_loss(kind, rows, fit[0])}  # noqa: B023
+        scorers["MB beyond the data"] = lambda fit: fit[1]
         report(f"Default {kind}, {n_rows:,} sparse rows, K = {_K}", race(systems, 1), **scorers)
 
 
@@ -36,17 +37,14 @@ def _fit(module, kind, n_rows, seed, warm_up):
     return call
 
 
-def _loss(kind, rows, fit):
+def sparse_loss(kind, rows, atoms):
     """The mean error of each row's best code, in float64."""
-    atoms = fit[0].astype(np.float64)
+    atoms = atoms.astype(np.float64)
     products, gram = rows @ atoms.T, atoms @ atoms.T
     energy = np.square(rows.data, dtype=np.float64).sum() / rows.shape[0]
     if kind == "KMeans":
         return energy + (gram.diagonal() - 2 * products).min(axis=1).mean()
-    if kind == "PCA":
-        mean = np.bincount(rows.indices, rows.data, rows.shape[1]) / rows.shape[0]
-        return energy - mean @ mean - products.var(axis=0).sum()
-    codes = np.zeros((_K, rows.shape[0]))
-    for k in list(range(_K)) * 30:
+    codes = np.zeros((len(atoms), rows.shape[0]))
+    for k in list(range(len(atoms))) * 30:
         codes[k] = np.maximum(codes[k] + (products[:, k] - gram[k] @ codes) / gram[k, k], 0)
     return energy + np.sum(codes * (gram @ codes - 2 * products.T)) / rows.shape[0]

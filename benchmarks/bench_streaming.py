@@ -35,7 +35,8 @@ def minibatch(n_rounds):
     loss = partial(mean_loss, load("patches"))
     report("Minibatch k-means, patches, K = 256", race(systems, n_rounds), loss=loss)
     systems = {"dkcode, two epochs, from zarr": partial(_epochs, "NMF", 32, "images", 2)}
-    report("Minibatch NMF, images, K = 32", race(systems, n_rounds), loss=nmf_loss)
+    loss = partial(nmf_loss, load("images"))
+    report("Minibatch NMF, images, K = 32", race(systems, n_rounds), loss=loss)
 
 
 def order(n_rounds):

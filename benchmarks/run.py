@@ -8,14 +8,17 @@ import fair_blas  # noqa: F401  sets the environment that NumPy and the peers re
 
 # isort: split
 import bench_bounds
+import bench_calls
 import bench_certificates
 import bench_cluster
 import bench_costs
 import bench_curves
+import bench_encoders
 import bench_formats
 import bench_kernels
 import bench_kmeans
 import bench_memory
+import bench_optima
 import bench_overheads
 import bench_pca
 import bench_reading
@@ -23,6 +26,7 @@ import bench_scaling
 import bench_schemes
 import bench_sparse
 import bench_streaming
+import bench_sweep
 from dask.system import CPU_COUNT
 
 BENCHMARKS = {
@@ -35,6 +39,18 @@ BENCHMARKS = {
     "nmf": bench_schemes.nmf,
     "encode": bench_schemes.encode,
     "dictionary": bench_schemes.dictionary,
+    "wide-pca": bench_pca.wide,
+    "wide-store": bench_pca.wide_store,
+    "sparse-pca": bench_pca.sparse,
+    "wide-kmeans": bench_optima.wide_kmeans,
+    "nmf-shapes": bench_optima.nmf_shapes,
+    "small-kmeans": bench_optima.small_kmeans,
+    "nmf-convergence": bench_optima.nmf_convergence,
+    "batches": bench_calls.batches,
+    "calls": bench_calls.calls,
+    "balls": bench_encoders.balls,
+    "simplex": bench_encoders.simplex,
+    "sweep": bench_sweep.sweep,
     "startup": bench_overheads.startup,
     "small": bench_overheads.small,
     "streamed": bench_overheads.streamed,

@@ -227,6 +227,7 @@ REVIEW_GROWTH, REVIEW_RISE, REVIEW_FALL = 0.5, 0.03, 0.15
 # While new rows are like the old, reviews take this share of the effort, and wait for the weight
 # to grow by this factor; or by this one, if the reservoir is full and shows little that is new.
 STEADY_EFFORT, STEADY_GROWTH, STEADY_GROWTH_OF_SAMPLED = 1 / 16, 4, 32
+LEAST_STEADY_ROWS = 512  # at the last review; fewer say too little, and reviews of them are cheap
 REVIEW_ROUNDS = 5  # full ones at a review's end, so that new and old atoms can be compared
 STALE_SUMS = 0.1  # sums whose loss is further than this share from the reservoir's are made again
 RESERVOIR_INTAKE = 2  # times its share are drawn of a changing stream, for thinning to choose from
@@ -416,7 +417,8 @@ RELOCATION_CHAINS = 2  # they end in different optima, and run side by side
 # not beat the best partition.
 TRANSFER_TOL, TRANSFER_PATIENCE = 1e-6, 20
 TRIAL_OVERHEAD = 2**18  # the Python around a trial's transfers, in their multiply-adds
-RELOCATION_NUMBERS = 2**22  # at most, in the dense rows and in the chains' bounds
+# With more rows, or more numbers in them and in their bounds, only a few trials could be afforded.
+RELOCATION_ROWS, RELOCATION_NUMBERS = 2**14, 2**22
 
 
 def relocation_work(n_rows: int, n_atoms: int, width: int) -> int:
@@ -435,9 +437,11 @@ def n_relocated(n_atoms: int, uniform: float) -> int:
 
 
 # --- Encoders and updates
-# Up to this condition number of the atoms, the codes of coordinate descent serve for training; if
-# `tol` is at least this, as they lose a little more than the best ones.
-DESCENT_CONDITION, ROUGH_TOL = 2000, 1e-5
+# In training, coordinate descent may stop this share above the least loss; but not if `tol` is
+# under the second number.
+DESCENT_TOL, ROUGH_TOL = 2e-4, 1e-5
+# It takes at most this many times its usual sweeps, and none where it would be this slow.
+DESCENT_PATIENCE, SLOWEST_DESCENT = 4, 100
 SETTLED_IMBALANCE, SETTLED_DUALITY_GAP = 1e-10, 1e-8  # either, relative, settles a code
 SPLITTING_MOST_STEPS = 20_000  # only nearly dependent atoms need more
 SPLITTING_STEPS_A_CHECK = 3  # a check costs about half as much as a step
@@ -510,8 +514,8 @@ def seeding_candidates(n_atoms: int, work_each: int) -> int:
 
 
 def descent_sweeps(condition: float) -> int:
-    """After which a code's loss is within about 1e-4 of the least, and few atoms enter or leave."""
-    return ceil(2 * log(min(max(condition, 2), DESCENT_CONDITION)))
+    """After which few atoms enter or leave a code."""
+    return ceil(2 * log(min(max(condition, 2), 1000)))
 
 
 def atom_sweeps(work_each: int, are_non_negative: bool) -> int:

@@ -155,17 +155,18 @@ def newest_entry(path):
 @pytest.mark.parametrize(
     ("model", "stops"),
     [
-        (KMeans(5), {"minibatches": "next_escape", "trial": "memory", "settle": "memory"}),
+        (KMeans(5), {"minibatches": "next_escape", "trial": "memory"}),
+        (NMF(4), {"probe": "before_leap", "minibatches": "updated_atoms", "settle": "before_leap"}),
         (
             DictionaryLearning(4, alpha=0.1, tol=1e-6),
             {"minibatches": "updated_atoms", "trial": "before_leap", "settle": "before_leap"},
         ),
     ],
-    ids=["k-means", "dictionary"],
+    ids=["k-means", "NMF", "dictionary"],
 )
 def test_training_on_the_sample_is_not_done_again(model, stops, fit_for, tmp_path):
     """It must be stopped in each of these stages, at a step whose state has the given field."""
-    rows, model = ROWS[:800], clone(model).set_params(batch_size=200, random_state=0)
+    rows, model = ROWS[:800], clone(model).set_params(batch_size=160, random_state=0)
     n_steps = fit_for(-1, expected := clone(model), rows, tmp_path / "whole")
     n_taken, seen = 0, set()
     while not hasattr(model, "loss_"):
@@ -464,7 +465,8 @@ STORED = {
 @pytest.mark.usefixtures("every_stage_on_the_sample")
 @pytest.mark.parametrize("name", STORED)
 def test_a_stored_checkpoint_saves_work_up_to_its_last_entry(name, fit_for, tmp_path, tune):
-    tune(n_bands=lambda n_rows: 6)  # as when they were written, so that a sweep has steps
+    # As when they were written, so that a sweep has steps and no new stage comes first.
+    tune(n_bands=lambda n_rows: 6, RELOCATION_ROWS=0, FEW_BATCHES=len(FEW))
     model, header = clone(STORED[name]).set_params(random_state=0), header_of(file := stored(name))
     (tmp_path / "c").write_bytes(file)
     if header["format_version"] == 1:
@@ -501,7 +503,7 @@ RECORDS = {
     "Recipe": "reading cleaning feature_shape is_south_first last_row grid last_rows",
     "SpanPoints": "mixes landmarks masses gamma origin",
     "Statistics": "code_gram residuals loss weight worst penalty",
-    "Stream": "reservoir is_whole seed weight loss reviewed memory anchor n_batches",
+    "Stream": "reservoir is_whole seed weight loss reviewed memory anchor n_batches reviewed_usage",
     "Weighted": "rows weights",
     "WorstRows": "rows weights errors limit numbers",
     "Choice": "solver place edges sample_rows",

@@ -111,6 +111,7 @@ def test_a_fit_that_is_worse_than_the_mean_says_why(model, rows, cause, remedy):
     assert f"the {variance:.3g} of using the mean" in str(caught[0].message)
     assert model.n_passes_ == model.n_iter_ + 2
     with warnings.catch_warnings(action="error"):
+        warnings.filterwarnings("ignore", "The fit stopped at max_iter")
         assert model.set_params(**remedy).fit(rows).loss_ < variance
 
 

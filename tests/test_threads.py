@@ -137,7 +137,7 @@ def test_the_update_is_coordinate_descent(n_stretches, tune):
 
         update = OperatorClass.update
 
-    tune(atom_stretches=lambda *shape: n_stretches, atom_sweeps=lambda work: 2)
+    tune(atom_stretches=lambda *shape: n_stretches, atom_sweeps=lambda *sizes: 2)
     rows, shared = ROWS.astype(float), {"codebook": NonNegative(), "solver": "full", "max_iter": 2}
     ours, plain = (
         CodingScheme(20, operators=kind(), init=rows[:20], **shared).fit(rows).components_

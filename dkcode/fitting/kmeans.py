@@ -77,15 +77,15 @@ class KMeansTrainer(Trainer):
 
     def _search(self, atoms: np.ndarray, patience: int | None = None) -> State:
         """On few rows, random relocations take over once the likeliest move has failed."""
-        part, n_atoms = self._search_rows, len(atoms)
-        is_large = len(part) * (part.shape[1] + 4 * n_atoms) > tuning.RELOCATION_NUMBERS
-        if self.objective.has_atoms_off_means or n_atoms < 2 or is_large:
+        part = self._search_rows
+        has_room = self.problem.relocation_bytes(self.sample.origin.n_weighted, part.shape[1])
+        if not (has_room and self.sample.is_whole and len(atoms) > 1):
             is_dear = self._is_wide and not super()._is_small
             return super()._search(atoms, 0 if is_dear else patience)
         found = super()._search(atoms, patience=0)
 
         def relocate(run: Run) -> np.ndarray:
-            work = int(self.effort * tuning.relocation_work(len(part), *atoms.shape))
+            work = tuning.relocation_work(len(part), *atoms.shape)
             return relocated(dense(part.held.rows), part.held.weights, found.atoms, work, run.rng)
 
         tried = self.settle("relocated", part, self.run.part("relocations").once(relocate), 0, 1)

@@ -1,8 +1,7 @@
 """What NMF does differently: a start from the rows' subspace, quick codes, and patience."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -10,11 +9,10 @@ from dkcode import tuning
 from dkcode.fitting.problem import Trained
 from dkcode.fitting.step import Alternation, Extrapolation, State, has_little_left
 from dkcode.fitting.training import Trainer
-from dkcode.maths.codebooks.rough import RoughNonNegative
 from dkcode.maths.objectives import Objective
+from dkcode.maths.rough import RoughObjective
 from dkcode.maths.varimax import varimax_atoms
 from dkcode.matrices import dense
-from dkcode.runtime import Run
 
 
 class NMFTrainer(Trainer):
@@ -31,21 +29,25 @@ class NMFTrainer(Trainer):
             state = self.settle("settle", self.sample, state.atoms, tol, n_rounds, is_shown=True)
         return Trained(state)
 
-    def prepared(self, seeds: np.ndarray) -> np.ndarray:
-        return self.run.part("subspace").once(partial(self._from_subspace, seeds))
-
     @staticmethod
     def for_steps(objective: Objective, tol: float) -> Objective:
         is_strict = tol < tuning.ROUGH_TOL
-        return objective if is_strict else replace(objective, codebook=RoughNonNegative())
+        return objective if is_strict else RoughObjective(objective.codebook, objective.operators)
+
+    @cached_property
+    def _row_work(self) -> int:
+        return tuning.descent_work(self.problem.n_atoms, self.sample.entries)
 
     def _settling(self, tol: float) -> tuple[type[Alternation], Callable[[State], bool]]:
         return Extrapolation, partial(has_little_left, tol)
 
-    def _from_subspace(self, seeds: np.ndarray, run: Run) -> np.ndarray:
+    def prepared(self, seeds: np.ndarray) -> np.ndarray:
         """Where the rows span fewer directions than there are atoms, seeds make up the number."""
-        part = self.sample.thinned(tuning.varimax_rows(*seeds.shape, self.sample.entries)).held
-        spare = dense(part.rows[run.rng.integers(len(part.weights), size=tuning.SPARE_GUESSES)])
+        n_rows = tuning.varimax_rows(len(seeds), seeds.shape[1], self.sample.entries)
+        part = self.sample.thinned(n_rows).held
+        spare = dense(
+            part.rows[self.run.rng.integers(len(part.weights), size=tuning.SPARE_GUESSES)]
+        )
         found = varimax_atoms(*part, np.vstack([seeds, spare]), len(seeds))
         atoms = self.objective.operators.project(np.vstack([found, seeds[len(found) :]]))
         return atoms.astype(seeds.dtype)

@@ -35,8 +35,9 @@ class SchemeLearner(Learner):
         self._atoms = self.spec.given_atoms(rows.dtype)
         if model := earlier.model:
             self._atoms = model.atoms.astype(np.result_type(model.atoms, rows.dtype))
+        is_first = not model and rows.shape[0] >= tuning.LEAST_STEADY_ROWS
         #: That of a review. It is full only where a model must follow a change.
-        self._effort = 1.0 if model else tuning.STEADY_EFFORT
+        self._effort = tuning.STEADY_EFFORT if is_first else 1.0
         # Now, as the batch may change the codebook's radius.
         if isinstance(anchor := earlier.stream.anchor, Anchor):
             objective = self.spec.objective
@@ -97,7 +98,9 @@ class SchemeLearner(Learner):
         return result
 
     def _summariser(self, atoms: np.ndarray) -> Callable[[Block], Statistics]:
-        objective = self.spec.stages.trainer.for_steps(self.spec.objective, self.spec.tol)
+        objective, stages = self.spec.objective, self.spec.stages
+        if stages.learns:
+            objective = stages.trainer.for_steps(objective, self.spec.tol)
         return objective.summariser(atoms, tuning.WORST_ROWS, self.rows.is_sparse)
 
     @cached_property

@@ -47,6 +47,8 @@ class Stages:
     #: Seed and train: a `Trainer` class, and its method that trains on seeds, if any does.
     trainer: Any
     train: Callable[[Any, np.ndarray], Trained] | None
+    #: Whether that method searches, and may start from better atoms than the seeds.
+    is_thorough: bool
     #: See their names in `tuning`.
     rounds_to_search: int
     least_rows_an_atom: int
@@ -98,18 +100,27 @@ class Problem(Spec):
         is_hurried = bool(self.max_time) and not rows.resident
         # One start's state, the best so far, and the seeds; and their copies for sending.
         in_training = 10 * min(self.n_init, 2) + 2 * self.n_init
+        search = self.relocation_bytes(n_rows, self._space(rows)[0])
         return Demand(
             row_work=self.objective.codebook.row_work(n_atoms, rows.row_entries),
             task_bytes=self.objective.codebook.scratch_bytes(n_atoms, width),
             summary_bytes=summary,
             # Each shard's sums, old and new; and the update's own arrays.
-            client_bytes=2 * self._most_shards(rows) * summary + 6 * sums,
-            training_bytes=in_training * sums if self.stages.train else 0,
+            client_bytes=2 * self._most_shards(rows) * summary + 6 * sums + search,
+            training_bytes=in_training * sums + search if self.stages.train else 0,
             least_sample=min(tuning.least_sample(n_atoms), n_rows) if self.needs_sample else 0,
             wanted_sample=wanted if self.needs_sample else 0,
             rereads=share == 1 and not is_hurried,
             is_partial=share < 1 or is_hurried,
         )
+
+    def relocation_bytes(self, n_rows: int, width: int) -> int:
+        """For k-means' search among that many rows, or 0 if it has none."""
+        is_plain = self.objective.is_kmeans and not self.objective.has_atoms_off_means
+        # The rows and the chains' bounds, old and new, are in float64.
+        n_numbers = n_rows * (width + 2 * tuning.RELOCATION_CHAINS * (self.n_atoms + 4))
+        is_small = n_rows <= tuning.RELOCATION_ROWS and n_numbers <= tuning.RELOCATION_NUMBERS
+        return 8 * n_numbers if is_plain and is_small and self.stages.is_thorough else 0
 
     def given_atoms(self, dtype: np.dtype) -> Any:
         """`init`, for rows of this type; None if it is a name."""

@@ -47,7 +47,7 @@ def stages_of(solver: Any, max_iter: Any, objective: Objective) -> Stages:
     budget = None if max_iter is None else parameters.passes(max_iter, name == "minibatch", 0)
     trainer = _trainer_of(objective)
     train, most_passes = {
-        "auto": (trainer.train_from_start, tuning.AUTO_PASSES),
+        "auto": (trainer.train_thoroughly, tuning.AUTO_PASSES),
         "minibatch": (trainer.train_on_minibatches, tuning.MINIBATCH_PASSES),
         "full": (None, tuning.FULL_PASSES),
     }[name]
@@ -63,6 +63,7 @@ def stages_of(solver: Any, max_iter: Any, objective: Objective) -> Stages:
         share=min(budget or 1, 1),
         trainer=trainer,
         train=None if budget == 0 else train,
+        is_thorough=name == "auto" and budget != 0,
         rounds_to_search=tuning.KMEANS_ROUNDS_TO_SEARCH if is_kmeans else tuning.ROUNDS_TO_SEARCH,
         least_rows_an_atom=tuning.KMEANS_LEAST_BATCH if is_kmeans else tuning.LEAST_BATCH,
         whole_sample_precision=tuning.KMEANS_WHOLE_SAMPLE_PRECISION if is_kmeans else 1,

@@ -97,7 +97,9 @@ class Stream:
         if then is None or not (then.any() and (since := usage - then).sum() > 0 and share < 1):
             return False
         n_atoms, n_rows = len(usage), len(self.reservoir.weights)
-        n_then = max(share * n_rows if self.is_whole and not self.anchor else n_rows, 1)
+        n_then = share * n_rows if self.is_whole and not self.anchor else n_rows
+        if n_then < tuning.LEAST_STEADY_ROWS:
+            return False
         gap = np.abs(since / since.sum() - then / then.sum()).sum() / 2
         if gap > tuning.steady_usage_gap(n_atoms, n_then, max((1 - share) * n_rows, 1)):
             return False

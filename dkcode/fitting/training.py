@@ -48,11 +48,6 @@ class Trainer:
         rows = dense(part.rows[SEEDINGS[method](*self._as_seen_by_seeding(part), n_atoms, rng)])
         return self.objective.operators.adopt(rows).astype(rows.dtype)
 
-    def train_from_start(self, atoms: np.ndarray) -> Trained:
-        """As `train_thoroughly`. Only atoms that the user gave are taken as they are."""
-        is_given = not isinstance(self.problem.init, str)
-        return self.train_thoroughly(atoms if is_given else self.prepared(atoms))
-
     def train_thoroughly(self, atoms: np.ndarray) -> Trained:
         """Take minibatches; and try moves and take full rounds, as far as those cost little."""
         state, free_rounds = State.at(atoms), self._free_rounds(self.sample)
@@ -235,7 +230,12 @@ def seed(trainer: Trainer) -> list[np.ndarray]:
     if (given := problem.given_atoms(trainer.sample.held.rows.dtype)) is not None:
         return [given] * problem.n_init
     effort = 1 if problem.stages.train else tuning.UNTRAINED_SEEDING_EFFORT
-    draw = partial(replace(trainer, run=run).seed, str(problem.init), effort)
+    own = replace(trainer, run=run)
+
+    def draw() -> np.ndarray:
+        seeds = own.seed(str(problem.init), effort)
+        return own.prepared(seeds) if problem.stages.is_thorough else seeds
+
     return run.once(lambda _: [draw() for _ in range(problem.n_init)])
 
 

@@ -54,13 +54,13 @@ class Tiler:
         self._correlate = backend.correlator(atoms, True) if sparse else correlate
 
     def __call__(self, rows: Rows) -> Iterator[Tile]:
-        atoms, encode = self._atoms, self._codebook.encoder(self._gram)
+        atoms, encode = self._atoms, self._encoder()
         n_numbers = rows.shape[0] * (entries_a_row(rows) + 2 * len(atoms))
         size = -(-rows.shape[0] // max(round(n_numbers / _tile_numbers(*atoms.shape)), 1))
         for part in slices(rows.shape[0], size):
             tile = rows if size >= rows.shape[0] else between(rows, part)
             correlations, lengths = self._correlate(tile)
-            codes = np.ascontiguousarray(encode(correlations), np.float64)
+            codes = np.ascontiguousarray(encode(correlations, lengths), np.float64)
             shape = correlations.shape
             if codes.shape != shape or not np.isfinite(l1_lengths(codes).sum()):
                 raise ValueError(
@@ -85,6 +85,11 @@ class Tiler:
         worst = WorstRows.among(rows, weights, errors, n_worst)
         loss = weights @ errors + 2 * penalty
         return Statistics(code_gram, sums, loss, weights.sum(), worst, penalty)
+
+    def _encoder(self) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+        """It takes XTᵀ and the rows' squared lengths. A user's may not bear two threads."""
+        encode = self._codebook.encoder(self._gram)
+        return lambda correlations, lengths: encode(correlations)
 
 
 def by_tiles(function: Callable[[Rows], np.ndarray], rows: Rows, out: np.ndarray) -> np.ndarray:

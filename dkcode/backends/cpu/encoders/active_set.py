@@ -31,21 +31,9 @@ def bounded_codes(
     correlations: np.ndarray, gram: np.ndarray, lower: float, upper: float
 ) -> np.ndarray:
     """Least squares with every coefficient between `lower` ≤ 0 and `upper` ≥ 0."""
-    return bounded_encoder(gram, lower, upper)(correlations)
-
-
-def bounded_encoder(
-    gram: np.ndarray, lower: float, upper: float, may_be_rough: bool = False
-) -> Callable[[np.ndarray], np.ndarray]:
-    """With `may_be_rough`, it stops at its first guess wherever that is close."""
-    bounds, guess = (float(lower), float(upper)), Descent(gram, lower, upper)
-
-    def encode(correlations: np.ndarray) -> np.ndarray:
-        n_rows, work = len(correlations), len(correlations) * tuning.encoding_work(len(gram), 0)
-        codes = guess(correlations)
-        return _solve(n_rows, work, codes, correlations, gram, True, 0.0, np.inf, *bounds)
-
-    return guess if may_be_rough and guess.is_close else encode
+    bounds, (n_rows, n_atoms) = (float(lower), float(upper)), correlations.shape
+    work, codes = n_rows * tuning.encoding_work(n_atoms, 0), Descent(gram, *bounds)(correlations)
+    return _solve(n_rows, work, codes, correlations, gram, True, 0.0, np.inf, *bounds)
 
 
 def l1_codes(

@@ -1,7 +1,6 @@
 """Nearly the best codes under bounds, by coordinate descent on many rows at once.
 
-It starts from the least-squares code, cut back to the bounds. So its error is a share of what the
-bounds add to the loss, however small that is.
+It starts from the least-squares code, cut back to the bounds.
 """
 
 from typing import Any
@@ -11,6 +10,7 @@ from numba.core import cgutils
 from scipy.linalg.lapack import dpotrf, dpotri
 
 from dkcode import tuning
+from dkcode.backends.cpu.compiled import helper
 from dkcode.backends.cpu.parts import in_parts
 from dkcode.backends.cpu.simd import PANEL_BYTES, Array, Vectors, routine
 
@@ -31,15 +31,29 @@ class Descent:
         first = scales[:, None] * inverse * np.sqrt(np.maximum(squares, 0))
         others = -steps[:, None] * gram
         np.fill_diagonal(others, 0)
-        n_sweeps, bounds = tuning.descent_sweeps(condition), (float(lower), float(upper))
-        self._arguments = steps, np.ascontiguousarray(first), others, bounds, n_sweeps
-        self._row_work = 2 * (n_sweeps + 2) * len(gram) * (len(gram) + tuning.SPARSE_EFFORT)
-        #: Whether its codes lose barely more than the best ones.
-        self.is_close = condition <= tuning.DESCENT_CONDITION
+        bounds = float(lower), float(upper)
+        self._arguments = squares.copy(), steps, np.ascontiguousarray(first), others, bounds
+        self._n_sweeps = tuning.descent_sweeps(condition)
+        #: About how many sweeps like the last one it would take to gain all that is left.
+        self._slowness = inverse.diagonal().max() or np.inf
 
     def __call__(self, correlations: np.ndarray) -> np.ndarray:
-        n_rows, codes = len(correlations), np.empty(correlations.shape)
-        return _descend(n_rows, n_rows * self._row_work, codes, correlations, *self._arguments)
+        """Take a fixed number of sweeps, so that no code depends on the other rows."""
+        return self._sweep(correlations, np.zeros(len(correlations)), self._n_sweeps, 0.0)[0]
+
+    def nearly_best(self, correlations: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Given the rows' squared lengths too. Also say which codes have not come close."""
+        is_slow = self._slowness > tuning.SLOWEST_DESCENT
+        n_sweeps = 0 if is_slow else tuning.DESCENT_PATIENCE * self._n_sweeps
+        return self._sweep(correlations, lengths, n_sweeps, tuning.DESCENT_TOL / self._slowness)
+
+    def _sweep(
+        self, correlations: np.ndarray, lengths: np.ndarray, n_sweeps: int, tol: float
+    ) -> tuple[np.ndarray, ...]:
+        n_rows, n_atoms = correlations.shape
+        work = 2 * n_rows * (self._n_sweeps + 2) * n_atoms * (n_atoms + tuning.SPARSE_EFFORT)
+        out, limits = (np.empty(correlations.shape), np.empty(n_rows, bool)), (n_sweeps, float(tol))
+        return _descend(n_rows, work, out, correlations, lengths, *self._arguments, limits)
 
 
 def _inverse(gram: np.ndarray) -> tuple[np.ndarray, float]:
@@ -67,34 +81,58 @@ def _mix(builder: Any, amounts: Array, atom: Any, tile: Array, onto: Array, out:
     vectors.store(builder.load(total), out.data, start)
 
 
+@helper
+def _total(values: np.ndarray) -> float:
+    total = 0.0
+    for value in values:
+        total += value
+    return total
+
+
 @in_parts(_ROWS)
 def _descend(
     first_row: int,
     stop: int,
-    codes: np.ndarray,
+    out: tuple,
     correlations: np.ndarray,
+    lengths: np.ndarray,
+    squares: np.ndarray,
     steps: np.ndarray,
     first: np.ndarray,
     others: np.ndarray,
     bounds: tuple,
-    n_sweeps: int,
+    limits: tuple,
 ) -> None:
-    (lower, upper), n_atoms = bounds, len(steps)
-    targets, zeros = np.zeros((n_atoms, _ROWS)), np.zeros((n_atoms, _ROWS))
-    tile, wanted = np.empty((n_atoms, _ROWS)), np.empty(_ROWS)
+    """A tile stops at a sweep that gains under `tol` of what its least-squares codes lose."""
+    (codes, is_far), (lower, upper), (n_sweeps, tol), n_atoms = out, bounds, limits, len(steps)
+    targets, zeros = np.empty((n_atoms, _ROWS)), np.zeros((n_atoms, _ROWS))
+    tile, wanted, sums = np.zeros((n_atoms, _ROWS)), np.empty(_ROWS), np.empty(_ROWS)
     for start in range(max(first_row, 0), stop, _ROWS):
-        size = min(_ROWS, stop - start)
+        size, is_close = min(_ROWS, stop - start), False
+        if size < _ROWS:
+            targets.fill(0)
         for i in range(size):
             for atom in range(n_atoms):
                 targets[atom, i] = steps[atom] * correlations[start + i, atom]
-        for sweep in range(n_sweeps + 1):
+        sums.fill(0)
+        for atom in range(n_atoms):
+            _mix(first, atom, targets, zeros, wanted)
+            for i in range(_ROWS):
+                tile[atom, i] = min(max(wanted[i], lower), upper)
+                sums[i] += squares[atom] * targets[atom, i] * wanted[i]
+        least_gain = tol * (_total(lengths[start : start + size]) - _total(sums))
+        for _ in range(n_sweeps):
+            sums.fill(0)
             for atom in range(n_atoms):
-                if sweep:
-                    _mix(others, atom, tile, targets, wanted)
-                else:
-                    _mix(first, atom, targets, zeros, wanted)
+                _mix(others, atom, tile, targets, wanted)
                 for i in range(_ROWS):
-                    tile[atom, i] = min(max(wanted[i], lower), upper)
+                    code = min(max(wanted[i], lower), upper)
+                    sums[i] += squares[atom] * (code - tile[atom, i]) ** 2
+                    tile[atom, i] = code
+            is_close = _total(sums) < least_gain
+            if is_close:
+                break
         for i in range(size):
+            is_far[start + i] = not is_close
             for atom in range(n_atoms):
                 codes[start + i, atom] = tile[atom, i]

@@ -1,0 +1,166 @@
+"""Every estimator and method on five shapes, in two types and three ways, beside scikit-learn."""
+
+import multiprocessing
+import subprocess
+import sys
+import tempfile
+import timeit
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+from timing import print_table
+from workloads import cut_patches, documents, load
+
+_SHAPES = ("tall", "wide", "square", "small", "sparse")
+#: A row counts if dkcode takes longer than this.
+_LEAST_SECONDS = 0.05
+_IMPORTS = """
+from sklearn.cluster import KMeans, MiniBatchKMeans
+from sklearn.decomposition import *
+from sklearn.kernel_approximation import Nystroem
+from sklearn.pipeline import make_pipeline
+"""
+_LASSO = "MiniBatchDictionaryLearning(16, fit_algorithm='cd', transform_algorithm='lasso_cd')"
+_OMP = "MiniBatchDictionaryLearning(16, fit_algorithm='cd', transform_n_nonzero_coefs=4)"
+_FEATURES = "make_pipeline(Nystroem(n_components=256, gamma=gamma), {})"
+_LANDMARKS = "gamma=gamma, n_landmarks=256"
+# dkcode's estimator; scikit-learn's for `fit` and for `partial_fit`; and the command's arguments.
+_ESTIMATORS = {
+    "k-means": ("KMeans(16)", "KMeans(16)", "MiniBatchKMeans(16)", "kmeans"),
+    "PCA": ("PCA(16)", "PCA(16)", "IncrementalPCA(16)", "pca"),
+    "NMF": ("NMF(16)", "NMF(16)", "MiniBatchNMF(16)", "nmf"),
+    "lasso": ("DictionaryLearning(16)", _LASSO, _LASSO, "dictionary"),
+    "OMP": ("DictionaryLearning(16, n_nonzero_coefs=4)", _OMP, None, None),
+    "ℓ1 ball": ("SparseCoding(16)", _LASSO, None, None),
+    "kernel k-means": (
+        f"KernelKMeans(16, solver='nystroem', {_LANDMARKS})",
+        _FEATURES.format("KMeans(16)"),
+        None,
+        None,
+    ),
+    "kernel PCA": (
+        f"KernelCoding(dkcode.PCA(16), {_LANDMARKS})",
+        _FEATURES.format("PCA(16)"),
+        None,
+        None,
+    ),
+}
+_PEER_COMMAND = "import pickle, zarr\n{}\npickle.dump({}.fit(zarr.open({!r})[:]), open({!r}, 'wb'))"
+
+
+def sweep(n_rounds):
+    table, spawn = [], multiprocessing.get_context("spawn")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ProcessPoolExecutor(1, spawn) as ours,
+        ProcessPoolExecutor(1, spawn) as theirs,
+    ):
+        for case in _cases():
+            calls = ((ours, True), (theirs, False))
+            found = [
+                home.submit(_seconds, folder, own, *case, n_rounds).result() for home, own in calls
+            ]
+            for method in (method for method in found[0] if method in found[1]):
+                table.append((*case, method, found[0][method], found[1][method]))
+                print(*_cells(table[-1]), sep=" | ", file=sys.stderr, flush=True)
+    counted = [row for row in table if row[-2] > _LEAST_SECONDS]
+    behind = sorted(
+        (row for row in counted if row[-1] < row[-2]), key=lambda row: row[-1] / row[-2]
+    )
+    title = f"Of {len(table)} rows, {len(counted)} take over 50 ms. These are behind"
+    header = [
+        "estimator",
+        "shape",
+        "type",
+        "from",
+        "method",
+        "dkcode, s",
+        "scikit-learn, s",
+        "ratio",
+    ]
+    print_table(title, header, map(_cells, behind))
+    print(f"\nTheir median ratio is {np.median([row[-1] / row[-2] for row in counted]):.2f}×.")
+
+
+def _cases():
+    for name, shape in product(_ESTIMATORS, _SHAPES):
+        if shape == "sparse" and name not in ("k-means", "PCA", "NMF"):
+            continue  # kernels, and scikit-learn's dictionaries, take no sparse rows
+        yield from ((name, shape, dtype, "memory") for dtype in ("float32", "float64"))
+        if shape in ("tall", "wide") and _ESTIMATORS[name][3]:
+            yield from ((name, shape, "float32", way) for way in ("store", "command"))
+
+
+def _cells(row):
+    *words, ours, theirs = row
+    return [*words, f"{ours:.3g}", f"{theirs:.3g}", f"{theirs / ours:.2f}×"]
+
+
+@cache
+def _rows(shape, dtype):
+    """Tall is 100,000 × 64, wide 500 × 9,408, square 2,000 × 784, and small 1,000 × 64."""
+    if shape == "sparse":
+        return documents(20_000, 4000, 50, 30).astype(dtype)
+    images = np.array(load("images", "r")[-6000:])
+    if shape in ("wide", "square"):
+        return (images.reshape(500, -1) if shape == "wide" else images[:2000]).astype(dtype)
+    return cut_patches(images, 100_000 if shape == "tall" else 1000, 1).astype(dtype)
+
+
+def _seconds(folder, is_ours, name, shape, dtype, way, n_rounds):
+    """Of each method that this system has. scikit-learn must first load a store."""
+    import zarr
+
+    import dkcode
+
+    warnings.simplefilter("ignore")
+    ours, peer, streaming_peer, scheme = _ESTIMATORS[name]
+    rows, store, names = _rows(shape, dtype), Path(folder) / f"{shape}.zarr", {"dkcode": dkcode}
+    if way != "memory" and not store.exists():
+        dkcode.write_zarr(rows, store)
+    if way == "command":
+        output = str(Path(folder) / "model.npz")
+        command = ["-m", "dkcode", "fit", scheme, store, "-k", "16", "-o", output, "--overwrite"]
+        script = _PEER_COMMAND.format(_IMPORTS, peer, str(store), output)
+        arguments = [sys.executable, *(command if is_ours else ["-c", script])]
+        return {"fit": _best(lambda: subprocess.run(arguments, check=True, capture_output=True), 2)}
+
+    def given():
+        return rows if way == "memory" else store if is_ours else zarr.open(store)[:]
+
+    def computed(method):
+        result = getattr(model, method)(codes if method == "inverse_transform" else given())
+        return result.compute() if hasattr(result, "compute") else result
+
+    def stream():
+        learner, size = (
+            eval(f"dkcode.{ours}" if is_ours else streaming_peer, names),
+            rows.shape[0] // 10,
+        )
+        for start in range(0, rows.shape[0], size):
+            learner.partial_fit(rows[start : start + size])
+
+    exec(_IMPORTS, names)
+    names["gamma"] = None if shape == "sparse" else float(0.5 / rows.var(axis=0).sum())
+    model = eval(f"dkcode.{ours}" if is_ours else peer, names)
+    found = {"fit": _best(lambda: model.fit(given()), n_rounds, is_ours)}
+    for method in ("transform", "predict", "score", "inverse_transform"):
+        if hasattr(model, method) and not (method == "inverse_transform" and way == "store"):
+            codes = model.transform(rows[:20_000]) if method == "inverse_transform" else None
+            found[method] = _best(lambda: computed(method), n_rounds, is_ours)  # noqa: B023
+    # PCA's stream holds a d × d matrix, and scikit-learn's takes no sparse rows.
+    if streaming_peer and way == "memory" and not (name == "PCA" and shape in ("wide", "sparse")):
+        found["partial_fit"] = _best(stream, n_rounds, is_ours)
+    return found
+
+
+def _best(call, n_rounds, may_compile=True):
+    """A call that takes seconds is timed once, unless compiling may have taken them."""
+    first = timeit.timeit(call, number=1)
+    if first > 1 and not may_compile:
+        return first
+    return min(first, *timeit.repeat(call, number=1, repeat=n_rounds if first < 1 else 1))
