@@ -167,6 +167,7 @@ VARIMAX_ROUNDS, VARIMAX_TOL, VARIMAX_COLUMNS_AN_ATOM = 30, 1e-2, 64
 FEW_BATCHES = 4  # up to here, full rounds get further in a given time than minibatches do
 # If one batch settles in this many rounds, to this many times `tol`, so will the whole sample.
 PROBE_ROUNDS, PROBE_SLACK = 12, 10
+PLATEAU_PRECISION = 10  # divides `tol` in a fit that is slow, whose loss may creep and fall again
 # A trend is judged on spans of this many rounds at least, as the first gains say little of it.
 # Only a round that gains under this share of `tol` needs none.
 LEAST_TREND_ROUNDS, NO_GAIN = 4, 0.01
@@ -178,10 +179,10 @@ def varimax_rows(n_atoms: int, width: int, n_entries: int) -> int:
 
 
 def nmf_rounds(free_rounds: int, has_minibatches: bool) -> int:
-    """Its loss has long plateaus, which are worth a few seconds."""
-    if has_minibatches and free_rounds < 4:
-        return 0
-    return min(max(16 * free_rounds, 60), 1000)
+    """A few seconds' worth. A fit that needed minibatches has long plateaus, and so gets more."""
+    if has_minibatches:
+        return min(32 * free_rounds, 1000) if free_rounds >= 8 else 4 * final_rounds(free_rounds)
+    return min(max(10 * free_rounds, 50), 1000)
 
 
 # --- Passes over all rows
@@ -437,11 +438,10 @@ def n_relocated(n_atoms: int, uniform: float) -> int:
 
 
 # --- Encoders and updates
-# In training, coordinate descent may stop this share above the least loss; but not if `tol` is
-# under the second number.
-DESCENT_TOL, ROUGH_TOL = 2e-4, 1e-5
-# It takes at most this many times its usual sweeps, and none where it would be this slow.
-DESCENT_PATIENCE, SLOWEST_DESCENT = 4, 100
+# In training, coordinate descent may stop `tol` above the least loss, if that is within these.
+LEAST_SLACK, MOST_SLACK = 1e-6, 1e-4
+# It takes at most this many times its usual sweeps, unless it is this slow.
+DESCENT_PATIENCE, SLOWEST_DESCENT = 3, 20
 SETTLED_IMBALANCE, SETTLED_DUALITY_GAP = 1e-10, 1e-8  # either, relative, settles a code
 SPLITTING_MOST_STEPS = 20_000  # only nearly dependent atoms need more
 SPLITTING_STEPS_A_CHECK = 3  # a check costs about half as much as a step

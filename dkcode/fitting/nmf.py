@@ -1,6 +1,7 @@
 """What NMF does differently: a start from the rows' subspace, quick codes, and patience."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -25,14 +26,17 @@ class NMFTrainer(Trainer):
             probe = self.settle("probe", few, atoms, rough_tol, tuning.PROBE_ROUNDS)
             if is_slow := not probe.converged:
                 state, _ = self._minibatches(probe.atoms, size)
+                tol /= tuning.PLATEAU_PRECISION if self.sample.is_whole else 1
         if n_rounds := tuning.nmf_rounds(self._free_rounds(self.sample), is_slow):
-            state = self.settle("settle", self.sample, state.atoms, tol, n_rounds, is_shown=True)
+            finer = replace(self, problem=replace(self.problem, tol=tol))
+            state = finer.settle("settle", self.sample, state.atoms, tol, n_rounds, is_shown=True)
         return Trained(state)
 
     @staticmethod
     def for_steps(objective: Objective, tol: float) -> Objective:
-        is_strict = tol < tuning.ROUGH_TOL
-        return objective if is_strict else RoughObjective(objective.codebook, objective.operators)
+        if tol < tuning.LEAST_SLACK:
+            return objective
+        return RoughObjective(objective.codebook, objective.operators, min(tol, tuning.MOST_SLACK))
 
     @cached_property
     def _row_work(self) -> int:

@@ -208,15 +208,17 @@ def stopped_falling(tol: float, state: State, patience: int = 1) -> bool:
 
 def has_little_left(tol: float, state: State) -> bool:
     """Whether the loss falls ever more slowly, and so will fall by at most `tol` of it in all."""
-    losses, span = state.losses, max(len(state.losses) // 4, tuning.LEAST_TREND_ROUNDS)
+    losses, least = state.losses, tuning.LEAST_TREND_ROUNDS
     if not losses[-1] or (losses[2:] and stopped_falling(tuning.NO_GAIN * tol, state)):
         return True
-    if len(losses) <= 2 * span:
-        return False
-    first, middle, last = losses[-2 * span - 1 :: span]
-    earlier, later = (first - middle) / first, (middle - last) / first
-    # If the gains go on shrinking by the same factor, they add up to later² / (earlier − later).
-    return later * later <= tol * (earlier - later) and later <= span * tol
+
+    def is_fading(span: int) -> bool:
+        first, middle, last = losses[-2 * span - 1 :: span]
+        earlier, later = (first - middle) / first, (middle - last) / first
+        # If the gains go on shrinking alike, they add up to later² / (earlier − later).
+        return later * later <= tol * (earlier - later) and later <= least * tol
+
+    return len(losses) > 2 * least and is_fading(least) and is_fading(max(len(losses) // 4, least))
 
 
 def barely_moved(tol: float, state: State) -> bool:

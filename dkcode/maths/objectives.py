@@ -31,7 +31,7 @@ class Objective:
     def summariser(self, atoms: np.ndarray, n_worst: int, sparse: bool) -> SumsOf:
         """Return the function of a block from whose sum `update` works."""
         bind = _bind_own_sums if self.codebook.has_own_sums else self._bind
-        return partial(_sums, Routine(bind, self.codebook, atoms, n_worst, sparse))
+        return partial(sums_by, Routine(bind, self.codebook, atoms, n_worst, sparse))
 
     def scorer(self, atoms: np.ndarray, sparse: bool, with_labels: bool) -> ScoreOf:
         """Return the function of a block that says how well the atoms fit it."""
@@ -115,7 +115,7 @@ def _bind_own_sums(backend: Backend, codebook: Codebook, *arguments: Any) -> Sum
     return codebook.summariser(*arguments)
 
 
-def _sums(summarise: Routine, block: Block) -> Statistics:
+def sums_by(summarise: Routine, block: Block) -> Statistics:
     return summarise.bound(block.rows, block.weights)
 
 

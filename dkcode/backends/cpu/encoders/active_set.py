@@ -8,6 +8,7 @@ It ends when the optimality conditions hold to rounding.
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 from scipy.linalg.lapack import dpotrf, dtrtri
@@ -28,11 +29,12 @@ _START_PIVOT, _INVERSE_PIVOT = 1e-8, 1e-6
 
 
 def bounded_codes(
-    correlations: np.ndarray, gram: np.ndarray, lower: float, upper: float
+    correlations: np.ndarray, gram: np.ndarray, lower: float, upper: float, guess: Any = None
 ) -> np.ndarray:
-    """Least squares with every coefficient between `lower` ≤ 0 and `upper` ≥ 0."""
+    """Least squares with coefficients between `lower` ≤ 0 and `upper` ≥ 0. It may fill `guess`."""
     bounds, (n_rows, n_atoms) = (float(lower), float(upper)), correlations.shape
-    work, codes = n_rows * tuning.encoding_work(n_atoms, 0), Descent(gram, *bounds)(correlations)
+    work = n_rows * tuning.encoding_work(n_atoms, 0)
+    codes = Descent(gram, *bounds)(correlations) if guess is None else guess
     return _solve(n_rows, work, codes, correlations, gram, True, 0.0, np.inf, *bounds)
 
 

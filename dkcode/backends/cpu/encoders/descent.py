@@ -41,11 +41,13 @@ class Descent:
         """Take a fixed number of sweeps, so that no code depends on the other rows."""
         return self._sweep(correlations, np.zeros(len(correlations)), self._n_sweeps, 0.0)[0]
 
-    def nearly_best(self, correlations: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Given the rows' squared lengths too. Also say which codes have not come close."""
+    def nearly_best(
+        self, correlations: np.ndarray, lengths: np.ndarray, slack: float
+    ) -> tuple[np.ndarray, ...]:
+        """Given the rows' squared lengths too. Also say which codes may be beyond the `slack`."""
         is_slow = self._slowness > tuning.SLOWEST_DESCENT
-        n_sweeps = 0 if is_slow else tuning.DESCENT_PATIENCE * self._n_sweeps
-        return self._sweep(correlations, lengths, n_sweeps, tuning.DESCENT_TOL / self._slowness)
+        n_sweeps = self._n_sweeps * (1 if is_slow else tuning.DESCENT_PATIENCE)
+        return self._sweep(correlations, lengths, n_sweeps, slack / self._slowness)
 
     def _sweep(
         self, correlations: np.ndarray, lengths: np.ndarray, n_sweeps: int, tol: float
