@@ -164,6 +164,7 @@ def blocks_a_batch(batch_work: int, block_work: int) -> int:
 SPARE_GUESSES, SUBSPACE_ROUNDS, SUBSPACE_TOL = 10, 10, 0.003
 # The rotation need only be roughly the best, and the largest columns decide it.
 VARIMAX_ROUNDS, VARIMAX_TOL, VARIMAX_COLUMNS_AN_ATOM = 30, 1e-2, 64
+START_TRIAL_ROUNDS = 6  # by when the turned subspace has overtaken the seeds, if it ever will
 FEW_BATCHES = 4  # up to here, full rounds get further in a given time than minibatches do
 # If one batch settles in this many rounds, to this many times `tol`, so will the whole sample.
 PROBE_ROUNDS, PROBE_SLACK = 12, 10
@@ -176,6 +177,11 @@ LEAST_TREND_ROUNDS, NO_GAIN = 4, 0.01
 def varimax_rows(n_atoms: int, width: int, n_entries: int) -> int:
     """Enough to tell light topics from heavy ones. A sparse row tells less, and costs less."""
     return max(4096, 64 * n_atoms * width // n_entries)
+
+
+def start_trial_rows(n_atoms: int) -> int:
+    """Enough to tell a good start from a bad one."""
+    return max(1024, 8 * n_atoms)
 
 
 def nmf_rounds(free_rounds: int, has_minibatches: bool) -> int:

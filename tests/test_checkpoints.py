@@ -466,7 +466,7 @@ STORED = {
 @pytest.mark.parametrize("name", STORED)
 def test_a_stored_checkpoint_saves_work_up_to_its_last_entry(name, fit_for, tmp_path, tune):
     # As when they were written, so that a sweep has steps and no new stage comes first.
-    tune(n_bands=lambda n_rows: 6, RELOCATION_ROWS=0, FEW_BATCHES=len(FEW))
+    tune(n_bands=lambda n_rows: 6, RELOCATION_ROWS=0, FEW_BATCHES=0, PROBE_ROUNDS=0)
     model, header = clone(STORED[name]).set_params(random_state=0), header_of(file := stored(name))
     (tmp_path / "c").write_bytes(file)
     if header["format_version"] == 1:

@@ -102,6 +102,13 @@ def test_the_codes_of_a_stream_lose_little_more_than_the_best(offset):
     assert whole.history_[-1] == pytest.approx(whole.loss_, rel=1e-3)
 
 
+@pytest.mark.parametrize("offset", [3, 30])
+def test_nmf_far_from_zero_is_as_good_as_a_subspace(offset):
+    rows = datasets.load_digits().data[:700] / 16 + offset
+    least = np.square(np.linalg.svd(rows, compute_uv=False)[8:]).sum() / len(rows)
+    assert NMF(8, random_state=0).fit(rows).loss_ < 1.002 * least
+
+
 @pytest.mark.parametrize("kind", [NMF, DictionaryLearning])
 def test_a_fit_that_max_iter_stops_while_it_gains_warns(kind):
     rows = np.abs(blobs(300, 12))

@@ -46,6 +46,18 @@ class NMFTrainer(Trainer):
         return Extrapolation, partial(has_little_left, tol)
 
     def prepared(self, seeds: np.ndarray) -> np.ndarray:
+        """Rows far from zero are served better by the seeds, which a few rounds show."""
+        turned, aside = self._from_subspace(seeds), replace(self, run=self.run.aside())
+        few = self.sample.thinned(tuning.start_trial_rows(len(seeds)))
+        for n_rounds in (1, tuning.START_TRIAL_ROUNDS):
+            of_turned, of_seeds = (
+                aside.settle("", few, own, 0, n_rounds) for own in (turned, seeds)
+            )
+            if of_turned.losses[-1] <= of_seeds.losses[-1]:
+                return turned
+        return seeds
+
+    def _from_subspace(self, seeds: np.ndarray) -> np.ndarray:
         """Where the rows span fewer directions than there are atoms, seeds make up the number."""
         n_rows = tuning.varimax_rows(len(seeds), seeds.shape[1], self.sample.entries)
         part = self.sample.thinned(n_rows).held

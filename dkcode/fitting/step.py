@@ -214,7 +214,7 @@ def has_little_left(tol: float, state: State) -> bool:
 
     def is_fading(span: int) -> bool:
         first, middle, last = losses[-2 * span - 1 :: span]
-        earlier, later = (first - middle) / first, (middle - last) / first
+        earlier, later = (first - middle) / last, (middle - last) / last
         # If the gains go on shrinking alike, they add up to later² / (earlier − later).
         return later * later <= tol * (earlier - later) and later <= least * tol
 
