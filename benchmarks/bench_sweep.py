@@ -7,13 +7,18 @@ import tempfile
 import timeit
 import warnings
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache
+from functools import cache, partial
 from itertools import product
+from operator import attrgetter
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from bench_schemes import nmf_loss
+from bench_sparse import sparse_loss
+from scipy.sparse import issparse
 from timing import print_table
-from workloads import cut_patches, documents, load
+from workloads import cut_patches, documents, load, mean_loss
 
 _SHAPES = ("tall", "wide", "square", "small", "sparse")
 #: A row counts if dkcode takes longer than this.
@@ -52,6 +57,18 @@ _ESTIMATORS = {
 _PEER_COMMAND = "import pickle, zarr\n{}\npickle.dump({}.fit(zarr.open({!r})[:]), open({!r}, 'wb'))"
 
 
+class _Row(NamedTuple):
+    case: tuple
+    seconds: float
+    #: The peer's time over dkcode's, and dkcode's loss over the peer's.
+    ratio: float
+    loss: float
+
+    def cells(self):
+        loss = "" if np.isnan(self.loss) else f"{self.loss - 1:+.2%}"
+        return [*self.case, f"{self.seconds:.3g}", f"{self.ratio:.2f}×", loss]
+
+
 def sweep(n_rounds):
     table, spawn = [], multiprocessing.get_context("spawn")
     with (
@@ -65,25 +82,18 @@ def sweep(n_rounds):
                 home.submit(_seconds, folder, own, *case, n_rounds).result() for home, own in calls
             ]
             for method in (method for method in found[0] if method in found[1]):
-                table.append((*case, method, found[0][method], found[1][method]))
-                print(*_cells(table[-1]), sep=" | ", file=sys.stderr, flush=True)
-    counted = [row for row in table if row[-2] > _LEAST_SECONDS]
-    behind = sorted(
-        (row for row in counted if row[-1] < row[-2]), key=lambda row: row[-1] / row[-2]
+                (seconds, loss), (peers_seconds, peers_loss) = found[0][method], found[1][method]
+                table.append(
+                    _Row((*case, method), seconds, peers_seconds / seconds, loss / peers_loss)
+                )
+                print(*table[-1].cells(), sep=" | ", file=sys.stderr, flush=True)
+    counted = sorted(
+        (row for row in table if row.seconds > _LEAST_SECONDS), key=attrgetter("ratio")
     )
     title = f"Of {len(table)} rows, {len(counted)} take over 50 ms. These are behind"
-    header = [
-        "estimator",
-        "shape",
-        "type",
-        "from",
-        "method",
-        "dkcode, s",
-        "scikit-learn, s",
-        "ratio",
-    ]
-    print_table(title, header, map(_cells, behind))
-    print(f"\nTheir median ratio is {np.median([row[-1] / row[-2] for row in counted]):.2f}×.")
+    header = ["estimator", "shape", "type", "from", "method", "seconds", "ratio", "loss"]
+    print_table(title, header, [row.cells() for row in counted if row.ratio < 1])
+    print(f"\nThe median ratio of the {len(counted)} is {counted[len(counted) // 2].ratio:.2f}×.")
 
 
 def _cases():
@@ -93,11 +103,6 @@ def _cases():
         yield from ((name, shape, dtype, "memory") for dtype in ("float32", "float64"))
         if shape in ("tall", "wide") and _ESTIMATORS[name][3]:
             yield from ((name, shape, "float32", way) for way in ("store", "command"))
-
-
-def _cells(row):
-    *words, ours, theirs = row
-    return [*words, f"{ours:.3g}", f"{theirs:.3g}", f"{theirs / ours:.2f}×"]
 
 
 @cache
@@ -112,7 +117,7 @@ def _rows(shape, dtype):
 
 
 def _seconds(folder, is_ours, name, shape, dtype, way, n_rounds):
-    """Of each method that this system has. scikit-learn must first load a store."""
+    """And the loss, of each method that this system has. scikit-learn must first load a store."""
     import zarr
 
     import dkcode
@@ -127,7 +132,8 @@ def _seconds(folder, is_ours, name, shape, dtype, way, n_rounds):
         command = ["-m", "dkcode", "fit", scheme, store, "-k", "16", "-o", output, "--overwrite"]
         script = _PEER_COMMAND.format(_IMPORTS, peer, str(store), output)
         arguments = [sys.executable, *(command if is_ours else ["-c", script])]
-        return {"fit": _best(lambda: subprocess.run(arguments, check=True, capture_output=True), 2)}
+        run = partial(subprocess.run, arguments, check=True, capture_output=True)
+        return {"fit": (_best(run, 2), np.nan)}
 
     def given():
         return rows if way == "memory" else store if is_ours else zarr.open(store)[:]
@@ -143,19 +149,34 @@ def _seconds(folder, is_ours, name, shape, dtype, way, n_rounds):
         )
         for start in range(0, rows.shape[0], size):
             learner.partial_fit(rows[start : start + size])
+        learners.append(learner)
 
     exec(_IMPORTS, names)
     names["gamma"] = None if shape == "sparse" else float(0.5 / rows.var(axis=0).sum())
     model = eval(f"dkcode.{ours}" if is_ours else peer, names)
-    found = {"fit": _best(lambda: model.fit(given()), n_rounds, is_ours)}
+    found = {
+        "fit": (_best(lambda: model.fit(given()), n_rounds, is_ours), _loss(name, rows, model))
+    }
     for method in ("transform", "predict", "score", "inverse_transform"):
-        if hasattr(model, method) and not (method == "inverse_transform" and way == "store"):
+        is_refused = (name, shape, method) == ("PCA", "sparse", "score")  # by scikit-learn
+        is_repeat = method == "inverse_transform" and way == "store"
+        if hasattr(model, method) and not (is_refused or is_repeat):
             codes = model.transform(rows[:20_000]) if method == "inverse_transform" else None
-            found[method] = _best(lambda: computed(method), n_rounds, is_ours)  # noqa: B023
+            found[method] = _best(partial(computed, method), n_rounds, is_ours), np.nan
     # PCA's stream holds a d × d matrix, and scikit-learn's takes no sparse rows.
     if streaming_peer and way == "memory" and not (name == "PCA" and shape in ("wide", "sparse")):
-        found["partial_fit"] = _best(stream, n_rounds, is_ours)
+        learners = []
+        found["partial_fit"] = _best(stream, n_rounds, is_ours), _loss(name, rows, learners[-1])
     return found
+
+
+def _loss(name, rows, model):
+    if name not in ("k-means", "NMF"):
+        return np.nan
+    atoms = model.components_ if name == "NMF" else model.cluster_centers_
+    if issparse(rows):
+        return sparse_loss("NMF" if name == "NMF" else "KMeans", rows, atoms)
+    return (nmf_loss if name == "NMF" else mean_loss)(rows[:20_000], atoms)
 
 
 def _best(call, n_rounds, may_compile=True):

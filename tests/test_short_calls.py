@@ -27,7 +27,8 @@ def test_few_rows_get_what_many_do(model, dtype, tune):
     tune(PLAIN_TILE_NUMBERS=10_000, WORK_TO_SHARE=0)
     for n_rows in (1, 70, 3000):
         for few in (rows[:n_rows], scipy.sparse.coo_array(rows[:n_rows])):
-            assert (codes := model.transform(few)).dtype == dtype
+            codes = model.transform(few)
+            assert codes.dtype == dtype
             assert_allclose(codes, expected[:n_rows], atol=300 * np.finfo(dtype).eps ** 0.8)
 
 
@@ -76,7 +77,8 @@ def test_a_batch_is_labelled_as_it_was_and_is_never_stored(tmp_path):
     buffer[:] = 0
     copy(model).save(tmp_path / "model.npz")
     assert not hasattr(load(tmp_path / "model.npz"), "labels_")
-    assert ROWS[150].tobytes() not in (pickled := pickle.dumps(copy(model)))
+    pickled = pickle.dumps(copy(model))
+    assert ROWS[150].tobytes() not in pickled
     for each in (pickle.loads(pickled), model):
         assert_array_equal(each.labels_, model.predict(ROWS[100:300]))
     assert len(model.partial_fit(ROWS[:7]).labels_) == 7

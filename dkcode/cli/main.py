@@ -1,5 +1,7 @@
 """Run a command, and turn users' mistakes into one message each."""
 
+import atexit
+import gc
 import signal
 import sys
 import warnings
@@ -13,6 +15,7 @@ from dkcode.signals import Stopped, stopping_on_signals
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = make_parser().parse_args(argv)
+    atexit.register(gc.freeze)  # Python's last look for garbage takes a fifth of a small fit
     advice = " Run it again to go on." if options.command in ("fit", "encode") else ""
     try:
         with stopping_on_signals(), warnings.catch_warnings():
