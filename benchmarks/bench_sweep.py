@@ -1,6 +1,10 @@
-"""Every estimator and method on five shapes, in two types and three ways, beside scikit-learn."""
+"""Every estimator and method on five shapes, in two types and three ways, beside scikit-learn.
+
+The variable SWEEP may list some of the estimators, with commas between them.
+"""
 
 import multiprocessing
+import os
 import subprocess
 import sys
 import tempfile
@@ -29,8 +33,10 @@ from sklearn.decomposition import *
 from sklearn.kernel_approximation import Nystroem
 from sklearn.pipeline import make_pipeline
 """
-_LASSO = "MiniBatchDictionaryLearning(16, fit_algorithm='cd', transform_algorithm='lasso_cd')"
-_OMP = "MiniBatchDictionaryLearning(16, fit_algorithm='cd', transform_n_nonzero_coefs=4)"
+# One pass of its thousand, which would take minutes.
+_DICTIONARY = "MiniBatchDictionaryLearning(16, fit_algorithm='cd', max_iter=1, {})"
+_LASSO = _DICTIONARY.format("transform_algorithm='lasso_cd'")
+_OMP = _DICTIONARY.format("transform_n_nonzero_coefs=4")
 _FEATURES = "make_pipeline(Nystroem(n_components=256, gamma=gamma), {})"
 _LANDMARKS = "gamma=gamma, n_landmarks=256"
 # dkcode's estimator; scikit-learn's for `fit` and for `partial_fit`; and the command's arguments.
@@ -97,7 +103,7 @@ def sweep(n_rounds):
 
 
 def _cases():
-    for name, shape in product(_ESTIMATORS, _SHAPES):
+    for name, shape in product(os.environ.get("SWEEP", ",".join(_ESTIMATORS)).split(","), _SHAPES):
         if shape == "sparse" and name not in ("k-means", "PCA", "NMF"):
             continue  # kernels, and scikit-learn's dictionaries, take no sparse rows
         yield from ((name, shape, dtype, "memory") for dtype in ("float32", "float64"))
@@ -124,7 +130,9 @@ def _seconds(folder, is_ours, name, shape, dtype, way, n_rounds):
 
     warnings.simplefilter("ignore")
     ours, peer, streaming_peer, scheme = _ESTIMATORS[name]
-    rows, store, names = _rows(shape, dtype), Path(folder) / f"{shape}.zarr", {"dkcode": dkcode}
+    rows, names = _rows(shape, dtype), {"dkcode": dkcode}
+    rows = rows[:10_000] if "Dictionary" in peer else rows  # or scikit-learn takes minutes
+    store = Path(folder) / f"{shape}-{rows.shape[0]}.zarr"
     if way != "memory" and not store.exists():
         dkcode.write_zarr(rows, store)
     if way == "command":

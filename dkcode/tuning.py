@@ -93,7 +93,6 @@ LEAST_STEPS_A_ROUND = 4  # under a budget, so that a round's loss is known
 # Minibatch steps that codes which mix atoms need, and the least rounds over which they are spread.
 MINIBATCH_STEPS, LEAST_MINIBATCH_ROUNDS = 200, 2
 KMEANS_MINIBATCH_STEPS, KMEANS_LEAST_MINIBATCH_ROUNDS = 32, 5  # the same for k-means
-WIDE_ATOMS = 4  # with this many numbers in the centres for each row, k-means takes no minibatches
 MOVE_DISCOUNT = 0.5  # neighbours adjust after a k-means move, so it costs less than it seems to
 # After what share of the minibatches centres move, judged on what share of the search's rows, and
 # at what discount. They start early, as wide rows leave most seeds alone in their clusters.
@@ -110,6 +109,11 @@ MOVES = (
 # share a centre. The last leaves time to settle.
 LATE_MOVES, OUTSTANDING_SPLIT = (0.74, 0.8, 0.86), 3
 ROWS_BEFORE_MOVE, ROWS_AFTER_MOVE = 12, 100  # for each atom; with fewer, moves do harm
+
+
+def are_rows_wide(n_rows: int, width: int, n_atoms: int) -> bool:
+    """Too wide for k-means' minibatches. Many centres need the moves between those all the same."""
+    return n_atoms * width > 4 * n_rows and n_atoms <= 32
 
 
 def search_rows(n_atoms: int, row_work: int) -> int:
@@ -429,8 +433,8 @@ RELOCATION_ROWS, RELOCATION_NUMBERS = 2**14, 2**22
 
 
 def relocation_work(n_rows: int, n_atoms: int, width: int) -> int:
-    """For each chain, in float64: some 20 ms, or a number of plain rounds."""
-    return max(2**26, 16 * n_rows * n_atoms * width)
+    """For each chain, in float64: that of some plain rounds, within about 20 to 150 ms."""
+    return min(max(2**26, 16 * n_rows * n_atoms * width), 2**29)
 
 
 def relocation_failures(n_atoms: int) -> int:

@@ -36,7 +36,7 @@ class KMeansTrainer(Trainer):
         """Whether a minibatch's centres would be so noisy that one cluster took all the rows."""
         (n_rows, width), is_dense = self.sample.shape, not issparse(self.sample.held.rows)
         can_settle = tuning.final_rounds(self._free_rounds(self.sample)) > 0
-        return is_dense and can_settle and self.problem.n_atoms * width > tuning.WIDE_ATOMS * n_rows
+        return is_dense and can_settle and tuning.are_rows_wide(n_rows, width, self.problem.n_atoms)
 
     @staticmethod
     def _as_seen_by_seeding(part: Weighted) -> Weighted:

@@ -137,16 +137,13 @@ class SchemeLearner(Learner):
         if not problem.stages.learns:
             return (seeds := trainer.seed(init)), loss(seeds)
         starts = [atoms]
-        if atoms is None or self._effort == 1:
+        if atoms is None:
+            starts = [trainer.prepared(trainer.seed(init))]
+        elif self._effort == 1:  # after a great change, new seeds are a better start
             seeds = trainer.prepared(trainer.seed(init))
-            if (
-                atoms is not None
-                and beyond
-                and problem.objective.mixes_atoms
-                and stream.has_changed
-            ):
+            if beyond and problem.objective.mixes_atoms and stream.has_changed:
                 starts.append(seeds)  # stand-ins favour the old atoms, however those were placed
-            elif atoms is None or loss(seeds) < before:  # as after a great change
+            elif loss(seeds) < before:
                 starts = [seeds]
         trained = (trainer.train_thoroughly(start).state.atoms for start in starts)
         tol, n_rounds = tuning.TRIAL_TOL, tuning.REVIEW_ROUNDS
