@@ -191,7 +191,7 @@ def start_trial_rows(n_atoms: int) -> int:
 def nmf_rounds(free_rounds: int, has_minibatches: bool) -> int:
     """A few seconds' worth. A fit that needed minibatches has long plateaus, and so gets more."""
     if has_minibatches:
-        return min(32 * free_rounds, 1000) if free_rounds >= 8 else 4 * final_rounds(free_rounds)
+        return min(16 * free_rounds, 1000) if free_rounds >= 8 else 4 * final_rounds(free_rounds)
     return min(max(10 * free_rounds, 50), 1000)
 
 

@@ -38,6 +38,12 @@ class KMeansTrainer(Trainer):
         can_settle = tuning.final_rounds(self._free_rounds(self.sample)) > 0
         return is_dense and can_settle and tuning.are_rows_wide(n_rows, width, self.problem.n_atoms)
 
+    @property
+    def _is_dear(self) -> bool:
+        """Whether its rounds cost so much that only a sure move is worth trying."""
+        is_free = self._free_rounds(self.sample) >= tuning.FREE_ROUNDS_OF_SMALL_SAMPLE
+        return self._is_wide and not is_free
+
     @staticmethod
     def _as_seen_by_seeding(part: Weighted) -> Weighted:
         return part
@@ -80,8 +86,7 @@ class KMeansTrainer(Trainer):
         part = self._search_rows
         has_room = self.problem.relocation_bytes(self.sample.origin.n_weighted, part.shape[1])
         if not (has_room and self.sample.is_whole and len(atoms) > 1):
-            is_dear = self._is_wide and not super()._is_small
-            return super()._search(atoms, 0 if is_dear else patience)
+            return super()._search(atoms, 0 if self._is_dear else patience)
         found = super()._search(atoms, patience=0)
 
         def relocate(run: Run) -> np.ndarray:
@@ -94,11 +99,12 @@ class KMeansTrainer(Trainer):
     def _move(self, state: State, n_failures: int) -> np.ndarray:
         """After a failure, the move is a random one."""
         rng = self.run.rng if n_failures else None
-        counts, splits = (
-            state.statistics.usage,
-            propose_splits(*self._search_rows.held, state.atoms),
-        )
-        moved = move_atoms(state.atoms, counts, splits, discount=tuning.MOVE_DISCOUNT, rng=rng)
+        part, counts, discount = self._search_rows, state.statistics.usage, tuning.MOVE_DISCOUNT
+        if self._is_dear:
+            part = part.thinned(tuning.search_rows(len(counts), self._row_work))
+            counts, discount = counts * (part.total_weight / state.statistics.weight), 1.0
+        splits = propose_splits(*part.held, state.atoms)
+        moved = move_atoms(state.atoms, counts, splits, discount=discount, rng=rng)
         if moved is state.atoms and rng:  # two atoms are too few for a merge beside a split
             return self.seed("k-means++")
         return moved

@@ -92,10 +92,15 @@ class Tiler:
         return lambda correlations, lengths: encode(correlations)
 
 
-def by_tiles(function: Callable[[Rows], np.ndarray], rows: Rows, out: np.ndarray) -> np.ndarray:
-    """Fill `out` with a function of rows, in tiles that threads share. Sparse rows are one tile."""
+def by_tiles(
+    function: Callable[[Rows], np.ndarray], rows: Rows, out: np.ndarray, size: int = 0
+) -> np.ndarray:
+    """Fill `out` with a function of rows, in tiles that threads share. Sparse rows are one tile.
+
+    A tile has about `size` numbers, by default few enough for several arrays to stay in cache.
+    """
     n_numbers = entries_a_row(rows) + out[0].size
-    most = max(tuning.PLAIN_TILE_NUMBERS // n_numbers, tuning.LEAST_TILE_ROWS)
+    most = max((size or tuning.PLAIN_TILE_NUMBERS) // n_numbers, tuning.LEAST_TILE_ROWS)
     if issparse(rows) or len(rows) <= most:
         return function(rows).astype(out.dtype, copy=False)
 

@@ -51,7 +51,16 @@ class Subspace(Model):
 
     def encode(self, block: Block) -> np.ndarray:
         out = np.empty((len(block.weights), self.n_atoms), block.rows.dtype)
-        return by_tiles(self._codes, block.rows, out)
+        rows, atoms = block.rows, self.atoms
+        if issparse(rows) or len(rows) <= tuning.LEAST_TILE_ROWS or not self._is_near_zero:
+            codes = by_tiles(self._codes, rows, out)
+        else:  # this saves a copy of the rows, and so needs no small tiles
+            columns = atoms.astype(np.result_type(atoms, rows), copy=False).T
+            codes = by_tiles(lambda tile: tile @ columns, rows, out, tuning.TILE_NUMBERS)
+            codes -= self.mean @ columns
+        if self.whiten:
+            codes /= np.where(self.deviations > 0, self.deviations, np.inf)
+        return codes
 
     def decode(self, codes: Block) -> np.ndarray:
         atoms = self.atoms
@@ -110,16 +119,8 @@ class Subspace(Model):
         return codes, errors
 
     def _codes(self, rows: Rows) -> np.ndarray:
-        if issparse(rows):
-            codes = self._sparse_codes(*self._recentred(rows))
-        elif len(rows) > tuning.LEAST_TILE_ROWS and self._is_near_zero:  # saves a copy of the rows
-            codes = rows @ self.atoms.T
-            codes -= self.atoms.astype(codes.dtype, copy=False) @ self.mean
-        else:
-            codes = self._recentred(rows)[0] @ self.atoms.T
-        if self.whiten:
-            codes /= np.where(self.deviations > 0, self.deviations, np.inf)
-        return codes
+        rows, rest = self._recentred(rows)
+        return self._sparse_codes(rows, rest) if issparse(rows) else rows @ self.atoms.T
 
     def _recentred(self, rows: Rows) -> tuple[Rows, np.ndarray]:
         """Also return the part of the mean that sparse rows have yet to lose."""
