@@ -301,9 +301,7 @@ SIGN_NUMBERS = 2**16  # of the components, whose signs are fixed at once: their 
 LEAST_STRIP_NUMBERS, MOST_STRIP_NUMBERS = 2**16, 2**19
 STRIP_COLUMNS = 512  # within those limits, as BLAS is slow on fewer
 TALL_GRAM_BLOCK = 40  # from so many rows, BLAS's products repay the copies that they need
-GRAM_BLOCK_WORK = (
-    8  # for an entry, as the plan is told: far too little, as tall blocks make fast tiles
-)
+GRAM_BLOCK_WORK = 8  # an entry, as the plan is told: too little, as tall blocks make fast tiles
 ENTRIES_TO_IMAGES = 16  # in number, in a thread's part of a product; or adding would take the time
 COMPONENT_TASKS = 16  # whose results the client fetches at once
 # PCA's costs count float64 multiply-adds. Reading an entry from a store is worth this many, and

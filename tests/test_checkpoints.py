@@ -139,6 +139,7 @@ def every_stage_on_the_sample(tune):
     """A few minibatches with late moves, then a short search, and then full rounds."""
     tune(FREE_WORK=2**26, FREE_ROUNDS_OF_SMALL_SAMPLE=np.inf)
     tune(MINIBATCH_STEPS=12, KMEANS_MINIBATCH_STEPS=12, OUTSTANDING_SPLIT=0)
+    tune(PROBE_SLACK=0, PROBE_ROUNDS=4)
     tune(ROUNDS_TO_SEARCH=0, KMEANS_ROUNDS_TO_SEARCH=0, SEARCH_FAILURES=1, TRIAL_ROUNDS=4)
 
 
