@@ -33,7 +33,9 @@ SETTINGS = {
 MODELS = {
     "kmeans": lambda: dkcode.KMeans(20, random_state=0, verbose=1),
     # Its batches are worth two workers, which then call each other directly.
-    "nmf": lambda: dkcode.NMF(32, batch_size=4000, tol=1, random_state=0, verbose=1),
+    "nmf": lambda: dkcode.NMF(
+        32, solver="minibatch", batch_size=6000, tol=1, random_state=0, verbose=1
+    ),
     "minibatch": lambda: dkcode.KMeans(
         20, solver="minibatch", max_iter=3, tol=0, random_state=0, verbose=1
     ),

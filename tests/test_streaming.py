@@ -140,9 +140,10 @@ def test_a_budget_in_seconds_gives_the_model_so_far(model):
 @pytest.mark.parametrize("model", [KMeans(6), NMF(4), STREAMERS[6]], ids=repr)
 @pytest.mark.slow
 def test_on_a_cluster_only_statistics_reach_the_client(
-    model, two_workers, tmp_path, monkeypatch, tune
+    model, two_workers, tmp_path, monkeypatch, tune, tune_workers
 ):
     tune(BLOCK_BYTES=400_000)
+    tune_workers()
     rows = in_classes(30_000)
     path, model = store(tmp_path / "x", rows, chunks=(2500, 10)), seeded(model, solver="minibatch")
     model.set_params(max_iter=1, batch_size=3000)
