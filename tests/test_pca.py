@@ -82,8 +82,8 @@ def test_equal_weights_that_sum_to_one_change_nothing():
     assert_allclose(weighted.explained_variance_, PCA(3).fit(rows).explained_variance_)
 
 
-@pytest.mark.parametrize("solver", ["auto", "krylov"])
-def test_wide_data_needs_no_square_matrix(solver):
+@pytest.mark.parametrize(("solver", "used"), [("auto", "gram"), ("krylov", "krylov")])
+def test_wide_data_needs_no_square_matrix(solver, used):
     rows = decaying(200, 20_000).astype(np.float32)
     PCA(2, solver=solver).fit(rows[:, :3000])  # compiling is not part of the measure
     tracemalloc.start()
@@ -91,6 +91,7 @@ def test_wide_data_needs_no_square_matrix(solver):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     exact = np.linalg.svd(rows - rows.mean(axis=0, dtype=float), compute_uv=False)
+    assert model.solver_ == used
     assert peak < 20_000**2 * 8 / 20
     assert_allclose(model.singular_values_, exact[:5], rtol=1e-6)
 
