@@ -139,7 +139,7 @@ def every_stage_on_the_sample(tune):
     """A few minibatches with late moves, then a short search, and then full rounds."""
     tune(FREE_WORK=2**26, FREE_ROUNDS_OF_SMALL_SAMPLE=np.inf)
     tune(MINIBATCH_STEPS=12, KMEANS_MINIBATCH_STEPS=12, OUTSTANDING_SPLIT=0)
-    tune(PROBE_SLACK=0, PROBE_ROUNDS=4)
+    tune(PROBE_SLACK=0, PROBE_ROUNDS=4, RELOCATION_ROWS=0, FEW_BATCHES=0)
     tune(ROUNDS_TO_SEARCH=0, KMEANS_ROUNDS_TO_SEARCH=0, SEARCH_FAILURES=1, TRIAL_ROUNDS=4)
 
 
@@ -156,7 +156,7 @@ def newest_entry(path):
 @pytest.mark.parametrize(
     ("model", "stops"),
     [
-        (KMeans(5), {"minibatches": "next_escape", "trial": "memory"}),
+        (KMeans(5), {"minibatches": "next_escape", "trial": "memory", "settle": "memory"}),
         (NMF(4), {"probe": "before_leap", "minibatches": "updated_atoms", "settle": "before_leap"}),
         (
             DictionaryLearning(4, alpha=0.1, tol=1e-6),
@@ -167,7 +167,8 @@ def newest_entry(path):
 )
 def test_training_on_the_sample_is_not_done_again(model, stops, fit_for, tmp_path):
     """It must be stopped in each of these stages, at a step whose state has the given field."""
-    rows, model = ROWS[:800], clone(model).set_params(batch_size=160, random_state=0)
+    batch_size = 200 if isinstance(model, KMeans) else 160
+    rows, model = ROWS[:800], clone(model).set_params(batch_size=batch_size, random_state=0)
     n_steps = fit_for(-1, expected := clone(model), rows, tmp_path / "whole")
     n_taken, seen = 0, set()
     while not hasattr(model, "loss_"):
